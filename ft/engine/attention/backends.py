@@ -1,0 +1,59 @@
+"""Which attention backends can serve a device and a model. Needs no torch, so `ft doctor` can ask too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ft.engine.plan.hardware import Hardware
+
+# Makes a tiny real call of a backend, or of "triton", in a dtype. Returns what went wrong, or None.
+Probe = Callable[[str, str], str | None]
+FASTEST_FIRST = ("flash", "varlen", "xformers", "sdpa")
+_FIRST_PROBED_XFORMERS = (12, 0)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model asks of its attention. Every backend handles grouped heads and shared prefixes."""
+
+    dtype: str
+    head_size: int = 64
+    sliding_window: bool = False
+    softcap: bool = False
+
+
+def backend_problem(name: str, hardware: Hardware, needs: Needs, probe: Probe) -> str | None:
+    """Why a backend cannot be used, or None if it can."""
+    if name == "sdpa":
+        return None
+    if hardware.device != "cuda":
+        return "needs a CUDA GPU"
+    if needs.softcap and name != "flash":
+        return "cannot soft-cap scores"
+    if name == "xformers":
+        if needs.sliding_window and (limit := _flash_kernel_limit(hardware, needs)):
+            return f"its backward pass for sliding windows {limit}"
+        return xformers_problem(hardware, probe)
+    if name == "flash" and "flash-attn" not in hardware.installed:
+        return "not installed"
+    return _flash_kernel_limit(hardware, needs) or probe(name, needs.dtype)
+
+
+def xformers_problem(hardware: Hardware, probe: Probe) -> str | None:
+    """xformers is judged by whether it runs. Its wheels have long covered older cards, so only new ones are probed."""
+    if "xformers" not in hardware.installed:
+        return "not installed"
+    if hardware.device != "cuda":
+        return "needs a CUDA GPU"
+    if hardware.capability < _FIRST_PROBED_XFORMERS:
+        return None
+    return probe("xformers", "bfloat16" if hardware.fast_bf16 else "float16")
+
+
+def _flash_kernel_limit(hardware: Hardware, needs: Needs) -> str | None:
+    if hardware.capability < (8, 0):
+        return "needs compute capability 8.0"
+    if needs.dtype == "float32":
+        return "needs a 16-bit dtype"
+    if needs.head_size > 256 or needs.head_size % 8:
+        return f"has no kernel for heads of size {needs.head_size}"
+    return None

@@ -1,0 +1,90 @@
+"""Attention over segments with a library's variable-length kernel.
+
+Each segment is one sequence whose keys are its ancestors' and then its own. These kernels align the causal mask
+to the bottom right, so the ancestors are all visible.
+"""
+
+import inspect
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ft.engine.batch import Segments
+
+
+class _Varlen:
+    def __init__(self, segments: Segments, window: int | None, device: torch.device, dtype: torch.dtype) -> None:
+        self.query_counts, self.key_counts = list(segments.lengths), [len(keys) for keys in segments.keys]
+        self.window = window if window and window < max(self.key_counts) else None
+        self.key_index = None
+        if segments.shares_prefixes:
+            self.key_index = torch.from_numpy(np.concatenate(segments.keys)).to(device)
+        offsets = (list(accumulate(counts, initial=0)) for counts in (self.query_counts, self.key_counts))
+        self.query_offsets, self.key_offsets = (torch.tensor(x, dtype=torch.int32, device=device) for x in offsets)
+
+    def lengths(self) -> tuple[Tensor, Tensor, int, int]:
+        return self.query_offsets, self.key_offsets, max(self.query_counts), max(self.key_counts)
+
+    def gathered(self, x: Tensor, heads: int | None = None) -> Tensor:
+        """Keys or values in the order that the kernel reads them, repeated to `heads` if that is given."""
+        x = x if self.key_index is None else x.index_select(0, self.key_index)
+        return x if heads in (None, x.shape[1]) else x.repeat_interleave((heads or 0) // x.shape[1], dim=1)
+
+
+class FlashAttention(_Varlen):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float | None) -> Tensor:
+        from flash_attn import flash_attn_varlen_func
+
+        return flash_attn_varlen_func(
+            query,
+            self.gathered(key),
+            self.gathered(value),
+            *self.lengths(),
+            softmax_scale=scale,
+            causal=True,
+            window_size=(self.window - 1, 0) if self.window else (-1, -1),  # counts the keys before the query's own
+            **({"softcap": softcap} if softcap else {}),
+        )
+
+
+class TorchVarlenAttention(_Varlen):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float | None) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn
+
+        if softcap:
+            raise NotImplementedError("PyTorch's varlen attention cannot soft-cap scores")
+        groups_heads = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
+        heads = None if groups_heads else query.shape[1]
+        output = varlen_attn(
+            query,
+            self.gathered(key, heads),
+            self.gathered(value, heads),
+            *self.lengths(),
+            scale=scale,
+            window_size=(self.window - 1 if self.window else -1, 0),
+            **({"enable_gqa": True} if groups_heads else {}),  # type: ignore[arg-type]
+        )
+        assert isinstance(output, Tensor)
+        return output
+
+
+class XformersAttention(_Varlen):
+    def __init__(self, segments: Segments, window: int | None, device: torch.device, dtype: torch.dtype) -> None:
+        from xformers.ops.fmha.attn_bias import BlockDiagonalMask
+
+        super().__init__(segments, window, device, dtype)
+        blocks = BlockDiagonalMask.from_seqlens(self.query_counts, self.key_counts, device=device)
+        if self.window:
+            self.bias = blocks.make_local_attention_from_bottomright(self.window)  # counts the query's own key
+        else:
+            self.bias = blocks.make_causal_from_bottomright()
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float | None) -> Tensor:
+        from xformers.ops import memory_efficient_attention
+
+        if softcap:
+            raise NotImplementedError("xformers cannot soft-cap scores")
+        key, value = (self.gathered(x, query.shape[1]) for x in (key, value))  # its backward has no grouped heads
+        return memory_efficient_attention(query[None], key[None], value[None], attn_bias=self.bias, scale=scale)[0]

@@ -1,0 +1,24 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+IGNORED = -100  # the label of a token that is not supervised
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One sequence of tokens. A supervised token is predicted from those before it, so the first never is."""
+
+    tokens: np.ndarray
+    supervised: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def supervised_tokens(self) -> int:
+        return int(np.count_nonzero(self.supervised))
+
+    @property
+    def labels(self) -> list[int]:
+        return np.where(self.supervised, self.tokens, IGNORED).tolist()

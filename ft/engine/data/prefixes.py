@@ -1,0 +1,53 @@
+"""Finds the prefixes that sequences share, as a tree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+# A shared prefix costs a segment and a copy of its keys, so it must save this many tokens and this share of them.
+_MIN_SAVED_TOKENS = 8
+_MIN_SAVED_SHARE = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A run of tokens that is computed once. Nodes are the same only if they are one object."""
+
+    tokens: np.ndarray
+
+
+Branch = tuple[Node, ...]
+
+
+def separate(sequences: Sequence[np.ndarray]) -> list[Branch]:
+    return [(Node(tokens),) for tokens in sequences]
+
+
+def share(sequences: Sequence[np.ndarray]) -> list[Branch]:
+    """Each sequence as the nodes that spell it, from the root down."""
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
+    ranked = [sequences[index] for index in order]
+    common = np.array([_common_length(*pair) for pair in zip(ranked, ranked[1:], strict=False)], dtype=np.int64)
+    branches: list[Branch] = [()] * len(sequences)
+    pending: list[tuple[int, int, int, Branch]] = [(0, len(ranked), 0, ())] if ranked else []
+    while pending:
+        first, end, depth, above = pending.pop()
+        if end - first == 1:
+            rest = ranked[first][depth:]
+            branches[order[first]] = (*above, Node(rest)) if len(rest) else above
+            continue
+        inner = common[first : end - 1]
+        shared = int(inner.min())
+        below = sum(len(tokens) - depth for tokens in ranked[first:end])
+        if (shared - depth) * (end - first - 1) >= max(_MIN_SAVED_TOKENS, _MIN_SAVED_SHARE * below):
+            above, depth = (*above, Node(ranked[first][depth:shared])), shared
+        cuts = [first, *(np.flatnonzero(inner == shared) + first + 1).tolist(), end]
+        pending += [(start, stop, depth, above) for start, stop in zip(cuts, cuts[1:], strict=False)]
+    return branches
+
+
+def _common_length(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    differs = one[:length] != other[:length]
+    return int(differs.argmax()) if differs.any() else length

@@ -1,0 +1,81 @@
+"""Tiny real calls of doubtful kernels. They run in a child process, because a CUDA fault poisons its own."""
+
+import subprocess
+import sys
+
+from ft.engine.plan.hardware import Hardware
+from ft.engine.store import cache
+from ft.errors import brief
+
+_TIMEOUT_SECONDS = 300
+_PROBLEM_MARK = "ft-probe-problem: "
+
+
+class ChildProbe:
+    """Probes each thing once. A pass is remembered for this card and these library versions."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self._problems: dict[tuple[str, str], str | None] = {}
+
+    def __call__(self, name: str, dtype: str) -> str | None:
+        check = ("probe", name, dtype, self.hardware.name, self.hardware.triton_interpreter)
+        if (name, dtype) not in self._problems and not cache.has_passed(*check):
+            self._problems[name, dtype] = _in_child(name, dtype, self.hardware.device)
+            if self._problems[name, dtype] is None:
+                cache.remember_pass(*check)
+        return self._problems.get((name, dtype))
+
+
+def triton_problem(hardware: Hardware) -> tuple[str, str] | None:
+    """Why Triton cannot run here and how to fix that, as far as can be told without running it."""
+    if "triton" not in hardware.installed:
+        return "Triton is not installed", "pip install triton (Linux only)"
+    if hardware.triton_interpreter:
+        return None
+    if hardware.device != "cuda":
+        return "Triton needs a CUDA GPU", "set TRITON_INTERPRET=1 to run its kernels slowly on a CPU"
+    if not hardware.c_compiler:
+        return "Triton needs a C compiler", "install gcc (Debian and Ubuntu: apt install gcc)"
+    if not hardware.python_headers:
+        package = f"python{sys.version_info.major}.{sys.version_info.minor}-dev"
+        return "Triton needs Python.h", f"install Python's headers (Debian and Ubuntu: apt install {package})"
+    return None
+
+
+def _in_child(name: str, dtype: str, device: str) -> str | None:
+    command = [sys.executable, "-P", "-m", __name__, name, dtype, device]
+    try:
+        child = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"a test call did not end in {_TIMEOUT_SECONDS} s"
+    if _PROBLEM_MARK in child.stdout:
+        return f"a test call failed ({child.stdout.rpartition(_PROBLEM_MARK)[2].strip()})"
+    return f"a test call crashed (exit status {child.returncode})" if child.returncode else None
+
+
+def try_call(name: str, dtype_name: str, device_name: str) -> str | None:
+    """Forward and backward in this process, synchronised so that a late CUDA error counts."""
+    try:
+        import torch
+
+        from ft.engine.attention.hook import SegmentAttention
+        from ft.engine.batch import Segments
+        from ft.kernels.rms_norm import rms_norm
+
+        options = {"dtype": getattr(torch, dtype_name), "device": device_name, "requires_grad": True}
+        query, key, value = (torch.randn(24, heads, 64, **options) for heads in (4, 2, 2))
+        if name == "triton":
+            output = rms_norm(query, torch.ones(64, **options), 1e-6, 0.0, "triton")
+        else:
+            output = SegmentAttention(name, Segments((8, 9, 7), (-1, 0, 0)))(query, key, value, 0.125, None, None)
+        (gradient,) = torch.autograd.grad(output.float().square().sum(), query)
+        if device_name == "cuda":
+            torch.cuda.synchronize()
+        return None if gradient.isfinite().all() else "its gradient is not finite"
+    except Exception as error:
+        return brief(error)
+
+
+if __name__ == "__main__" and (problem := try_call(*sys.argv[1:])):
+    print(_PROBLEM_MARK + problem)

@@ -1,0 +1,59 @@
+"""The cache folder: what is kept there can always be made again."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[2]
+
+
+def cache_folder(name: str) -> Path:
+    root = os.environ.get("FT_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ft"
+    return Path(root) / name
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+@cache
+def source_digest(part: str = "") -> str:
+    """Changes with ft's code, which an install from git can do under one version number."""
+    return digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted((_PACKAGE / part).rglob("*.py"))])
+
+
+@cache
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def versions() -> dict[str, str]:
+    """The installed versions of the libraries that decide what a run computes."""
+    names = ("ft-train", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
+    optional = ("triton", "bitsandbytes", "flash-attn", "xformers")
+    return {name: version for name in names + optional if (version := installed_version(name))}
+
+
+def has_passed(*check: object) -> bool:
+    """Whether this check passed before, with the same libraries. Failures may be passing trouble, and are not kept."""
+    with suppress(OSError):
+        return _verdict(check).exists()
+    return False
+
+
+def remember_pass(*check: object) -> None:
+    with suppress(OSError):  # without a cache, the check just runs again
+        verdict = _verdict(check)
+        verdict.parent.mkdir(parents=True, exist_ok=True)
+        verdict.touch()
+
+
+def _verdict(check: object) -> Path:
+    return cache_folder("verdicts") / digest(check, versions(), source_digest())

@@ -1,0 +1,122 @@
+"""The output layer fused with cross-entropy. Logits exist for one chunk of tokens at a time, in one buffer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ft.kernels.dispatch import Implementation, no_autocast, pick, product_dtype
+
+# Small probabilities would underflow in float16 before the loss scale reaches them.
+_FLOAT16_LIFT = 256.0
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """`cap * tanh(logits * scale / cap)`, or just `logits * scale` where `cap` is 0."""
+
+    scale: float = 1.0
+    cap: float = 0.0
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        scaled = logits if self.scale == 1 else logits * self.scale
+        return torch.tanh(scaled / self.cap) * self.cap if self.cap else scaled
+
+
+def head_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    transform: LogitTransform,
+    chunk_tokens: int,
+    implementation: Implementation,
+) -> Tensor:
+    """The float32 log-probability of each target under `transform(hidden @ weight.T + bias)`."""
+    if not torch.is_grad_enabled():  # a Function cannot tell from the inside that no gradient will be asked for
+        hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
+    return _Head.apply(hidden, weight, bias, targets, transform, chunk_tokens, implementation)
+
+
+def cross_entropy_(logits: Tensor, targets: Tensor, transform: LogitTransform, grad: Tensor | None) -> Tensor:
+    """Each target's log-probability. Overwrites `logits`: with their gradient, if that of the result is given."""
+    scores = transform(logits.float())
+    slope = (scores / transform.cap).square_().neg_().add_(1) if transform.cap and grad is not None else None
+    scores.sub_(scores.amax(dim=1, keepdim=True))
+    picked = scores.gather(1, targets[:, None])
+    total = scores.exp_().sum(dim=1, keepdim=True)
+    if grad is not None:
+        grad = grad[:, None] * transform.scale
+        scores.mul_(-grad / total).scatter_add_(1, targets[:, None], grad)
+        if slope is not None:
+            scores.mul_(slope)
+        if scores is not logits:
+            logits.copy_(scores)
+    return picked.sub_(total.log()).squeeze(1)
+
+
+def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, limit: int) -> Iterator[tuple[slice, Tensor]]:
+    """The logits of each of a few equal runs of tokens."""
+    tokens = len(hidden)
+    size = -(-tokens // -(-tokens // limit)) if tokens else 1
+    buffer = hidden.new_empty(min(size, tokens), len(weight))
+    for start in range(0, tokens, size):
+        rows = slice(start, min(start + size, tokens))
+        logits = torch.mm(hidden[rows], weight.T, out=buffer[: rows.stop - start])
+        yield rows, logits if bias is None else logits.add_(bias)
+
+
+class _Head(torch.autograd.Function):
+    """With a frozen head, each token's gradient is one vector times a number that the loss supplies later.
+    The forward pass keeps that vector, so the logits are made once. A trained head makes them again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        chunk_tokens: int,
+        implementation: Implementation,
+    ) -> Tensor:
+        dtype = product_dtype(hidden)
+        ctx.trains_head = any(ctx.needs_input_grad[1:3])
+        ctx.settings = transform, chunk_tokens, implementation
+        ctx.lift = _FLOAT16_LIFT if dtype == torch.float16 else 1.0
+        keeps_slopes = ctx.needs_input_grad[0] and not ctx.trains_head
+        with no_autocast(hidden):
+            hidden, matrix = hidden.to(dtype), weight.to(dtype)
+            log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
+            slopes = hidden.new_empty(hidden.shape) if keeps_slopes else None
+            for rows, logits in _chunks(hidden, matrix, bias, chunk_tokens):
+                unit = torch.full_like(log_probs[rows], ctx.lift) if keeps_slopes else None
+                log_probs[rows] = pick(cross_entropy_, implementation)(logits, targets[rows], transform, unit)
+                if slopes is not None:
+                    torch.mm(logits, matrix, out=slopes[rows])
+        ctx.save_for_backward(*((hidden, weight, bias, targets) if ctx.trains_head else (slopes,)))
+        return log_probs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.trains_head:
+            return ctx.saved_tensors[0] * (grad / ctx.lift)[:, None], *(None,) * 6
+        hidden, weight, bias, targets = ctx.saved_tensors
+        transform, chunk_tokens, implementation = ctx.settings
+        matrix = weight.to(hidden.dtype)
+        grad_hidden = hidden.new_empty(hidden.shape)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for rows, logits in _chunks(hidden, matrix, bias, chunk_tokens):
+            pick(cross_entropy_, implementation)(logits, targets[rows], transform, grad[rows])
+            torch.mm(logits, matrix, out=grad_hidden[rows])
+            if grad_weight is not None and logits.dtype == torch.float32:
+                grad_weight.addmm_(logits.T, hidden[rows])
+            elif grad_weight is not None:
+                grad_weight.add_(logits.T @ hidden[rows])
+            if grad_bias is not None:
+                grad_bias.add_(logits.sum(0, dtype=torch.float32))
+        return grad_hidden, grad_weight, grad_bias, *(None,) * 4

@@ -1,0 +1,88 @@
+"""Frozen linear layers that read one input, each with its LoRA, as one autograd function.
+
+These are plain matrix products, so there is no Triton kernel: the gain is that every sum happens inside a product.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ft.kernels.dispatch import no_autocast, product_dtype
+
+
+@dataclass(frozen=True)
+class Projection:
+    """`x @ weight().T + bias + scale * x @ down.T @ up.T`. Only `down` and `up` get gradients."""
+
+    weight: Callable[[], Tensor]  # called in each pass, so that a quantized weight is never kept unpacked
+    bias: Tensor | None = None
+    down: Tensor | None = None
+    up: Tensor | None = None
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Remake:
+    """How to get the input back in the backward pass from tensors that are kept anyway."""
+
+    function: Callable[..., Tensor]
+    tensors: tuple[Tensor, ...]
+
+
+def project(x: Tensor, projections: Sequence[Projection], remake: Remake | None = None) -> list[Tensor]:
+    adapters = [matrix for each in projections if each.down is not None for matrix in (each.down, each.up)]
+    outputs = _Projections.apply(x.reshape(-1, x.shape[-1]), projections, remake, *adapters)
+    return [output.view(*x.shape[:-1], output.shape[-1]) for output in outputs]
+
+
+class _Projections(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, projections: Sequence[Projection], remake: Remake | None, *adapters: Tensor
+    ) -> tuple[Tensor, ...]:
+        dtype = product_dtype(x)
+        ctx.projections, ctx.input_dtype, ctx.remake = projections, x.dtype, remake.function if remake else None
+        ctx.adapted = [index for index, each in enumerate(projections) if each.down is not None]
+        with no_autocast(x):
+            x = x.to(dtype)
+            outputs = [
+                F.linear(x, each.weight().to(dtype), None if each.bias is None else each.bias.to(dtype))
+                for each in projections
+            ]
+            if adapters:
+                downs, ups = adapters[::2], adapters[1::2]
+                low = F.linear(x, torch.cat(downs).to(dtype))
+                for index, up, part in zip(ctx.adapted, ups, _by_adapter(low, downs), strict=True):
+                    outputs[index].addmm_(part, up.to(dtype).T, alpha=projections[index].scale)
+                ctx.save_for_backward(low, *adapters, *(remake.tensors if remake else (x,)))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        dtype, grad_x, grad_adapters = grads[0].dtype, None, []
+        if ctx.adapted:
+            low, *saved = ctx.saved_tensors
+            adapters, sources = saved[: 2 * len(ctx.adapted)], saved[2 * len(ctx.adapted) :]
+            downs, ups = adapters[::2], adapters[1::2]
+            x = ctx.remake(*sources).reshape(len(low), -1).to(dtype) if ctx.remake else sources[0]
+            adapted = [(grads[index], ctx.projections[index].scale) for index in ctx.adapted]
+            parts = [(grad @ up.to(dtype)).mul_(scale) for (grad, scale), up in zip(adapted, ups, strict=True)]
+            grad_low = torch.cat(parts, dim=1)
+            grad_downs = (grad_low.T @ x).split([len(down) for down in downs])
+            for (grad, scale), part, grad_down in zip(adapted, _by_adapter(low, downs), grad_downs, strict=True):
+                grad_adapters += [grad_down, (part.T @ grad).mul_(scale).T]
+            if ctx.needs_input_grad[0]:
+                grad_x = grad_low @ torch.cat(downs).to(dtype)
+        if ctx.needs_input_grad[0]:
+            for grad, each in zip(grads, ctx.projections, strict=True):
+                weight = each.weight().to(dtype)
+                grad_x = grad @ weight if grad_x is None else grad_x.addmm_(grad, weight)
+        return None if grad_x is None else grad_x.to(ctx.input_dtype), None, None, *grad_adapters
+
+
+def _by_adapter(low: Tensor, downs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return low.split([len(down) for down in downs], dim=1)

@@ -1,0 +1,83 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ft.kernels.triton.common import unit_stride, warps_for
+
+_TILE = 2048  # elements; narrow rows, such as a head's, go several to a program
+_TILES_PER_WEIGHT_SUM = 8
+
+
+def forward(x: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    x, weight = unit_stride(x), unit_stride(weight)
+    count, width = x.shape
+    rows, block = _tile(width)
+    out, inverse_rms = x.new_empty(count, width), x.new_empty(count, dtype=torch.float32)
+    _forward[(triton.cdiv(count, rows),)](
+        x, weight, out, inverse_rms, x.stride(0), count, eps, offset,
+        WIDTH=width, ROWS=rows, BLOCK=block, num_warps=warps_for(rows * block),
+    )  # fmt: skip
+    return out, inverse_rms
+
+
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor, offset: float, with_weight: bool
+) -> tuple[Tensor, Tensor | None]:
+    grad, x, weight = unit_stride(grad), unit_stride(x), unit_stride(weight)
+    count, width = x.shape
+    rows, block = _tile(width)
+    tiles = _TILES_PER_WEIGHT_SUM if with_weight else 1
+    programs = triton.cdiv(count, rows * tiles)
+    grad_x = x.new_empty(count, width)
+    # Each program sums its own share of the weight's gradient: atomic adds would not be repeatable.
+    shares = x.new_empty(programs if with_weight else 1, width, dtype=torch.float32)
+    _backward[(programs,)](
+        grad, x, weight, inverse_rms, grad_x, shares, grad.stride(0), x.stride(0), count, offset,
+        WIDTH=width, ROWS=rows, BLOCK=block, TILES=tiles, WITH_WEIGHT=with_weight, num_warps=warps_for(rows * block),
+    )  # fmt: skip
+    return grad_x, shares.sum(0).to(weight.dtype) if with_weight else None
+
+
+def _tile(width: int) -> tuple[int, int]:
+    block = triton.next_power_of_2(width)
+    return max(1, _TILE // block), block
+
+
+@triton.jit
+def _forward(
+    x_ptr, weight_ptr, out_ptr, inverse_rms_ptr, x_stride, count, eps, offset,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, BLOCK)
+    inside = (rows < count)[:, None] & (columns < WIDTH)[None, :]
+    x = tl.load(x_ptr + rows[:, None] * x_stride + columns[None, :], inside, 0.0).to(tl.float32)
+    scale = tl.load(weight_ptr + columns, columns < WIDTH, 0.0).to(tl.float32) + offset
+    inverse_rms = tl.rsqrt(tl.sum(x * x, axis=1) / WIDTH + eps)
+    tl.store(inverse_rms_ptr + rows, inverse_rms, rows < count)
+    tl.store(out_ptr + rows[:, None] * WIDTH + columns[None, :], x * inverse_rms[:, None] * scale[None, :], inside)
+
+
+@triton.jit
+def _backward(
+    grad_ptr, x_ptr, weight_ptr, inverse_rms_ptr, grad_x_ptr, shares_ptr, grad_stride, x_stride, count, offset,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, TILES: tl.constexpr, WITH_WEIGHT: tl.constexpr,
+):  # fmt: skip
+    program = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    scale = tl.load(weight_ptr + columns, columns < WIDTH, 0.0).to(tl.float32) + offset
+    share = tl.zeros([BLOCK], tl.float32)
+    for tile in range(TILES):
+        rows = (program * TILES + tile) * ROWS + tl.arange(0, ROWS)
+        inside = (rows < count)[:, None] & (columns < WIDTH)[None, :]
+        inverse_rms = tl.load(inverse_rms_ptr + rows, rows < count, 0.0)[:, None]
+        normed = tl.load(x_ptr + rows[:, None] * x_stride + columns[None, :], inside, 0.0).to(tl.float32) * inverse_rms
+        grad = tl.load(grad_ptr + rows[:, None] * grad_stride + columns[None, :], inside, 0.0).to(tl.float32)
+        scaled = grad * scale[None, :]
+        along = tl.sum(scaled * normed, axis=1)[:, None] / WIDTH
+        tl.store(grad_x_ptr + rows[:, None] * WIDTH + columns[None, :], (scaled - normed * along) * inverse_rms, inside)
+        if WITH_WEIGHT:
+            share += tl.sum(grad * normed, axis=0)
+    if WITH_WEIGHT:
+        tl.store(shares_ptr + program * WIDTH + columns, share, columns < WIDTH)

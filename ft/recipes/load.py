@@ -1,0 +1,127 @@
+"""From a file or mapping, plus overrides, to a valid `Recipe`. Every mistake is reported at once."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from ft.errors import UserError, nearest, quoted, suggest
+from ft.recipes import rules
+from ft.recipes.draft import Draft
+from ft.recipes.paths import resolve_paths
+from ft.recipes.schema import Recipe, learning_rate
+from ft.recipes.shape import Key, dotted, expected_at, keys_under, shapes_at, takes_only_text, words_at
+
+# Keys from other tools that have no close spelling here.
+_ADVICE = {
+    "gradient_accumulation_steps": "remove it: `train.batch_size` is the whole step, and ft splits it to fit",
+    "per_device_train_batch_size": "use `train.batch_size`, the rows in a whole step",
+    "gradient_checkpointing": "use `engine.recompute`",
+    "lr": "did you mean `train.learning_rate`?",
+    "rank": "did you mean `lora.r`?",
+    "streaming": "remove it: streamed data is not supported",
+}
+
+
+def load_recipe(
+    source: str | os.PathLike[str] | Mapping[str, Any] | Recipe, overrides: Sequence[str] = (), *, training: bool = True
+) -> Recipe:
+    """A valid recipe with absolute paths. Without `training`, methods that cannot train yet are let through."""
+    if isinstance(source, Recipe):
+        source = source.model_dump(exclude_unset=True)
+    if isinstance(source, Mapping):
+        draft, name = Draft.from_mapping(source), "recipe"
+    else:
+        draft, name = Draft.from_file(Path(source)), Path(source).stem
+    for override in overrides:
+        draft.override(override)
+    rules.refuse_unbuilt_keys(draft)
+    resolve_paths(draft, Path.cwd() / "runs" / name)
+    invalid: set[Key] = set()
+    try:
+        recipe = Recipe.model_validate(draft.values)
+    except ValidationError as error:
+        invalid = _refuse_invalid(draft, error.errors())
+    rules.refuse_unbuilt_values(draft, invalid, training=training)
+    rules.refuse_conflicts(draft)
+    if draft.problems:
+        in_order = sorted(draft.problems, key=lambda found: found[0].line or float("inf"))
+        raise UserError.of([problem for _, problem in in_order])
+    return recipe
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    """The recipe as YAML that runs as it is, with its defaults written out."""
+    values = recipe.model_dump()
+    values["train"]["learning_rate"] = learning_rate(recipe)
+    values["trl"] = recipe.trl.model_dump(exclude_defaults=True)
+    for part in ("train", "eval"):
+        if isinstance(sources := getattr(recipe.data, part), list):
+            entries = [source.model_dump(exclude_defaults=True) for source in sources]
+            values["data"][part] = entries[0]["path"] if entries == [{"path": sources[0].path}] else entries
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as `1e3`, which YAML 1.1 leaves bare and we would read back as a number."""
+
+    def choose_scalar_style(self) -> str:
+        event: Any = self.event
+        if event.tag.endswith(":str") and event.value[:1] in tuple("0123456789+-."):
+            return '"'
+        return super().choose_scalar_style()
+
+
+def _refuse_invalid(draft: Draft, errors: list[ErrorDetails]) -> set[Key]:
+    by_key = {_key_of(error): error for error in errors}
+    for key, error in by_key.items():
+        # A union fails once for each alternative; the one that got furthest is the one that was meant.
+        if any(other[: len(key)] == key and other != key for other in by_key):
+            continue
+        if error["type"] == "missing":
+            given = draft.get(*key[:-1]) or {}
+            if not nearest(str(key[-1]), map(str, given)):  # else it is reported as a misspelling
+                example = {"model": "model: NAME", "data": "data: FILE"}.get(dotted(key), f"{key[-1]}: ...")
+                draft.refuse(key, "this key is missing", f"add `{example}`")
+        elif error["type"] in ("extra_forbidden", "invalid_key") or "[key]" in error["loc"]:
+            _refuse_unknown(draft, key)
+        else:
+            _refuse_value(draft, key, error["input"])
+    return set(by_key)
+
+
+def _key_of(error: ErrorDetails) -> Key:
+    """The error's location, without the labels that pydantic gives to a union's alternatives."""
+    key: Key = ()
+    for index, part in enumerate(error["loc"], start=1):
+        is_unknown_key = error["type"] in ("extra_forbidden", "invalid_key") and index == len(error["loc"])
+        if is_unknown_key or shapes_at((*key, part)):
+            key = (*key, part)
+    return key
+
+
+def _refuse_unknown(draft: Draft, key: Key) -> None:
+    name = str(key[-1])
+    siblings = keys_under(key[:-1]) + [str(known[-1]) for known in rules.UNBUILT_KEYS if known[:-1] == key[:-1]]
+    elsewhere = [f"{block}.{name}" for block in keys_under(()) if name in keys_under((block,))]
+    if key[0] == "trl":
+        fix = _ADVICE.get(name) or (f"use `{elsewhere[0]}`" if elsewhere else suggest(name, siblings))
+        draft.refuse(key, "ft sets this itself or cannot honour it", fix)
+    elif elsewhere:
+        draft.refuse(key, "unknown key", f"did you mean `{elsewhere[0]}`?")
+    else:
+        draft.refuse(key, "unknown key", _ADVICE.get(name) or suggest(name, siblings))
+
+
+def _refuse_value(draft: Draft, key: Key, value: Any) -> None:
+    value = value if draft.get(*key) is None else draft.get(*key)
+    fix = f"give {expected_at(key)}"
+    if isinstance(value, str) and (match := nearest(value, words_at(key))):
+        fix = f"did you mean `{match}`?"
+    elif isinstance(value, dict) and takes_only_text(key):
+        fix = "put the text in quotes"
+    draft.refuse(key, f"{'an empty value' if value is None else quoted(value)} is not valid here", fix)

@@ -1,0 +1,82 @@
+"""Makes a recipe's paths absolute, and tells paths from Hub names."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from ft.errors import nearest
+from ft.recipes.draft import Draft
+from ft.recipes.shape import Key
+
+BUILT_IN_TEMPLATES = ("chatml",)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_DATA_SUFFIX = re.compile(r"\.(\w{1,3}|jsonl?|ndjson|xlsx|parquet|arrow|feather|markdown|zstd)$(?<!\d)", re.IGNORECASE)
+
+
+def resolve_paths(draft: Draft, default_output: Path) -> None:
+    """Rewrite each path in the draft as an absolute one, and refuse those that name nothing."""
+    name = draft.get("model", "name")
+    if isinstance(name, str) and (_exists(_absolute(draft, ("model", "name"))) or not _HUB_NAME.fullmatch(name)):
+        _resolve(draft, ("model", "name"), "model folder")
+    if draft.get("model", "chat_template") not in BUILT_IN_TEMPLATES:
+        _resolve(draft, ("model", "chat_template"), "template file", f"or a built-in: {', '.join(BUILT_IN_TEMPLATES)}")
+    _resolve(draft, ("lora", "start_from"), "adapter or run folder")
+    for part in ("train", "eval"):
+        value = draft.get("data", part)
+        entries: list[Key] = [("data", part)]
+        if isinstance(value, list):
+            entries = [("data", part, index) for index in range(len(value))]
+        for key in entries:
+            _resolve_source(draft, (*key, "path") if isinstance(draft.get(*key), dict) else key)
+    if draft.get("output") is None:
+        draft.values["output"] = str(default_output)
+    elif isinstance(draft.get("output"), str) and draft.get("output"):
+        draft.values["output"] = str(_absolute(draft, ("output",)))
+
+
+def _resolve_source(draft: Draft, key: Key) -> None:
+    written = draft.get(*key)
+    if not isinstance(written, str) or not written:
+        return
+    path = _absolute(draft, key)
+    if not _exists(path):
+        if "://" in written:
+            draft.refuse(key, "streamed and remote files are not supported", "download the file, and give its path")
+            return
+        if re.search(r"[*?\[]", written):
+            pattern = Path(glob.escape(str(draft.origin(key).folder)), os.path.expanduser(written))  # noqa: PTH111
+            if not glob.glob(str(pattern), recursive=True):  # noqa: PTH207
+                draft.refuse(key, f"no file matches {path}", "check the pattern")
+            draft.get(*key[:-1])[key[-1]] = str(pattern)
+            return
+        is_hub_name = _HUB_NAME.fullmatch(written) and "/" in written and not _DATA_SUFFIX.search(written)
+        if is_hub_name and not _exists(path.parent):
+            return
+    _resolve(draft, key, "file or folder")
+
+
+def _resolve(draft: Draft, key: Key, what: str, hint: str = "") -> None:
+    written = draft.get(*key)
+    if not isinstance(written, str) or not written:
+        return
+    path = _absolute(draft, key)
+    draft.get(*key[:-1])[key[-1]] = str(path)
+    if not _exists(path):
+        draft.refuse(key, f"there is no {what} at {path}", ", ".join(filter(None, [_fix(draft, key, path), hint])))
+
+
+def _fix(draft: Draft, key: Key, path: Path) -> str:
+    try:
+        match = nearest(path.name, [entry.name for entry in path.parent.iterdir()])
+    except (OSError, ValueError):
+        match = None
+    return f"did you mean `{match}`?" if match else f"give a path, absolute or relative to {draft.origin(key).folder}"
+
+
+def _absolute(draft: Draft, key: Key) -> Path:
+    return Path(os.path.normpath(draft.origin(key).folder / os.path.expanduser(draft.get(*key))))  # noqa: PTH111
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (Path.exists raises on a name that is too long)

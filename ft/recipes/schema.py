@@ -1,0 +1,239 @@
+"""The recipe: every key, with its type, default and meaning."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+Auto = Literal["auto"]
+Method = Literal["sft", "dpo", "kto", "grpo"]
+Role = Literal["messages", "tools", "system", "prompt", "completion", "text", "chosen", "rejected", "label"]
+
+# The key that a bare string stands for, by block.
+BARE_STRING = {"model": "name", "data": "train"}
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Names = Annotated[list[Name], BeforeValidator(_listed)]
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Model(Block):
+    """The model to start from. A bare string stands for `name`."""
+
+    name: Name
+    """A Hub name, a model folder, or an ft run folder. A LoRA run means its base plus `lora.start_from`."""
+    revision: Name | None = None
+    """A branch, tag or commit on the Hub."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The type that the layers compute in; `auto` is the fastest safe one here. Trained weights are always float32."""
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Store the frozen weights in fewer bits (QLoRA). Needs LoRA and the `quantize` extra."""
+    chat_template: Name | None = None
+    """A `.jinja` file, or the built-in `chatml`. `null` is the model's own."""
+    template_args: dict[str, Any] = {}
+    """Handed to the chat template, such as `{enable_thinking: false}`."""
+    add_tokens: Names = []
+    """New tokens. Their embeddings are trained and saved."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+
+
+class Source(Block):
+    """One entry of a list under `data.train` or `data.eval`. A bare string stands for `path`."""
+
+    path: Name
+    """A file, glob, folder or Hub data set."""
+    columns: dict[Role, Name] | None = None
+    """As `data.columns`, for this source alone."""
+    system: str | None = None
+    """As `data.system`, for this source alone."""
+    chat: Auto | bool | None = None
+    """As `data.chat`, for this source alone."""
+    train_on: Literal["assistant", "last_turn", "all"] | None = None
+    """As `data.train_on`, for this source alone."""
+    weight: Positive = 1.0
+    """How often an epoch holds each row: 2 is twice, and 0.25 is another quarter of the rows in each epoch."""
+    split: Name | None = None
+    """The split of a Hub data set. `null` is `train`."""
+    subset: Name | None = None
+    """The subset (configuration) of a Hub data set."""
+    sheet: Name | None = None
+    """The sheet of a workbook. `null` is the only one that holds data."""
+    encoding: Name | None = None
+    """The encoding of a text file, such as `cp1251`. `null` detects UTF-8, UTF-16, UTF-32 and Windows-1252."""
+
+
+def _sources(value: Any) -> Any:
+    if isinstance(value, str | dict | Source):
+        value = [value]
+    if isinstance(value, list):
+        return [{"path": entry} if isinstance(entry, str) else entry for entry in value]
+    return value
+
+
+Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(_sources)]
+
+
+class Data(Block):
+    """The rows to learn from. A bare string stands for `train`."""
+
+    train: Sources
+    """A file, glob, folder or Hub data set, or a list of sources."""
+    eval: Sources | Share | None = None
+    """As `train`, or the share of `train` to hold out."""
+    columns: dict[Role, Name] | None = None
+    """From role to a column's name, or to `"text with {column}s"`. `null` detects them."""
+    system: str | None = None
+    """The system prompt for rows that have none."""
+    chat: Auto | bool = "auto"
+    """Whether prompt and completion strings become chat turns. `auto`: if there is a chat template."""
+    train_on: Literal["assistant", "last_turn", "all"] = "assistant"
+    """Which tokens are supervised: every assistant turn, the last one, or the prompts too."""
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    """Tokens per row. `null` is the model's context."""
+    overflow: Literal["error", "drop", "truncate"] = "error"
+    """What happens to a longer row. Plain text is split instead, and none is lost."""
+    bad_rows: Literal["error", "skip"] = "error"
+    """What happens to a row that cannot be read or has nothing to learn."""
+
+
+class Lora(Block):
+    """The adapter. `lora: false` trains every weight instead."""
+
+    r: Count = 16
+    """The rank."""
+    alpha: Count | Positive = 32
+    """The update is scaled by `alpha / r`."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the adapter's input."""
+    targets: Literal["all-linear"] | Annotated[Names, Field(min_length=1)] = "all-linear"
+    """The layers to adapt, by the end of their names. `all-linear` leaves out the head."""
+    dora: bool = False
+    """Also learn a magnitude for each output (DoRA)."""
+    rslora: bool = False
+    """Scale by `alpha / sqrt(r)` (rank-stabilised LoRA)."""
+    modules_to_save: Names = []
+    """Modules that are trained whole, beside the adapter."""
+    train_tokens: Auto | Names = "auto"
+    """Tokens whose embeddings are trained. `auto`: an end-of-turn token that the base never learned."""
+    start_from: Name | None = None
+    """A PEFT adapter folder or ft run folder to go on from. Every key above but `dropout` is then the adapter's own."""
+
+
+class Train(Block):
+    """What is learned."""
+
+    epochs: Count | Positive = 1
+    """Passes over the data."""
+    max_steps: Count | None = None
+    """Optimizer steps. Wins over `epochs`."""
+    batch_size: Count = 8
+    """Rows per optimizer step."""
+    batch_tokens: Count | None = None
+    """Fill each step with whole rows up to this many tokens. Wins over `batch_size`."""
+    learning_rate: NotNegative | None = None
+    """The peak rate. `null` is 2e-4 with LoRA and 2e-5 without."""
+    scheduler: Literal["constant", "linear", "cosine"] = "cosine"
+    """How the rate falls after the warm-up."""
+    warmup: Annotated[int, Field(ge=0)] | Annotated[float, Field(ge=0, lt=1)] = 0.03
+    """A whole number of steps, or a share of the steps (rounded up), over which the rate rises from 0."""
+    weight_decay: NotNegative = 0.0
+    """Decoupled weight decay, on all but biases and norms."""
+    max_grad_norm: NotNegative | None = 1.0
+    """The gradient is clipped to this norm. 0 or `null` turns clipping off."""
+    optimizer: Literal["adamw", "adamw_8bit", "adafactor", "sgd"] = "adamw"
+    """`adamw` is PyTorch's, with its default betas and eps. `adamw_8bit` needs the `quantize` extra."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Seeds the adapter, the order of rows, the held-out share and dropout."""
+    shuffle: bool = True
+    """`false` takes rows in file order."""
+    eval_every: Count | None = None
+    """Steps between evaluations. With `data.eval`, there is always one before the first step and after the last."""
+
+
+class Engine(Block):
+    """Only how fast. No key here changes the rows of a step, the loss or the gradient, beyond rounding."""
+
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """Where to train."""
+    packing: Literal["auto", "packed", "padding_free", "padded"] = "auto"
+    """Rows end to end in a few fixed sizes, end to end in any size, or in a rectangle with a mask."""
+    share_prefixes: Auto | bool = "auto"
+    """Compute the tokens that a step's rows begin with only once."""
+    attention: Literal["auto", "triton", "flash", "varlen", "xformers", "sdpa"] = "auto"
+    """FlashAttention, PyTorch's varlen attention, xformers, or PyTorch's SDPA per segment."""
+    kernels: Literal["auto", "triton", "torch", "off"] = "auto"
+    """Fused layers in Triton, their PyTorch twins, or the model's own layers."""
+    cuda_graphs: Auto | bool = "auto"
+    """Replay steps as CUDA graphs."""
+    recompute: Literal["auto", "none", "all"] | Annotated[int, Field(ge=0)] = "auto"
+    """How many layers recompute their activations in the backward pass, to save memory."""
+    micro_batch_tokens: Auto | Count = "auto"
+    """Tokens per forward pass. A target: a longer row runs alone."""
+    memory_limit: Name | Count = "auto"
+    """The memory to stay within. `auto` is what the device has free."""
+    processes: Auto | Count = "auto"
+    """How many processes train."""
+    parallel: Literal["auto", "ddp", "fsdp", "tensor"] = "auto"
+    """How several processes divide the work."""
+
+    @field_validator("kernels", mode="before")
+    @classmethod
+    def _false_is_off(cls, value: Any) -> Any:
+        return "off" if value is False else value  # YAML 1.1 tools read a bare `off` as false
+
+
+class Trl(Block):
+    """Handed to TRL's config. Its other keys are either owned by ft or would have no effect on ft's step."""
+
+    adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """AdamW's first beta."""
+    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """AdamW's second beta."""
+    adam_epsilon: Positive = 1e-8
+    """AdamW's eps."""
+
+
+class Recipe(Block):
+    """A fine-tuning job."""
+
+    model: Model
+    method: Method = "sft"
+    """The training method."""
+    data: Data
+    lora: Lora | Literal[False] = Lora()
+    train: Train = Train()
+    engine: Engine = Engine()
+    trl: Trl = Trl()
+    output: Name | None = None
+    """The run folder. `null` is `runs/<recipe name>` in the working folder."""
+
+    @field_validator(*BARE_STRING, mode="before")
+    @classmethod
+    def _expand_bare_string(cls, value: Any, info: Any) -> Any:
+        return {BARE_STRING[info.field_name]: value} if isinstance(value, str | list) else value
+
+    @field_validator("lora", "train", "engine", "trl", mode="before")
+    @classmethod
+    def _empty_block_is_default(cls, value: Any, info: Any) -> Any:
+        return {} if value is None or (value is True and info.field_name == "lora") else value
+
+
+def learning_rate(recipe: Recipe) -> float:
+    """The recipe's peak learning rate, or the default for its kind of training."""
+    if recipe.train.learning_rate is not None:
+        return recipe.train.learning_rate
+    return 2e-4 if recipe.lora else 2e-5
