@@ -18,6 +18,7 @@ class Step:
     """What one optimizer step learns from. The examples of a group stay in one micro-batch."""
 
     number: int
+    rows: tuple[int, ...]  # their indices in the data
     groups: tuple[Group, ...]
 
     @cached_property

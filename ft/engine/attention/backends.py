@@ -22,7 +22,7 @@ class Needs:
 
 
 def backend_problem(name: str, hardware: Hardware, needs: Needs, probe: Probe) -> str | None:
-    """Why a backend cannot be used, or None if it can."""
+    """Why a backend cannot be used, as the rest of a sentence that begins with its name. None if it can."""
     if name == "sdpa":
         return None
     if hardware.device != "cuda":
@@ -31,17 +31,17 @@ def backend_problem(name: str, hardware: Hardware, needs: Needs, probe: Probe) -
         return "cannot soft-cap scores"
     if name == "xformers":
         if needs.sliding_window and (limit := _flash_kernel_limit(hardware, needs)):
-            return f"its backward pass for sliding windows {limit}"
+            return f"{limit} to train a sliding window"
         return xformers_problem(hardware, probe)
     if name == "flash" and "flash-attn" not in hardware.installed:
-        return "not installed"
+        return "is not installed"
     return _flash_kernel_limit(hardware, needs) or probe(name, needs.dtype)
 
 
 def xformers_problem(hardware: Hardware, probe: Probe) -> str | None:
     """xformers is judged by whether it runs. Its wheels have long covered older cards, so only new ones are probed."""
     if "xformers" not in hardware.installed:
-        return "not installed"
+        return "is not installed"
     if hardware.device != "cuda":
         return "needs a CUDA GPU"
     if hardware.capability < _FIRST_PROBED_XFORMERS:

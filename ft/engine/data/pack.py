@@ -11,24 +11,16 @@ from ft.engine.batch import Batch, Group, Segments, Step
 from ft.engine.data import prefixes
 from ft.engine.data.example import Example
 from ft.engine.data.prefixes import Branch, Node
+from ft.engine.plan.plan import Route
 
 _SMALLEST_PACKED_SIZE = 16
 
 
-@dataclass(frozen=True)
-class Layout:
-    packing: str
-    share_prefixes: bool
-    micro_batch_tokens: int
-    # Some rotary embeddings change with the longest row in a pass, so rows above this length keep to themselves.
-    apart_above: int | None = None
-
-
-def micro_batches(step: Step, layout: Layout) -> Iterator[Batch]:
-    short = [group for group in step.groups if not layout.apart_above or _longest(group) <= layout.apart_above]
-    long = [group for group in step.groups if layout.apart_above and _longest(group) > layout.apart_above]
+def micro_batches(step: Step, route: Route) -> Iterator[Batch]:
+    short = [group for group in step.groups if not route.apart_above or _longest(group) <= route.apart_above]
+    long = [group for group in step.groups if route.apart_above and _longest(group) > route.apart_above]
     for groups in filter(None, (short, long)):
-        yield from _rectangles(groups, layout) if layout.packing == "padded" else _flat_rows(groups, layout)
+        yield from _rectangles(groups, route) if route.packing == "padded" else _flat_rows(groups, route)
 
 
 def packed_size(tokens: int, budget: int) -> int:
@@ -56,14 +48,14 @@ class _Load:
         self.nodes |= nodes
 
 
-def _flat_rows(groups: Sequence[Group], layout: Layout) -> Iterator[Batch]:
-    budget = layout.micro_batch_tokens
-    spell = prefixes.share if layout.share_prefixes else prefixes.separate
+def _flat_rows(groups: Sequence[Group], route: Route) -> Iterator[Batch]:
+    budget = route.micro_batch_tokens
+    spell = prefixes.share if route.share_prefixes else prefixes.separate
     spelled = iter(spell([example.tokens for group in groups for example in group]))
     branches = [list(islice(spelled, len(group))) for group in groups]
     for load in _best_fit(_subtrees(branches, budget), budget):
         members = sorted(load.groups)
-        size = packed_size(load.tokens, budget) if layout.packing == "packed" else load.tokens
+        size = packed_size(load.tokens, budget) if route.packing == "packed" else load.tokens
         examples = [example for index in members for example in groups[index]]
         yield _flat_batch(examples, [branch for index in members for branch in branches[index]], size)
 
@@ -125,10 +117,10 @@ def _flat_batch(examples: Sequence[Example], branches: Sequence[Branch], size: i
     return _batch(examples, places, input_ids[None], positions[None], segments, None)
 
 
-def _rectangles(groups: Sequence[Group], layout: Layout) -> Iterator[Batch]:
+def _rectangles(groups: Sequence[Group], route: Route) -> Iterator[Batch]:
     examples: list[Example] = []
     for group in sorted(groups, key=_longest, reverse=True):
-        if examples and (len(examples) + len(group)) * _longest(examples) > layout.micro_batch_tokens:
+        if examples and (len(examples) + len(group)) * _longest(examples) > route.micro_batch_tokens:
             yield _rectangle(examples)
             examples = []
         examples += group

@@ -30,16 +30,16 @@ class ChildProbe:
 def triton_problem(hardware: Hardware) -> tuple[str, str] | None:
     """Why Triton cannot run here and how to fix that, as far as can be told without running it."""
     if "triton" not in hardware.installed:
-        return "Triton is not installed", "pip install triton (Linux only)"
+        return "is not installed", "pip install triton (Linux only)"
     if hardware.triton_interpreter:
         return None
     if hardware.device != "cuda":
-        return "Triton needs a CUDA GPU", "set TRITON_INTERPRET=1 to run its kernels slowly on a CPU"
+        return "needs a CUDA GPU", "set TRITON_INTERPRET=1 to run its kernels slowly on a CPU"
     if not hardware.c_compiler:
-        return "Triton needs a C compiler", "install gcc (Debian and Ubuntu: apt install gcc)"
+        return "needs a C compiler", "install gcc (Debian and Ubuntu: apt install gcc)"
     if not hardware.python_headers:
         package = f"python{sys.version_info.major}.{sys.version_info.minor}-dev"
-        return "Triton needs Python.h", f"install Python's headers (Debian and Ubuntu: apt install {package})"
+        return "needs Python.h", f"install Python's headers (Debian and Ubuntu: apt install {package})"
     return None
 
 
@@ -48,10 +48,10 @@ def _in_child(name: str, dtype: str, device: str) -> str | None:
     try:
         child = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
-        return f"a test call did not end in {_TIMEOUT_SECONDS} s"
+        return f"did not finish a test call in {_TIMEOUT_SECONDS} s"
     if _PROBLEM_MARK in child.stdout:
-        return f"a test call failed ({child.stdout.rpartition(_PROBLEM_MARK)[2].strip()})"
-    return f"a test call crashed (exit status {child.returncode})" if child.returncode else None
+        return f"failed a test call ({child.stdout.rpartition(_PROBLEM_MARK)[2].strip()})"
+    return f"crashed in a test call (exit status {child.returncode})" if child.returncode else None
 
 
 def try_call(name: str, dtype_name: str, device_name: str) -> str | None:

@@ -114,9 +114,19 @@ class RunFolder:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(asdict(line)) + "\n")
 
-    def end(self, status: str) -> None:
-        steps = max((line["step"] for line in self.metrics()), default=0)
-        self._write({**(self.record() or {}), "status": status, "steps": steps})
+    @contextmanager
+    def recording_the_end(self) -> Iterator[None]:
+        """The run is `finished` only if the block ends without an error."""
+        status = "failed"
+        try:
+            yield
+            status = "finished"
+        except KeyboardInterrupt:
+            status = "stopped"
+            raise
+        finally:
+            steps = max((line["step"] for line in self.metrics()), default=0)
+            self._write({**(self.record() or {}), "status": status, "steps": steps})
 
     def _write(self, record: dict[str, Any]) -> None:
         atomic.write_text(self.path / "run.json", json.dumps(record, indent=2) + "\n")

@@ -1,0 +1,189 @@
+"""Decides which of a row's columns plays which role."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from ft.engine.data.names import CONTEXT, LIKELY_ANSWERS, SYNONYMS, fold, is_metadata
+from ft.engine.data.read.record import BadRow
+from ft.engine.data.values import as_label, as_text, is_missing
+from ft.errors import suggest
+
+_PLACEHOLDER = re.compile(r"\{\{([^{}]+)\}\}|\{([^{}]+)\}")
+_LOOKS_LIKE_A_NAME = re.compile(r"\w[\w .-]*")
+# The roles that make a whole row, by method. The first set that the columns can fill is taken.
+_SHAPES = {
+    "sft": (("messages",), ("prompt", "completion"), ("text",)),
+    "dpo": (("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected")),
+    "kto": (("prompt", "completion", "label"), ("messages", "label")),
+    "grpo": (("prompt",), ("messages",)),
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    """Where a role's value comes from: one column, or text with {column}s in it."""
+
+    written: str
+    names: Mapping[str, str]  # from each name as written to the row's own spelling
+
+    def value(self, fields: Mapping[str, Any]) -> Any:
+        if self.written in self.names:
+            return fields[self.names[self.written]]
+
+        def fill(found: re.Match[str]) -> str:
+            if found[1] and _LOOKS_LIKE_A_NAME.fullmatch(found[1]):
+                return "{" + found[1] + "}"
+            if found[2] not in self.names:
+                return found[0]
+            value = fields[self.names[found[2]]]
+            return "" if is_missing(value) else as_text(value, found[2])
+
+        return _PLACEHOLDER.sub(fill, self.written)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Besides a recipe's roles, `roles` may hold context, history, input_ids, labels and seq_lengths."""
+
+    roles: Mapping[str, Column]
+    unused: tuple[str, ...]
+
+    def __str__(self) -> str:
+        used = ", ".join(f"{role} <- {column.written}" for role, column in self.roles.items())
+        return f"{used} (unused: {', '.join(self.unused)})" if self.unused else used
+
+
+def named_in(given: Mapping[Any, str] | None) -> frozenset[str]:
+    """The folded names of the columns that `data.columns` may refer to."""
+    written = list((given or {}).values())
+    return frozenset(map(fold, written + [found[2] for text in written for found in _PLACEHOLDER.finditer(text) if found[2]]))
+
+
+def map_columns(fields: Mapping[str, Any], given: Mapping[Any, str] | None, method: str, path: str) -> Columns:
+    """The recipe's roles, with any that are still needed detected among the other columns."""
+    roles = {role: _column(written, list(fields)) for role, written in (given or {}).items()}
+    taken = {name for column in roles.values() for name in column.names.values()}
+    free = {fold(name): name for name in reversed(list(fields)) if name not in taken}
+    if len(free) + len(taken) < len(fields):
+        clash = next(name for name in fields if name not in taken and free[fold(name)] != name)
+        if not roles and not is_metadata(clash):
+            raise BadRow(f"the columns `{free[fold(clash)]}` and `{clash}` have the same name", "rename one of them")
+
+    def take(role: str, names: Sequence[str]) -> None:
+        if role not in roles and (found := [name for name in names if name in free]):
+            name = free.pop(found[0])
+            roles[role] = Column(name, {name: name})
+
+    if method == "sft" and not roles and "input_ids" in free:
+        for role in ("input_ids", "labels", "seq_lengths"):
+            take(role, [role])
+        if masks := [name for name in free if name.endswith(("_mask", "_masks")) and not all(fields[free[name]] or [])]:
+            raise BadRow(f"`{masks[0]}` would be ignored", "leave padding out, and mark unsupervised tokens -100 in `labels`")
+    else:
+        chosen = set(roles) - {"system", "tools"}
+        if not chosen:
+            _refuse_other_method(free, fields, method, path)
+        for role in _shape(chosen, free, fields, method, path):
+            if role == "completion" and role not in roles:
+                _refuse_several_answers(free, roles, path)
+            take(role, SYNONYMS[role])
+        if "prompt" in roles and "prompt" not in chosen:
+            take("context", CONTEXT)
+            take("history", ["history"])
+        if "text" not in roles:
+            take("system", SYNONYMS["system"])
+            take("tools", SYNONYMS["tools"])
+        elif extra := {"system", "tools"} & set(roles):
+            raise BadRow(f"plain text has no place for `{extra.pop()}`", "remove it from `data.columns`")
+        elif not chosen:
+            _refuse_unused_answer(roles["text"].written, free, path)
+    used = {name for column in roles.values() for name in column.names.values()}
+    return Columns(roles, tuple(name for name in fields if name not in used))
+
+
+def _column(written: str, names: list[str]) -> Column:
+    def find(name: str) -> str | None:
+        return name if name in names else next((own for own in names if fold(own) == fold(name)), None)
+
+    def unknown(name: str) -> BadRow:
+        return BadRow(f"`data.columns` names `{name}`, but the columns are: {', '.join(names)}", suggest(name, names))
+
+    if own := find(written):
+        return Column(written, {written: own})
+    found = {}
+    for name in (match[2] for match in _PLACEHOLDER.finditer(written) if match[2]):
+        if own := find(name):
+            found[name] = own
+        elif _LOOKS_LIKE_A_NAME.fullmatch(name):
+            raise unknown(name)
+    if not found:
+        raise unknown(written)
+    return Column(written, found)
+
+
+def _shape(chosen: set[str], free: dict[str, str], fields: Mapping[str, Any], method: str, path: str) -> Sequence[str]:
+    def present(role: str) -> bool:
+        return role in chosen or any(name in free for name in SYNONYMS[role])
+
+    fitting = [shape for shape in _SHAPES[method] if chosen <= set(shape)]
+    if not fitting:
+        shapes = "; ".join(" + ".join(shape) for shape in _SHAPES[method])
+        cause = f"`data.columns` gives {', '.join(sorted(chosen))}, which is not a row for `method: {method}`"
+        raise BadRow(cause, f"change `method`, or give one of these sets of roles: {shapes}")
+    for shape in fitting:
+        if all(map(present, shape)):
+            return shape
+    shape = next((shape for shape in fitting if "prompt" in shape), fitting[0])
+    guess = {role: free[name] for role in shape for name in reversed(SYNONYMS[role]) if name in free}
+    rest = [name for name in fields if name not in guess.values()]
+    rest = [name for name in rest if not is_metadata(name)] + [name for name in rest if is_metadata(name)]
+    rest.sort(key=lambda name: fold(name) in LIKELY_ANSWERS)
+    missing = [role for role in shape if not present(role)]
+    guess = {role: guess.get(role) or (rest.pop(0) if rest else "COLUMN") for role in shape}
+    if method == "sft" and len(fields) == 1 and len(missing) == 2:
+        guess = {"text": next(iter(fields))}
+    cause = f"no column gives the {' or the '.join(missing)}; the columns are: {', '.join(fields) or 'none'}"
+    raise BadRow(cause, _offer("add a header or column if one is missing, or say which is which", path, guess))
+
+
+def _refuse_other_method(free: dict[str, str], fields: Mapping[str, Any], method: str, path: str) -> None:
+    def column(role: str) -> str | None:
+        return next((free[name] for name in SYNONYMS[role] if name in free), None)
+
+    otherwise = f"Or name the columns for `{method}` under `data.columns`."
+    if method in ("sft", "kto") and column("chosen") and column("rejected"):
+        raise BadRow("these rows are preference pairs", f"add this line to the recipe:\nmethod: dpo\n{otherwise}")
+    label = column("label")
+    if method == "sft" and label and (column("completion") or column("messages")) and as_label(fields[label]) is not None:
+        cause = f"`{label}` marks these answers as good or bad, and `sft` would learn the bad ones too"
+        raise BadRow(cause, f"add this line to the recipe:\nmethod: kto\n{otherwise}")
+
+
+def _refuse_several_answers(free: dict[str, str], roles: Mapping[str, Column], path: str) -> None:
+    answers = [free[name] for name in SYNONYMS["completion"] if name in free]
+    if len(answers) > 1 and "completion" not in free:
+        guess = {"prompt": roles["prompt"].written, "completion": answers[0]}
+        raise BadRow(f"the answer could be {' or '.join(f'`{name}`' for name in answers)}", _offer("say which", path, guess))
+
+
+def _refuse_unused_answer(text: str, free: dict[str, str], path: str) -> None:
+    others = [name for name in free.values() if not is_metadata(name)]
+    if prompts := [name for name in others if fold(name) in SYNONYMS["prompt"]]:
+        unused, guess = prompts[0], {"prompt": prompts[0], "completion": text}
+    elif answers := [name for name in others if fold(name) in LIKELY_ANSWERS or len(free) == 1]:
+        unused, guess = answers[0], {"prompt": text, "completion": answers[0]}
+    else:
+        return
+    fix = _offer(f"to learn `{guess['completion']}` from `{guess['prompt']}`, write", path, guess)
+    raise BadRow(f"the column `{unused}` would go unused", f"{fix}\nTo learn the text alone, map only `text`.")
+
+
+def _offer(lead: str, path: str, roles: Mapping[str, str]) -> str:
+    def flow(value: Any) -> str:
+        return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, allow_unicode=True, width=10**6)[1:-2]
+
+    return f"{lead}:\ndata:\n  train: {flow(path)}\n  columns: {flow(dict(roles))}"

@@ -1,0 +1,200 @@
+"""A recipe's data as rows of tokens: built or taken from the cache, held out, and mixed."""
+
+import datetime
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ft.engine.data.build import SourceBuilder, SourceReport
+from ft.engine.data.dialects import Translator
+from ft.engine.data.encode import Encoder
+from ft.engine.data.formats import RowFormat
+from ft.engine.data.read.inputs import Input, find_inputs
+from ft.engine.data.render import Renderer, Sides
+from ft.engine.data.template import USE_CHATML, ChatTemplate
+from ft.engine.data.tokens import Tokens, TokenWriter
+from ft.engine.events import Notice, Report, Working
+from ft.engine.store.cache import cache_folder, digest, source_digest, versions
+from ft.errors import RunError, UserError
+from ft.recipes.schema import Recipe, Source
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rows of one source that belong to a set."""
+
+    source: Source
+    inputs: list[Input]
+    content: list[str]  # a digest of each input
+    tokens: Tokens
+    rows: np.ndarray
+
+    @property
+    def report(self) -> SourceReport:
+        return SourceReport(**self.tokens.report)
+
+
+class Rows:
+    """The rows of one or more sources, numbered from 0 in file order."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self.parts = parts
+        self.starts = np.cumsum([0, *(len(part.rows) for part in parts)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __iter__(self) -> Iterator[Sides]:
+        return map(self.sides, range(len(self)))
+
+    def sides(self, index: int) -> Sides:
+        part, row = self._locate(index)
+        return part.tokens.sides(row)
+
+    def where(self, index: int) -> str:
+        part, row = self._locate(index)
+        return part.inputs[part.tokens.table["inputs"][row]].where(int(part.tokens.table["places"][row]))
+
+    @cached_property
+    def tokens(self) -> np.ndarray:
+        return np.concatenate([part.tokens.row_tokens[part.rows] for part in self.parts])
+
+    @cached_property
+    def longest(self) -> np.ndarray:
+        """Each row's longest sequence."""
+        return np.concatenate([part.tokens.row_longest[part.rows] for part in self.parts])
+
+    @cached_property
+    def supervised(self) -> np.ndarray:
+        return np.concatenate([part.tokens.row_supervised[part.rows] for part in self.parts])
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """Each row's index among all that were read, skipped ones included. A document's pieces share theirs."""
+        before = np.cumsum([0, *(part.report.read for part in self.parts)])
+        return np.concatenate([part.tokens.table["numbers"][part.rows] + before[at] for at, part in enumerate(self.parts)])
+
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([part.tokens.table[name][part.rows] for part in self.parts])
+
+    def _locate(self, index: int) -> tuple[Part, int]:
+        at = int(np.searchsorted(self.starts, index, side="right")) - 1
+        return self.parts[at], int(self.parts[at].rows[index - self.starts[at]])
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: Rows
+    eval: Rows | None
+    template: ChatTemplate | None  # set if some row is a chat
+
+    @property
+    def parts(self) -> list[Part]:
+        return self.train.parts + (self.eval.parts if self.eval else [])
+
+    @property
+    def longest(self) -> int:
+        return max(int(rows.longest.max()) for rows in (self.train, self.eval) if rows)
+
+    @property
+    def digest(self) -> str:
+        """Changes with the content of any file."""
+        return digest([part.content for part in self.parts])
+
+
+class CorpusLoader:
+    def __init__(self, recipe: Recipe, tokenizer: Any, vocabulary: int, max_length: int, report: Report) -> None:
+        self.recipe, self.tokenizer, self.report = recipe, tokenizer, report
+        self.vocabulary, self.max_length = vocabulary, max_length
+        self.encoder = Encoder(tokenizer)
+
+    def load(self) -> Corpus:
+        data = self.recipe.data
+        train = [self._part(source) for source in data.train]
+        held_out = [self._part(source) for source in data.eval] if isinstance(data.eval, list) else []
+        if isinstance(data.eval, float):
+            train, held_out = _hold_out(train, data.eval, self.recipe.train.seed)
+        has_chats = any(part.report.uses_template for part in train + held_out)
+        return Corpus(Rows(train), Rows(held_out) if held_out else None, self._template if has_chats else None)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.recipe.model.template_args)
+
+    def _part(self, source: Source) -> Part:
+        self.report(Working(f"Reading {source.path}"))
+        inputs = find_inputs(source, lambda text: self.report(Notice(text)))
+        content = [each.content_digest() for each in inputs]
+        data = self.recipe.data
+        own = {name: getattr(source, name) for name in ("columns", "system", "chat", "train_on")}
+        data = data.model_copy(update={name: value for name, value in own.items() if value is not None})
+        has_template = bool(self.tokenizer.chat_template)
+        if data.chat is True and not has_template:
+            raise UserError("data.chat", "the model has no chat template", USE_CHATML)
+        settings = data.model_dump(exclude={"train", "eval"}), source.model_dump(exclude={"weight"})
+        key = digest([each.name for each in inputs], content, settings, self._rendering)
+        try:
+            tokens = Tokens(cache_folder("tokens") / key)
+        except (OSError, ValueError, KeyError):
+            row_format = RowFormat(self.recipe.method, data.system, has_template and bool(data.chat), self.vocabulary)
+            translator = Translator(self._template) if has_template else None
+            renderer = Renderer(self.encoder, translator, data.train_on, self.max_length, data.overflow)
+            builder = SourceBuilder(inputs, data.columns, row_format, renderer, data.bad_rows == "skip", self.report)
+            tokens = _build(builder, cache_folder("tokens") / key)
+        part = Part(source, inputs, content, tokens, np.arange(len(tokens)))
+        for text in part.report.notes:
+            self.report(Notice(text))
+        return part
+
+    @cached_property
+    def _rendering(self) -> str:
+        """All but the data that decides the tokens."""
+        tokenizer = self.tokenizer
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        vocabulary = backend.to_str() if backend else (type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer.init_kwargs)
+        today = datetime.date.today() if "strftime_now" in str(tokenizer.chat_template) else None
+        template = tokenizer.chat_template, self.recipe.model.template_args, today
+        special = tokenizer.special_tokens_map, self.encoder.opening_ids, tokenizer.split_special_tokens
+        limits = self.recipe.method, self.max_length, self.vocabulary
+        return digest(vocabulary, template, special, limits, source_digest("engine/data"), versions())
+
+
+def _build(builder: SourceBuilder, folder: Path) -> Tokens:
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
+    except OSError:  # no cache here: the mapped files outlive their folder
+        partial = folder = Path(tempfile.mkdtemp(prefix="ft-tokens-"))
+    try:
+        with TokenWriter(partial) as writer:
+            builder.build(writer)
+        if partial != folder:
+            shutil.rmtree(folder, ignore_errors=True)
+            try:
+                partial.rename(folder)
+            except OSError:  # another run has just built the same
+                folder = partial
+        return Tokens(folder)
+    except OSError as error:
+        raise RunError(f"cannot write tokens to {partial.parent}: {error.strerror}. Set FT_CACHE_DIR to a folder with room.") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _hold_out(parts: list[Part], share: float, seed: int) -> tuple[list[Part], list[Part]]:
+    starts = Rows(parts).starts
+    count = max(1, round(share * starts[-1]))
+    if count >= starts[-1]:
+        cause = f"holding out {share:g} of {starts[-1]} rows leaves none to train on"
+        raise UserError("data.eval", cause, "lower it, or add rows")
+    # RandomState, because NumPy promises never to change its numbers.
+    is_held = np.random.RandomState(seed).permutation(starts[-1]) < count
+    by_part = list(zip(parts, np.split(is_held, starts[1:-1]), strict=True))
+    train = [replace(part, rows=part.rows[~held]) for part, held in by_part if not held.all()]
+    return train, [replace(part, rows=part.rows[held]) for part, held in by_part if held.any()]

@@ -1,0 +1,38 @@
+"""The names that people give to columns, in order of preference."""
+
+import re
+
+SYNONYMS = {
+    "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "inputs"),
+    "completion": ("completion", "response", "answer", "output", "solution", "assistant", "reply", "target", "targets"),
+    "text": ("text", "content", "document"),
+    "chosen": ("chosen", "preferred", "response_chosen", "chosen_response"),
+    "rejected": ("rejected", "dispreferred", "response_rejected", "rejected_response"),
+    "label": ("label", "kto_tag", "desirable"),
+    "system": ("system", "system_prompt", "system_message"),
+    "tools": ("tools", "functions"),
+}
+# Goes after the prompt, as Alpaca's `input` does.
+CONTEXT = ("input", "context")
+# Beside `text`, one of these is probably what the user wants predicted.
+LIKELY_ANSWERS = (
+    *SYNONYMS["completion"],
+    *("label", "labels", "label_text", "category", "class", "intent", "sentiment", "topic", "tag", "summary"),
+    *("translation", "rating", "score"),
+)
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+KNOWN_COLUMNS = frozenset(name for names in (*SYNONYMS.values(), CONTEXT, LIKELY_ANSWERS, ["input_ids"]) for name in names)
+_METADATA = re.compile(
+    r"(.*_)?(id|idx|index|uuid|url|source|meta|metadata|date|timestamp|title|author|lang|language|path|file|split)"
+    r"|unnamed.*|row|n|no|nr|#"
+)
+
+
+def fold(name: str) -> str:
+    """A column's name without what spreadsheets and people vary: letter case, spaces and dashes."""
+    return re.sub(r"[\s-]+", "_", name.strip().lstrip("\ufeff").lower())
+
+
+def is_metadata(name: str) -> bool:
+    return bool(_METADATA.fullmatch(fold(name)))

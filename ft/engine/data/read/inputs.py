@@ -1,0 +1,166 @@
+"""From a recipe's source to its files, and from each file to its reader."""
+
+import glob
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from ft.engine.data.read.columnar import load_hub_data, read_columnar, read_hub_data
+from ft.engine.data.read.delimited import read_delimited
+from ft.engine.data.read.jsons import read_json
+from ft.engine.data.read.record import MAX_DOCUMENT_CHARS, BadRow, Note, Record
+from ft.engine.data.read.text import TextFile, check_decoded, open_bytes
+from ft.engine.data.read.workbook import read_workbook
+from ft.errors import UserError
+from ft.recipes.schema import Source
+
+_KINDS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    ".csv": "csv",
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "workbook"),
+    **dict.fromkeys((".parquet", ".pq", ".arrow", ".feather"), "columnar"),
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown"), "document"),
+}
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_MAGIC = {b"PK\x03\x04": "workbook", b"PAR1": "columnar", b"ARROW1": "columnar"}
+_SUPPORTED = "JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow, .txt or .md, plain or with gzip or zstd"
+_ABOUT_THE_DATA = ("state.json", "dataset_info.json", "dataset_dict.json", "readme.md")
+
+
+@dataclass(frozen=True)
+class Input:
+    """One file, or one Hub data set."""
+
+    name: str
+    kind: str
+    source: Source
+    dataset: Any = None
+
+    def where(self, number: int) -> str:
+        return f"{self.name}, row {number}" if self.kind in ("workbook", "columnar", "hub") else f"{self.name}:{number}"
+
+    def content_digest(self) -> str:
+        if self.kind == "hub":
+            return self.dataset._fingerprint
+        with _reading(self.name), Path(self.name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def records(self, wanted: frozenset[str], note: Note) -> Iterator[Record]:
+        """`wanted` are the columns that the recipe names, which help to find a table's header."""
+        path = Path(self.name)
+        with _reading(self.name):
+            if self.kind == "hub":
+                yield from read_hub_data(self.dataset)
+            elif self.kind == "columnar":
+                with _seekable(path) as content:
+                    yield from read_columnar(path, content)
+            elif self.kind == "workbook":
+                with _seekable(path) as content:
+                    yield from read_workbook(path, content, self.source.sheet, wanted, note)
+            else:
+                file = TextFile.detect(path, self.source.encoding, note)
+                if self.kind == "json":
+                    yield from read_json(file)
+                elif self.kind == "document":
+                    yield from _read_document(file, note)
+                else:
+                    yield from read_delimited(file, "\t" if self.kind == "tsv" else ",", wanted, note)
+
+
+def find_inputs(source: Source, note: Note) -> list[Input]:
+    path = Path(source.path)
+    if not path.is_absolute():
+        inputs = [Input(source.path, "hub", source, load_hub_data(source))]
+    else:
+        with _reading(source.path):
+            inputs = [Input(str(file), _kind(file), source) for file in _files(path, note)]
+    kinds = {each.kind for each in inputs}
+    serves = {"split": {"hub"}, "subset": {"hub"}, "sheet": {"workbook"}, "encoding": {"json", "csv", "tsv", "document"}}
+    for key, served in serves.items():
+        if getattr(source, key) is not None and not kinds & served:
+            raise UserError(source.path, f"`{key}` has no meaning for this kind of source", "remove it")
+    return inputs
+
+
+def _files(path: Path, note: Note) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if path.exists() and not path.is_dir():
+        raise UserError(str(path), "this is a pipe or device, and streamed data is not supported", "save it to a file")
+    pattern = str(Path(glob.escape(str(path)), "**", "*")) if path.is_dir() else str(path)
+    found = sorted(Path(name) for name in glob.glob(pattern, recursive=True))  # noqa: PTH207 (it skips hidden files)
+    found = [file for file in found if file.is_file() and not file.name.startswith("~$")]  # Excel's lock files
+    files = [file for file in found if _suffix(file) in _KINDS]
+    if path.is_dir() and any(_KINDS[_suffix(file)] != "document" for file in files):
+        files = [file for file in files if file.name.lower() not in _ABOUT_THE_DATA]
+    if not files:
+        raise UserError(str(path), "there is no data file here", f"use {_SUPPORTED}")
+    if (path / "dataset_dict.json").exists():
+        raise UserError(str(path), "this folder holds several splits", f"name one of them, such as {files[0].parent}")
+    if left_out := sorted(set(found) - set(files)):
+        names = ", ".join(file.name for file in left_out[:3]) + (", ..." if len(left_out) > 3 else "")
+        note(f"{path}: {len(left_out)} of its files are not data and were left out: {names}")
+    return files
+
+
+def _suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+def _kind(path: Path) -> str:
+    with open_bytes(path) as stream:
+        head = stream.read(64)
+    if head.startswith(b"\xd0\xcf\x11\xe0"):
+        raise UserError(str(path), "this is an old or password-protected Office file", "save it as plain .xlsx or CSV")
+    if head.startswith(b"version https://git-lfs"):
+        raise UserError(str(path), "this is a Git LFS pointer, not the data", "run `git lfs pull`")
+    for magic, kind in _MAGIC.items():
+        if head.startswith(magic):
+            return kind
+    if _suffix(path) not in _KINDS:
+        raise UserError(str(path), "the file's name does not say what format it is in", f"use {_SUPPORTED}")
+    return _KINDS[_suffix(path)]
+
+
+def _read_document(file: TextFile, note: Note) -> Iterator[Record]:
+    with file.open() as stream:
+        text = stream.read(MAX_DOCUMENT_CHARS + 1)
+    if len(text) > MAX_DOCUMENT_CHARS:
+        fix = "split it into several files, and name their folder"
+        raise UserError(str(file.path), f"the document is larger than {MAX_DOCUMENT_CHARS >> 20} MB", fix)
+    first_line = text[:200].partition("\n")[0]
+    if first_line.startswith(('{"', '[{"')) or "\t" in first_line.strip():
+        note(f"{file.path} is read as one plain document. If it holds rows, rename it to .jsonl or .tsv.")
+    try:
+        check_decoded(text)
+    except BadRow as problem:
+        offset = next(index for index, character in enumerate(text) if "\udc80" <= character <= "\udcff")
+        yield Record(text.count("\n", 0, offset) + 1, problem)
+    else:
+        yield Record(1, {"text": text})
+
+
+@contextmanager
+def _seekable(path: Path) -> Iterator[IO[bytes]]:
+    with open_bytes(path) as stream:
+        if stream.seekable():
+            yield stream
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(stream, copy)
+            copy.seek(0)
+            yield copy
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(name, f"cannot read it: {error.strerror or error}", "check the path and its permissions") from None

@@ -1,0 +1,173 @@
+"""JSON rows: one to a line, one after another, or in an array, whatever the file is called."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import IO, Any
+
+from ft.engine.data.read.record import (
+    MAX_NESTING,
+    MAX_ROW_CHARS,
+    BadRow,
+    Record,
+    WrittenFloat,
+    check_nesting,
+    too_deep,
+    too_large,
+)
+from ft.engine.data.read.text import TextFile, check_decoded
+from ft.errors import UserError
+
+_CHUNK = 1 << 16
+_SPACE = re.compile(r"[\s\ufeff]*")  # joined files keep their byte order marks
+_PADDING = " \t\r\n\ufeff\x1a\x1e"
+_WRAPPERS = ("data", "rows", "records", "items", "examples", "train", "samples", "results", "instances")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        twice = Counter(name for name, _ in pairs).most_common(1)[0][0]
+        raise BadRow(f"the key `{twice}` stands twice in one object", "keep one of them")
+    return fields
+
+
+_DECODER = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object, strict=False)
+_LENIENT_DECODER = json.JSONDecoder(strict=False)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise too_deep() from None
+    except ValueError as error:
+        raise _invalid(error) from None
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        check_nesting(value)
+    return value
+
+
+def read_json(file: TextFile) -> Iterator[Record]:
+    values = _line_values(file) if _has_a_row_per_line(file) else _streamed_values(file)
+    first = list(islice(values, 2))
+    if len(first) == 1 and (rows := _wrapped_rows(first[0][1])):
+        first = [(first[0][0], row) for row in rows]
+    for line, value in chain(first, values):
+        if isinstance(value, list):  # a bare conversation
+            value = {"messages": value}
+        elif not isinstance(value, dict | BadRow):
+            value = BadRow("the row is not a JSON object", 'write it like {"text": "..."}')
+        yield Record(line, value)
+
+
+def _wrapped_rows(value: Any) -> list[Any] | None:
+    """The rows of a file that is one object such as {"version": 2, "data": [...]}."""
+    if not isinstance(value, dict):
+        return None
+    lists = [rows for name, rows in value.items() if name.lower() in _WRAPPERS and isinstance(rows, list)]
+    other_lists = sum(isinstance(entry, list) for entry in value.values()) - len(lists)
+    return lists[0] if len(lists) == 1 and not other_lists else None
+
+
+def _has_a_row_per_line(file: TextFile) -> bool:
+    """Then a damaged row costs only its line."""
+    with file.open() as stream:
+        lines = filter(str.strip, iter(lambda: stream.readline(MAX_ROW_CHARS), ""))
+        head = [line.rstrip().lstrip("\ufeff") for line in islice(lines, 5)]
+    if len(head) < 2:
+        return not head or not head[0].lstrip().startswith("[")
+    if head[0].lstrip().startswith("["):
+        return head[0].endswith("]") and head[1].startswith(("[", "{"))
+    return head[0].strip() != "{" and any(line.lstrip().startswith("{") and "}" in line[-2:] for line in head)
+
+
+def _line_values(file: TextFile) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(file.lines(), start=1):
+        if line := line.strip(_PADDING):
+            try:
+                check_decoded(line)
+                yield number, parse_json(line.removesuffix(","))
+            except BadRow as problem:
+                yield number, problem
+
+
+def _streamed_values(file: TextFile) -> Iterator[tuple[int, Any]]:
+    with file.open() as stream:
+        scanner = _Scanner(stream, str(file.path))
+        while opening := scanner.peek():
+            if opening != "[":
+                yield scanner.value()
+                continue
+            scanner.skip(1)
+            while (mark := scanner.peek()) != "]":
+                if not mark:
+                    raise UserError(scanner.where, "the file ends inside its array", "it may be cut short; copy it again")
+                yield scanner.value()
+            scanner.skip(1)
+
+
+class _Scanner:
+    """Takes JSON values off a stream one by one, so that a large array never stands in memory."""
+
+    def __init__(self, stream: IO[str], name: str) -> None:
+        self.stream, self.name = stream, name
+        self.text, self.at, self.line = "", 0, 1
+
+    @property
+    def where(self) -> str:
+        return f"{self.name}:{self.line}"
+
+    def peek(self) -> str:
+        """The next character that is not white space, or nothing at the end."""
+        while True:
+            self.skip(_SPACE.match(self.text, self.at).end() - self.at)  # type: ignore[union-attr]
+            if self.at < len(self.text) or not self._read_more():
+                return self.text[self.at : self.at + 1]
+
+    def skip(self, count: int) -> None:
+        self.line += self.text.count("\n", self.at, self.at + count)
+        self.at += count
+
+    def value(self) -> tuple[int, Any]:
+        line, end = self.line, self._end_of_value()
+        try:
+            check_decoded(self.text[self.at : end])
+            value = parse_json(self.text[self.at : end])
+        except BadRow as problem:
+            value = problem
+        self.skip(end - self.at)
+        if self.peek() == ",":
+            self.skip(1)
+        return line, value
+
+    def _end_of_value(self) -> int:
+        while True:
+            try:
+                end = _LENIENT_DECODER.raw_decode(self.text, self.at)[1]
+                if end < len(self.text) or not self._read_more():
+                    return end
+            except RecursionError:
+                raise UserError(self.where, too_deep().cause, too_deep().fix) from None
+            except ValueError as error:
+                place = getattr(error, "pos", self.at)
+                may_go_on = place > len(self.text) - 16 or "Unterminated" in str(error)
+                if may_go_on and len(self.text) - self.at > MAX_ROW_CHARS:
+                    raise UserError(self.where, too_large().cause, too_large().fix) from None
+                if not (may_go_on and self._read_more()):
+                    line = self.line + self.text.count("\n", self.at, place)
+                    cause = f"this is not valid JSON ({getattr(error, 'msg', error)}), so no later row can be found"
+                    raise UserError(f"{self.name}:{line}", cause, _invalid(error).fix) from None
+
+    def _read_more(self) -> bool:
+        more = self.stream.read(max(_CHUNK, len(self.text) - self.at))
+        if more:
+            self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)
+
+
+def _invalid(error: ValueError) -> BadRow:
+    detail = f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    return BadRow(f"this is not valid JSON ({detail})", "check its quotes, commas and brackets")

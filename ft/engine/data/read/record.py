@@ -1,0 +1,62 @@
+"""One row as a reader found it, and the limits that every reader keeps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+MAX_ROW_CHARS = 16 << 20
+MAX_DOCUMENT_CHARS = 256 << 20
+MAX_NESTING = 100
+MAX_EXPANSION = 1000
+EXPANSION_ALLOWANCE = 64 << 20  # bytes that any compressed file may hold, however small it is
+
+Note = Callable[[str], None]
+
+
+class BadRow(Exception):
+    """This row cannot be used. Others in its file may be fine."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause, fix)
+        self.cause, self.fix = cause, fix
+
+
+@dataclass(slots=True)
+class Record:
+    """`number` counts from 1: the line in a text file, or the row in any other."""
+
+    number: int
+    fields: dict[str, Any] | BadRow
+
+
+class WrittenFloat(float):
+    """A JSON number that remembers its spelling, so that an answer of 1.50 is trained as 1.50."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "WrittenFloat":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+
+def check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [entry for entry in level if isinstance(entry, dict | list)]
+        if not containers:
+            return
+        level = [child for entry in containers for child in (entry.values() if isinstance(entry, dict) else entry)]
+    raise too_deep()
+
+
+def too_deep() -> BadRow:
+    return BadRow(f"the row is nested more than {MAX_NESTING} levels deep", "flatten it")
+
+
+def too_large() -> BadRow:
+    return BadRow(f"the row is larger than {MAX_ROW_CHARS >> 20} MB", "split it, or check that the file has line breaks")
+
+
+def expands_too_far(expanded: int, stored: int) -> bool:
+    return expanded > max(EXPANSION_ALLOWANCE, MAX_EXPANSION * stored)

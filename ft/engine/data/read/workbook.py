@@ -1,0 +1,78 @@
+"""Excel workbooks. A cell becomes the text that the sheet shows, where its format says what that is."""
+
+import datetime
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from ft.engine.data.read.record import BadRow, Note, Record, expands_too_far
+from ft.engine.data.read.tables import NumberedCells, table_records
+from ft.engine.data.read.text import expansion_error
+from ft.errors import UserError, brief, suggest
+
+_PLAIN_NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
+_ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
+
+
+def read_workbook(path: Path, content: IO[bytes], sheet: str | None, wanted: frozenset[str], note: Note) -> Iterator[Record]:
+    return table_records(_rows(path, content, sheet, note), str(path), wanted, note)
+
+
+def _rows(path: Path, content: IO[bytes], sheet_name: str | None, note: Note) -> Iterator[NumberedCells]:
+    import openpyxl
+
+    try:
+        if expands_too_far(sum(part.file_size for part in zipfile.ZipFile(content).infolist()), path.stat().st_size):
+            raise expansion_error(path)
+        with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which hold no data
+            book = openpyxl.load_workbook(content, read_only=True, data_only=True)
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # some programs write a wrong size, which would cut rows off
+        width = 0
+        for number, cells in enumerate(_choose_sheet(path, book, sheet_name).iter_rows(), start=1):
+            width = max(width, len(cells))
+            if failed := [cell.value for cell in cells if cell.data_type == "e"]:
+                yield number, BadRow(f"a cell holds the formula error {failed[0]}", "mend the formula")
+            else:
+                yield number, [_shown(cell, path, note) for cell in cells] + [""] * (width - len(cells))
+    except UserError:
+        raise
+    except Exception as error:  # a damaged workbook can fail anywhere in the zip, XML or style readers
+        cause = f"this is not a readable .xlsx workbook ({brief(error)})"
+        raise UserError(str(path), cause, "save it again as .xlsx or CSV; unpack a .zip first") from None
+
+
+def _choose_sheet(path: Path, book: Any, name: str | None) -> Any:
+    if name is not None:
+        if name not in book.sheetnames:
+            raise UserError(str(path), f"there is no sheet `{name}`", suggest(name, book.sheetnames))
+        return book[name]
+    used = [sheet for sheet in book.worksheets if any(any(row) for row in sheet.iter_rows(values_only=True))]
+    if len(used) > 1:
+        fix = f"name one: `train: {{path: {path.name}, sheet: {used[0].title}}}`"
+        raise UserError(str(path), f"several sheets hold data: {', '.join(sheet.title for sheet in used)}", fix)
+    return (used or book.worksheets)[0]
+
+
+def _shown(cell: Any, path: Path, note: Note) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return _ESCAPED_CONTROL.sub(lambda found: chr(int(found[1], 16)), value).replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if not isinstance(value, int | float):
+        note(f"{path}: cells that hold a date or time are read like 2031-04-09 and 14:30:00.")
+        at_midnight = isinstance(value, datetime.datetime) and value.time() == datetime.time()
+        return str(value.date() if at_midnight else value)
+    if plain := _PLAIN_NUMBER_FORMAT.fullmatch(cell.number_format):
+        grouped, digits, decimals, percent = plain[1], len(plain[2]), len(plain[3] or ""), plain[4]
+        width = digits + (decimals + 1 if decimals else 0) + (value < 0)
+        return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{decimals}f}{percent}"
+    if cell.number_format not in ("General", "@"):
+        note(f"{path}: numbers in the format {cell.number_format} are read as plain numbers.")
+    return str(value) if isinstance(value, int) else f"{value:.15g}"

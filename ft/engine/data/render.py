@@ -1,0 +1,128 @@
+"""From rows to examples: through the chat template, the tokenizer, and the limit on length."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ft.engine.data.dialects import Translator
+from ft.engine.data.encode import Encoder
+from ft.engine.data.example import Example
+from ft.engine.data.formats import Chat, Completion, Document, Row, Sample
+from ft.engine.data.read.record import BadRow
+from ft.engine.data.template import USE_CHATML
+from ft.engine.data.turns import Marked, mark_turns, supervised_turns
+
+Sides = list[list[Example]]  # a row's sequences: one list, or the chosen side's and the rejected side's
+
+
+class TooLong(BadRow):
+    """Not covered by `bad_rows: skip`, because `data.overflow` decides."""
+
+
+class LeftOut(Exception):
+    """The row is sound but teaches nothing. The message ends the sentence "N rows were left out because ..."."""
+
+
+@dataclass(frozen=True)
+class Renderer:
+    encoder: Encoder
+    translator: Translator | None
+    train_on: str
+    max_length: int
+    overflow: str
+
+    def texts(self, sample: Sample) -> list[Marked]:
+        """What has to be tokenized for a sample."""
+        match sample:
+            case Chat():
+                texts = self._chat(sample)
+            case Completion(prompt, None):
+                texts = [Marked(prompt, [])]
+            case Completion(prompt, str(completion)):
+                start = 0 if self.train_on == "all" else len(prompt)
+                texts = [Marked(prompt + completion, [(start, len(prompt) + len(completion))])]
+            case Document(text):
+                texts = [Marked(text, [(0, len(text))])]
+            case _:
+                texts = []
+        for each in texts:
+            _check_encodable(each.text)
+        return texts
+
+    def examples(self, sample: Sample, encoded: list[Example]) -> list[Example]:
+        """A sample's sequences, from the tokens of its `texts`."""
+        if isinstance(sample, list):
+            return sample
+        if not isinstance(sample, Chat):
+            is_prompt = isinstance(sample, Completion) and sample.completion is None
+            encoded = [self._with_special_tokens(encoded[0], closed=not is_prompt)]
+        for example in encoded:
+            example.supervised[:1] = False
+        return encoded
+
+    def fit(self, row: Row, sides: Sides, *, only_prompt: bool) -> tuple[list[Sides], bool]:
+        """The rows to train on, within `max_length`, and whether anything was cut off."""
+        if isinstance(row.samples[0], Document):
+            return [[[piece]] for piece in self._pieces(sides[0][0])], False
+        if not only_prompt and not all(any(example.supervised.any() for example in side) for side in sides):
+            raise BadRow("no token is supervised, so the row has nothing to learn", "remove it")
+        if _are_equal(sides):
+            raise LeftOut("their chosen and rejected sides are equal")
+        longest = max(len(example) for side in sides for example in side)
+        if longest <= self.max_length:
+            return [sides], False
+        if self.overflow == "error":
+            fix = "set `data.overflow` to `drop` or `truncate`, or raise `data.max_length` if the model allows"
+            raise TooLong(f"the row has {longest:,} tokens, more than the limit of {self.max_length:,}", fix)
+        if self.overflow == "drop" or only_prompt:
+            raise LeftOut(f"they are longer than {self.max_length:,} tokens")
+        limit = self.max_length
+        cut = [[Example(each.tokens[:limit], each.supervised[:limit]) for each in side] for side in sides]
+        cut = [[example for example in side if example.supervised.any()] for side in cut]
+        if not all(cut):
+            raise LeftOut(f"truncating to {limit:,} tokens cuts off their whole answer")
+        if _are_equal(cut):
+            raise LeftOut(f"their two sides first differ beyond {limit:,} tokens")
+        return [cut], True
+
+    def _chat(self, chat: Chat) -> list[Marked]:
+        if self.translator is None:
+            raise BadRow("the row is a chat, but the model has no chat template", USE_CHATML)
+        if chat.prompt_turns == len(chat.messages):
+            chat = self.translator(chat, [])
+            return [Marked(self.translator.template.render(chat.messages, chat.tools, prompt=True), [])]
+        turns = supervised_turns(chat, self.train_on)
+        texts = mark_turns(self.translator.template, self.translator(chat, turns), turns, everything=self.train_on == "all")
+        return [each for each in texts if each.spans]
+
+    def _with_special_tokens(self, example: Example, *, closed: bool) -> Example:
+        """One BOS if the tokenizer uses one, and one EOS, whether or not the text already has them."""
+        opening, eos = self.encoder.opening_ids, self.encoder.tokenizer.eos_token_id
+        if closed and eos is None:
+            raise BadRow("the tokenizer has no EOS token to end the text with", "use a model that has one")
+        before = [] if example.tokens[: len(opening)].tolist() == opening else opening
+        after = [eos] if closed and example.tokens[-1:].tolist() != [eos] else []
+        tokens = np.concatenate([np.array(before, np.int32), example.tokens, np.array(after, np.int32)])
+        return Example(tokens, np.concatenate([np.zeros(len(before), bool), example.supervised, np.ones(len(after), bool)]))
+
+    def _pieces(self, document: Example) -> Iterator[Example]:
+        """Pieces overlap by one token, so every token after the first is predicted exactly once."""
+        if len(document) < 2:
+            raise BadRow("the text is one token long, so the row has nothing to learn", "remove it")
+        for start in range(0, len(document) - 1, self.max_length - 1):
+            tokens = document.tokens[start : start + self.max_length]
+            yield Example(tokens, np.arange(len(tokens)) > 0)
+
+
+def _are_equal(sides: Sides) -> bool:
+    spellings = [[example.tokens.tobytes() for example in side] for side in sides[:2]] if len(sides) > 1 else []
+    return bool(spellings) and spellings[0] == spellings[1]
+
+
+def _check_encodable(text: str) -> None:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        cause = f"the text holds half of a character (\\u{ord(text[error.start]):04x})"
+        raise BadRow(cause, "it was probably cut in the middle of an emoji; mend or remove it") from None

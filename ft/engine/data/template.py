@@ -1,0 +1,89 @@
+"""A chat template, and what can be learned about it by rendering made-up turns."""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from ft.engine.data.messages import Message
+from ft.engine.data.read.record import BadRow
+from ft.errors import UserError, brief
+
+USE_CHATML = "use a template that has a place for it, such as ft's own:\nmodel:\n  chat_template: chatml"
+_ASKED, _ANSWERED, _ASKED_AGAIN = "FTQUESTION", "FTANSWER", "FTFOLLOWUP"
+_MARKUP = r"<[^<>\s]+>|\[/?[A-Z_]+\]|\s+|."
+
+
+def common_length(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (characters are what is meant)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
+        self.tokenizer, self.arguments = tokenizer, dict(arguments)
+        self.source: str = tokenizer.get_chat_template()
+        try:
+            self._short_chat = self.render([_turn("user", _ASKED), _turn("assistant", _ANSWERED)], None)
+        except BadRow as problem:
+            fix = "mend the template or `model.template_args`, or set `model.chat_template: chatml`"
+            raise UserError("model.chat_template", f"on a question and its answer, {problem.cause}", fix) from None
+        if _ANSWERED not in self._short_chat:
+            raise UserError("model.chat_template", "the chat template does not write the assistant's turn", USE_CHATML)
+
+    def render(self, messages: list[Message], tools: list[dict[str, Any]] | None, *, prompt: bool = False) -> str:
+        """The conversation as text; with `prompt`, followed by the opening of an assistant's turn."""
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=prompt, **self.arguments
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            cause = f"the chat template fails ({brief(error)})"
+            raise BadRow(cause, f"change the row, or {USE_CHATML}") from None
+
+    @cached_property
+    def opens_turns(self) -> bool:
+        """Whether it writes a generation prompt when asked to."""
+        question = [_turn("user", _ASKED)]
+        return self.render(question, None, prompt=True) != self.render(question, None)
+
+    @cached_property
+    def closing(self) -> list[str]:
+        """The markup that ends an assistant's turn. Its last piece is the end-of-turn token."""
+        last = self._pieces(self._after_answer)
+        turns = [_turn("user", _ASKED), _turn("assistant", _ANSWERED), _turn("user", _ASKED_AGAIN)]
+        try:
+            between = self._pieces(self.render(turns, None).partition(_ANSWERED)[2].partition(_ASKED_AGAIN)[0])
+        except BadRow:
+            between = last
+        # What follows only the last turn ends the conversation, not the turn, unless it is all that there is.
+        closing = list(os.path.commonprefix([last, between]))  # noqa: RUF071
+        closing = closing if "".join(closing).strip() else last
+        if self.tokenizer.eos_token in closing:
+            return closing[: closing.index(self.tokenizer.eos_token) + 1]
+        opening = next(piece for piece in self._pieces(self._short_chat) if piece != self.tokenizer.bos_token)
+        while closing and (closing[-1].isspace() or (closing[-1] == opening and len(closing) > 1)):
+            closing.pop()
+        return closing
+
+    @cached_property
+    def trailer(self) -> str:
+        """What the template writes after the last end-of-turn token."""
+        return self._after_answer[len("".join(self.closing)) :]
+
+    @property
+    def end_of_turn_id(self) -> int | None:
+        """The token at which generation should stop, if the turn ends in one token."""
+        return self.tokenizer.get_added_vocab().get(self.closing[-1]) if self.closing else None
+
+    @property
+    def _after_answer(self) -> str:
+        return self._short_chat.rpartition(_ANSWERED)[2]
+
+    def _pieces(self, text: str) -> list[str]:
+        added = sorted((token for token in self.tokenizer.get_added_vocab() if token in text), key=len, reverse=True)
+        return re.findall("|".join([*map(re.escape, added), _MARKUP]), text, re.DOTALL)
+
+
+def _turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}

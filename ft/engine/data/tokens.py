@@ -1,0 +1,105 @@
+"""A source's tokens on disk, memory-mapped, so that memory does not grow with the data."""
+
+import hashlib
+import json
+from array import array
+from functools import cached_property
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+from ft.engine.data.example import Example
+from ft.engine.data.render import Sides
+
+_PER_TOKEN = {"tokens": np.int32, "supervised": np.bool_}
+# Per sequence: where it ends, its side, and its supervised tokens. The rest are per row.
+_TABLES = ("ends", "sides", "counts", "row_ends", "numbers", "inputs", "places", "labels", "digests")
+
+
+class TokenWriter:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files = {name: (folder / name).open("wb") for name in _PER_TOKEN}
+        self._tables = {name: array("q") for name in _TABLES}
+        self._written = 0
+
+    def __enter__(self) -> "TokenWriter":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
+        for file in self._files.values():
+            file.close()
+
+    @property
+    def rows(self) -> int:
+        return len(self._tables["row_ends"])
+
+    def add(self, sides: Sides, *, number: int, input_index: int, place: int, label: bool) -> None:
+        """`number` counts the source's rows from 0. `place` is the line or row in its input."""
+        tables, digest = self._tables, hashlib.blake2b(digest_size=8)
+        for side, examples in enumerate(sides):
+            for example in examples:
+                tokens = example.tokens.tobytes()
+                self._files["tokens"].write(tokens)
+                self._files["supervised"].write(example.supervised.tobytes())
+                digest.update(tokens)
+                self._written += len(example)
+                tables["ends"].append(self._written)
+                tables["sides"].append(side)
+                tables["counts"].append(example.supervised_tokens)
+        tables["row_ends"].append(len(tables["ends"]))
+        tables["numbers"].append(number)
+        tables["inputs"].append(input_index)
+        tables["places"].append(place)
+        tables["labels"].append(label)
+        tables["digests"].append(int.from_bytes(digest.digest(), signed=True))
+
+    def finish(self, report: dict[str, Any]) -> None:
+        for file in self._files.values():
+            file.close()
+        for name, table in self._tables.items():
+            (self.folder / name).write_bytes(table.tobytes())
+        sizes = {name: (self.folder / name).stat().st_size for name in (*_PER_TOKEN, *_TABLES)}
+        (self.folder / "index.json").write_text(json.dumps({"sizes": sizes, "report": report}))
+
+
+class Tokens:
+    """Raises `OSError` or `ValueError` if the folder is missing or not whole."""
+
+    def __init__(self, folder: Path) -> None:
+        index = json.loads((folder / "index.json").read_text())
+        if any((folder / name).stat().st_size != size for name, size in index["sizes"].items()):
+            raise ValueError(f"{folder} is damaged")
+        self.report: dict[str, Any] = index["report"]
+        self._tokens, self._supervised = (np.memmap(folder / name, kind, "r") for name, kind in _PER_TOKEN.items())
+        self.table = {name: np.fromfile(folder / name, np.int64) for name in _TABLES}
+
+    def __len__(self) -> int:
+        return len(self.table["row_ends"])
+
+    def sides(self, row: int) -> Sides:
+        ends, row_ends = self.table["ends"], self.table["row_ends"]
+        sides: Sides = []
+        for sequence in range(row_ends[row - 1] if row else 0, row_ends[row]):
+            span = slice(ends[sequence - 1] if sequence else 0, ends[sequence])
+            if self.table["sides"][sequence] == len(sides):
+                sides.append([])
+            sides[-1].append(Example(np.array(self._tokens[span]), np.array(self._supervised[span])))
+        return sides
+
+    @cached_property
+    def row_tokens(self) -> np.ndarray:
+        return self._by_row(np.add, np.diff(self.table["ends"], prepend=0))
+
+    @cached_property
+    def row_longest(self) -> np.ndarray:
+        return self._by_row(np.maximum, np.diff(self.table["ends"], prepend=0))
+
+    @cached_property
+    def row_supervised(self) -> np.ndarray:
+        return self._by_row(np.add, self.table["counts"])
+
+    def _by_row(self, operation: np.ufunc, per_sequence: np.ndarray) -> np.ndarray:
+        return operation.reduceat(per_sequence, np.concatenate([[0], self.table["row_ends"][:-1]]))

@@ -1,0 +1,86 @@
+"""All that can be known of a job before its weights are loaded."""
+
+import os
+from dataclasses import dataclass
+
+from ft.engine.data.corpus import Corpus, CorpusLoader
+from ft.engine.data.schedule import Schedule
+from ft.engine.events import Notice, Report, Working
+from ft.engine.model.adapter import check_adapter
+from ft.engine.model.base import Base, inspect_base
+from ft.engine.model.origin import resolve_origin
+from ft.engine.plan.choose import Planner
+from ft.engine.plan.hardware import Hardware, detect
+from ft.engine.plan.plan import Plan
+from ft.engine.plan.probe import ChildProbe
+from ft.engine.trainers.arguments import warmup_steps
+from ft.errors import UserError
+from ft.recipes.schema import Recipe, learning_rate
+
+_INSTALL_BITSANDBYTES = "install ft's `quantize` extra, or run: pip install bitsandbytes"
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    base: Base
+    corpus: Corpus
+    schedule: Schedule
+    planner: Planner
+    provisional_plan: Plan
+
+    @property
+    def end_of_turn(self) -> int | None:
+        return self.corpus.template and self.corpus.template.end_of_turn_id
+
+    def description(self) -> dict[str, str]:
+        """What is learned, by topic."""
+        recipe, rows, steps = self.recipe, self.corpus.train, len(self.schedule)
+        train, lora, facts = recipe.train, recipe.lora, self.planner.model
+        quantized = f", {recipe.model.quantize}" if recipe.model.quantize else ""
+        lines = {"model": f"{recipe.model.name} ({facts.parameters / 1e6:,.1f}M parameters{quantized})"}
+        lines["method"] = f"{recipe.method}, every weight"
+        if lora:
+            kind = " ".join(["rank-stabilised"] * lora.rslora + ["DoRA" if lora.dora else "LoRA"])
+            origin = f", from {lora.start_from}" if lora.start_from else ""
+            lines["method"] = f"{recipe.method}, {kind} with r={lora.r} and alpha={lora.alpha:g}{origin}"
+        if facts.has_router:
+            lines["method"] += "; the router's auxiliary loss is left out"
+        held_out = f"; {len(self.corpus.eval):,} rows to evaluate on" if self.corpus.eval else ""
+        tokens, supervised = int(rows.tokens.sum()), int(rows.supervised.sum())
+        lines["data"] = f"{len(rows):,} rows, {tokens:,} tokens, {supervised / tokens:.0%} supervised{held_out}"
+        lines["columns"] = "\n".join(dict.fromkeys(mapping for part in self.corpus.parts for mapping in part.report.mappings))
+        size = f"up to {train.batch_tokens:,} tokens" if train.batch_tokens else f"{train.batch_size} rows"
+        rate = f"{learning_rate(recipe):g}, {train.scheduler}, warm-up {warmup_steps(recipe, steps)}"
+        lines["steps"] = f"{steps:,} of {size}; learning rate {rate}"
+        return lines
+
+
+def prepare(recipe: Recipe, report: Report) -> Job:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("engine.processes", "training in several processes is not built yet", "run ft without a launcher")
+    hardware = detect(recipe.engine.device)
+    recipe = resolve_origin(recipe, report)
+    report(Working(f"Reading the config and tokenizer of {recipe.model.name}"))
+    base = inspect_base(recipe)
+    _check_requirements(recipe, base, hardware)
+    if recipe.lora:
+        check_adapter(recipe.lora, base)
+    corpus = CorpusLoader(recipe, base.tokenizer, base.vocabulary, recipe.data.max_length or base.context, report).load()
+    if corpus.template and not corpus.template.closing:
+        report(Notice("This chat template writes no end-of-turn token, so training does not teach the model to stop."))
+    planner = Planner(recipe, hardware, base.facts(), corpus.longest, ChildProbe(hardware))
+    return Job(recipe, base, corpus, Schedule(corpus.train, recipe.train), planner, planner.provisional())
+
+
+def _check_requirements(recipe: Recipe, base: Base, hardware: Hardware) -> None:
+    if (recipe.data.max_length or 0) > base.context:
+        raise UserError("data.max_length", f"this is more than the model's context of {base.context:,} tokens", "lower it")
+    if base.is_quantized and not recipe.lora:
+        raise UserError("lora", "this model's weights are quantized, so they cannot be trained", "remove `lora: false`")
+    if base.is_quantized and recipe.model.quantize and not base.config.quantization_config.get(f"load_in_{recipe.model.quantize}"):
+        raise UserError("model.quantize", "this model is already quantized in another way", "remove `model.quantize`")
+    needs_bitsandbytes = {"model.quantize": recipe.model.quantize, "train.optimizer": recipe.train.optimizer == "adamw_8bit"}
+    for key, needed in needs_bitsandbytes.items():
+        if needed and "bitsandbytes" not in hardware.installed:
+            raise UserError(key, "this needs bitsandbytes, which is not installed", _INSTALL_BITSANDBYTES)

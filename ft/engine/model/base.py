@@ -1,0 +1,152 @@
+"""What is known of the base model before its weights are loaded."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from ft.engine.plan.facts import ModelFacts
+from ft.errors import UserError, brief
+from ft.recipes.paths import BUILT_IN_TEMPLATES
+from ft.recipes.schema import Model, Recipe
+
+_CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_UNKNOWN_CONTEXT = 1 << 20
+
+
+@dataclass(frozen=True)
+class Base:
+    settings: Model
+    config: Any
+    tokenizer: Any
+    skeleton: Any  # the model on the meta device: its modules and shapes, with no weights
+    new_token_ids: list[int]  # of tokens that the base's own tokenizer lacks
+    added_token_ids: list[int]  # of tokens that this recipe adds, which have to be trained
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def context(self) -> int:
+        names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+        stated = (getattr(self.text_config, name, None) for name in names)
+        return next((length for length in stated if isinstance(length, int) and length > 1), _UNKNOWN_CONTEXT)
+
+    @property
+    def vocabulary(self) -> int:
+        return max([self.text_config.vocab_size, *(token + 1 for token in self.new_token_ids)])
+
+    @property
+    def is_quantized(self) -> bool:
+        return getattr(self.config, "quantization_config", None) is not None
+
+    def facts(self) -> ModelFacts:
+        config = self.text_config
+        hidden = self.skeleton.get_input_embeddings().weight.shape[1]
+        heads = getattr(config, "num_attention_heads", None)
+        rope = getattr(config, "rope_parameters", None) or {}
+        kinds = set(getattr(config, "layer_types", None) or ())
+        intermediate = getattr(config, "intermediate_size", None)
+        return ModelFacts(
+            kind=config.model_type,
+            parameters=sum(parameter.numel() for parameter in self.skeleton.parameters()),
+            layers=len(decoder_layers(self.skeleton)),
+            hidden=hidden,
+            intermediate=intermediate if isinstance(intermediate, int) else 4 * hidden,
+            vocabulary=self.vocabulary,
+            head_size=getattr(config, "head_dim", None) or (hidden // heads if isinstance(heads, int) else 64),
+            sliding_window=bool(getattr(config, "sliding_window", None)) and kinds != {"full_attention"},
+            softcap=bool(getattr(config, "attn_logit_softcapping", None)),
+            other_layers=tuple(sorted(kinds - _ATTENTION_LAYERS)),
+            rope_switches_above=rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None,
+            has_router=hasattr(config, "router_aux_loss_coef"),
+        )
+
+
+def inspect_base(recipe: Recipe) -> Base:
+    settings = recipe.model
+    with loading(settings):
+        config = AutoConfig.from_pretrained(settings.name, **hub_options(settings))
+        tokenizer = AutoTokenizer.from_pretrained(settings.name, **hub_options(settings))
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1 and not tokenizer("the a", add_special_tokens=False)["input_ids"][1:]:
+        raise UserError("model.name", f"{settings.name} has no tokenizer", "save the model's tokenizer in its folder")
+    try:
+        if config.is_encoder_decoder:
+            raise ValueError("it has an encoder")
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+    except ValueError:
+        cause = f"{settings.name} is a `{config.model_type}` model, not a causal language model"
+        raise UserError("model.name", cause, "choose a model that generates text from left to right") from None
+    known = len(tokenizer)
+    adapter = recipe.lora and recipe.lora.start_from
+    if adapter and Path(adapter, "tokenizer_config.json").exists():  # it holds the adapter's template and tokens
+        with loading(settings.model_copy(update={"name": adapter})):
+            tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=settings.trust_remote_code)
+    inherited = len(tokenizer)
+    _customise(tokenizer, settings)
+    if adapter and len(tokenizer) > inherited:
+        fix = "remove `model.add_tokens` or `model.chat_template`, or start a new adapter"
+        raise UserError("lora.start_from", "new tokens need trained embeddings, which this adapter has no place for", fix)
+    new, added = (list(range(start, len(tokenizer))) for start in (known, inherited))
+    return Base(settings, config, tokenizer, skeleton, new, added)
+
+
+def hub_options(settings: Model) -> dict[str, Any]:
+    return {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+
+
+def decoder_layers(model: Any) -> list[torch.nn.Module]:
+    """The repeated blocks: the list of modules that holds the most weights."""
+    lists = [module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList)]
+    return list(max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=[]))
+
+
+@contextmanager
+def loading(settings: Model) -> Iterator[None]:
+    """Turns the libraries' many ways of not finding a model into one clear message."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        text = str(error)
+        if "trust_remote_code" in text:
+            cause, fix = "it needs to run code of its own", "if you trust that code, set `model.trust_remote_code: true`"
+        elif "gated" in text:
+            cause, fix = "it is gated", "accept its terms on huggingface.co, then run `hf auth login`"
+        elif isinstance(error, ImportError):
+            cause, fix = brief(error), "install the library that it names"
+        elif Path(settings.name).is_absolute():
+            cause, fix = brief(error), "a model folder holds config.json, the weights and the tokenizer"
+        else:
+            cause, fix = brief(error), "check the name, `model.revision` and the network; a private model needs `hf auth login`"
+        raise UserError("model.name", f"cannot load {settings.name}: {cause}", fix) from None
+
+
+def _customise(tokenizer: Any, settings: Model) -> None:
+    if settings.chat_template in BUILT_IN_TEMPLATES:
+        file = resources.files("ft.engine.data") / "templates" / f"{settings.chat_template}.jinja"
+        tokenizer.chat_template = file.read_text(encoding="utf-8")
+        missing = [token for token in _CHATML_TOKENS if token not in tokenizer.get_added_vocab()]
+        tokenizer.add_tokens(missing, special_tokens=True)
+    elif settings.chat_template:
+        try:
+            tokenizer.chat_template = Path(settings.chat_template).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            fix = "give a .jinja file in UTF-8"
+            raise UserError("model.chat_template", f"cannot read {settings.chat_template} ({brief(error)})", fix) from None
+    vocabulary = tokenizer.get_vocab() if settings.add_tokens else {}
+    tokenizer.add_tokens([token for token in settings.add_tokens if token not in vocabulary])
+    source = str(tokenizer.chat_template or "")
+    for name in settings.template_args:
+        if not re.search(rf"\b{re.escape(name)}\b", source):
+            raise UserError(f"model.template_args.{name}", "the chat template never reads this, so it would have no effect", "remove it")

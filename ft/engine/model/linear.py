@@ -1,0 +1,68 @@
+"""Runs linear layers through the fused LoRA path where that computes the same, and as they are elsewhere."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ft.kernels.projections import Projection, Remake, project
+
+_PLAIN_LORA = ("Linear", "Linear4bit", "Linear8bitLt")
+
+
+def is_lora_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, LoraLayer) and type(layer).__name__ in _PLAIN_LORA
+
+
+def apply_linears(x: Tensor, layers: Sequence[nn.Module], remake: Remake | None = None) -> list[Tensor]:
+    """Each layer's output for the one input `x`."""
+    projections = [found for found in map(_as_projection, layers) if found]
+    return project(x, projections, remake) if len(projections) == len(layers) else [layer(x) for layer in layers]
+
+
+def linear_forward(layer: nn.Module, own_forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    projection = None if args or kwargs else _as_projection(layer)
+    return project(x, [projection])[0] if projection else own_forward(x, *args, **kwargs)
+
+
+def _as_projection(layer: Any) -> Projection | None:
+    """Asked on every call, because adapters and their dropout are switched on and off during a run."""
+    if not is_lora_linear(layer):
+        return _frozen(layer)
+    frozen = _frozen(layer.base_layer)
+    if frozen is None or layer.merged:
+        return None
+    names = [] if layer.disable_adapters else [name for name in layer.active_adapters if name in layer.lora_A]
+    if not names:
+        return frozen
+    name = names[0]
+    up, dropout = layer.lora_B[name], layer.lora_dropout[name]
+    if len(names) > 1 or name in layer.lora_variant or up.bias is not None or (dropout.training and isinstance(dropout, nn.Dropout)):
+        return None
+    return replace(frozen, down=layer.lora_A[name].weight, up=up.weight, scale=layer.scaling[name])
+
+
+def _frozen(layer: Any) -> Projection | None:
+    kind = type(layer)
+    if kind is nn.Linear:
+        projection = Projection(lambda: layer.weight, layer.bias)
+    elif kind is Conv1D:
+        projection = Projection(lambda: layer.weight.T, layer.bias)
+    elif kind.__module__.startswith("bitsandbytes.") and kind.__name__ in _PLAIN_LORA:
+        projection = Projection(lambda: _dequantized(layer), layer.bias)
+    else:
+        return None
+    return None if layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad) else projection
+
+
+def _dequantized(layer: Any) -> Tensor:
+    weight = layer.weight
+    if hasattr(weight, "SCB"):
+        row_maxima = layer.state.SCB if weight.SCB is None else weight.SCB
+        return weight.data * (row_maxima / 127)[:, None]
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(weight.data, weight.quant_state)

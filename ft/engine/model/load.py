@@ -1,0 +1,88 @@
+"""Loads the weights, and leaves the right ones trainable in float32."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
+
+from ft.engine.model.adapter import adapts_embeddings, add_adapter, never_learned
+from ft.engine.model.base import Base, hub_options, loading
+from ft.engine.model.linear import linear_forward
+from ft.engine.model.model import Model
+from ft.errors import UserError
+from ft.recipes.schema import Lora, Recipe
+
+
+def load_model(recipe: Recipe, base: Base, device: str, dtype_name: str, end_of_turn: int | None) -> Model:
+    dtype = getattr(torch, dtype_name)
+    # Full training keeps float32 master weights, and autocast does the arithmetic in `dtype`.
+    module = _load_weights(base, device, dtype if recipe.lora else torch.float32)
+    _make_room(module, base)
+    _stop_at(module, end_of_turn)
+    tokens: list[int] = []
+    set_seed(recipe.train.seed)
+    if recipe.lora:
+        tokens = _tokens_to_train(recipe.lora, base, module, end_of_turn)
+        module = add_adapter(module, recipe.lora, tokens, recipe.model.revision)
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    for layer in module.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):  # else bitsandbytes repacks the weight and breaks gradients
+            layer.support_avx512bf16_for_cpu = False
+        if hasattr(getattr(layer, "weight", None), "SCB") and not hasattr(layer, "base_layer"):
+            # bitsandbytes' 8-bit product also rounds its input, by a rule that looks at the whole batch.
+            layer.forward = partial(linear_forward, layer, layer.forward)
+    return Model(module, torch.device(device), dtype, trained_tokens=base.tokenizer.convert_ids_to_tokens(tokens))
+
+
+def _load_weights(base: Base, device: str, dtype: torch.dtype) -> Any:
+    settings, options = base.settings, hub_options(base.settings)
+    if settings.quantize == "4bit" and not base.is_quantized:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    elif settings.quantize == "8bit" and not base.is_quantized:
+        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+    with loading(settings):
+        module, found = AutoModelForCausalLM.from_pretrained(
+            settings.name, dtype=dtype, device_map={"": device}, output_loading_info=True, **options
+        )
+    if missing := sorted(found["missing_keys"]):
+        cause = f"{settings.name} lacks {len(missing)} of the model's weights, such as {missing[0]}"
+        raise UserError("model.name", cause, "choose a checkpoint that was saved as a causal language model")
+    for layer in module.modules():
+        if hasattr(layer, "compute_dtype"):  # an already quantized checkpoint names its own
+            layer.compute_dtype, layer.compute_type_is_set = dtype, True
+    return module
+
+
+def _make_room(module: Any, base: Base) -> None:
+    """New tokens start as the mean of the known ones, which leaves the model's predictions nearly as they were."""
+    if not base.new_token_ids:
+        return
+    known = min(base.new_token_ids[0], base.text_config.vocab_size)
+    if base.vocabulary > base.text_config.vocab_size:
+        module.resize_token_embeddings(base.vocabulary, mean_resizing=False)
+    with torch.no_grad():
+        for layer in (module.get_input_embeddings(), module.get_output_embeddings()):
+            layer.weight[base.new_token_ids] = layer.weight[:known].mean(dim=0, dtype=torch.float32).to(layer.weight.dtype)
+
+
+def _stop_at(module: Any, end_of_turn: int | None) -> None:
+    generation = module.generation_config
+    stops = generation.eos_token_id
+    stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
+    if end_of_turn is not None and end_of_turn not in stops:
+        generation.eos_token_id = [*stops, end_of_turn]
+
+
+def _tokens_to_train(lora: Lora, base: Base, module: Any, end_of_turn: int | None) -> list[int]:
+    if lora.start_from or adapts_embeddings(lora, module):
+        return []
+    if lora.train_tokens != "auto":
+        named = base.tokenizer.convert_tokens_to_ids(lora.train_tokens)
+    else:
+        named = [end_of_turn] if end_of_turn is not None and never_learned(module, end_of_turn) else []
+    return sorted({*named, *base.added_token_ids})

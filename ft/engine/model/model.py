@@ -1,0 +1,84 @@
+"""A loaded model, and the route that its forward passes take."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import nn
+
+from ft.engine.attention import hook
+from ft.engine.model.base import decoder_layers
+from ft.engine.model.layers import fused_forward, recomputed_forward, replaced_forward
+from ft.engine.plan.plan import PLAIN_ROUTE, Route
+
+
+@dataclass
+class Model:
+    """`module` stays in evaluation mode, which turns off every kind of dropout that the base model has."""
+
+    module: Any
+    device: torch.device
+    dtype: torch.dtype
+    trained_tokens: list[str] = field(default_factory=list)
+    route: Route = PLAIN_ROUTE
+
+    def __post_init__(self) -> None:
+        self.module.eval()
+
+    @property
+    def has_adapter(self) -> bool:
+        return isinstance(self.module, PeftModel)
+
+    @property
+    def network(self) -> Any:
+        """The transformers model, with any adapter's layers inside it."""
+        return self.module.get_base_model() if self.has_adapter else self.module
+
+    @cached_property
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+
+    def autocast(self) -> torch.autocast:
+        is_narrow = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if is_narrow else None, enabled=is_narrow)
+
+    @contextmanager
+    def taking(self, route: Route) -> Iterator[None]:
+        """Run on `route` inside the block, backward passes included. Afterwards the model is as it was."""
+        network = self.network
+        with ExitStack() as undo:
+            undo.callback(setattr, self, "route", self.route)
+            undo.callback(self._set_attention, network.config.get_text_config()._attn_implementation)
+            self.route = route
+            self._set_attention(route.attention if route.packing == "padded" else hook.register())
+            if route.kernels != "off":
+                for module in network.modules():
+                    if forward := fused_forward(module, route.kernels):
+                        undo.enter_context(replaced_forward(module, forward))
+            for layer in decoder_layers(network)[: route.recompute] if route.recompute else []:
+                undo.enter_context(replaced_forward(layer, recomputed_forward(layer)))
+            yield
+
+    @contextmanager
+    def adapter_dropout(self) -> Iterator[None]:
+        for dropout in self._adapter_dropouts:
+            dropout.train()
+        try:
+            yield
+        finally:
+            for dropout in self._adapter_dropouts:
+                dropout.eval()
+
+    @cached_property
+    def _adapter_dropouts(self) -> list[nn.Module]:
+        modules = self.module.named_modules()
+        return [module for name, module in modules if "lora_dropout" in name and isinstance(module, nn.Dropout)]
+
+    def _set_attention(self, name: str) -> None:
+        network = self.network
+        is_multimodal = network.config.get_text_config() is not network.config
+        (network.get_decoder() if is_multimodal else network).set_attn_implementation(name)

@@ -1,0 +1,197 @@
+"""Turns each `auto` into a choice with a reason. An explicit value that cannot work is an error."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from ft.engine.attention.backends import FASTEST_FIRST, Needs, Probe, backend_problem
+from ft.engine.plan.facts import ModelFacts
+from ft.engine.plan.hardware import Hardware
+from ft.engine.plan.memory import MemoryPlanner, gigabytes
+from ft.engine.plan.plan import PLAIN_ROUTE, Choice, Kernels, Plan, Route
+from ft.engine.plan.probe import triton_problem
+from ft.errors import UserError
+from ft.recipes.schema import Engine, Recipe
+
+# Compares a route with plain PyTorch on the real weights. Returns how it differs, or None.
+Compare = Callable[[Route], str | None]
+_ASKED = "set in the recipe"
+_COMPARED_KEYS = ("packing", "share_prefixes", "attention", "kernels", "recompute")
+_OVERFLOW_IN_FLOAT16 = ("gemma3", "gemma3_text", "gemma3n_text")
+_FASTEST = {
+    "padding_free": "rows go end to end, so no token is padding",
+    "triton": "fused layers and head in Triton",
+    "torch": "fused layers and head in PyTorch",
+    "off": "the model's own layers",
+}
+
+
+def choose_dtype(asked: str, hardware: Hardware, model_kind: str = "") -> Choice:
+    if asked == "bfloat16" and hardware.device == "cuda" and not hardware.fast_bf16:
+        cause = f"the {hardware.name} has no bfloat16 arithmetic"
+        raise UserError("model.dtype", cause, "use `auto`, which takes float16 with loss scaling here")
+    if asked != "auto":
+        return Choice(asked, _ASKED)
+    if hardware.fast_bf16:
+        return Choice("bfloat16", "this device has bfloat16 arithmetic; trained weights stay float32")
+    if hardware.device != "cuda":
+        return Choice("float32", "this device has no fast bfloat16")
+    if model_kind in _OVERFLOW_IN_FLOAT16:
+        return Choice("float32", "this GPU has no bfloat16, and this model overflows in float16")
+    return Choice("float16", "this GPU has no bfloat16; the loss is scaled, and trained weights stay float32")
+
+
+@dataclass
+class Planner:
+    recipe: Recipe
+    hardware: Hardware
+    model: ModelFacts
+    longest_row: int
+    probe: Probe
+
+    def __post_init__(self) -> None:
+        self.engine: Engine = self.recipe.engine
+        self.dtype = choose_dtype(self.recipe.model.dtype, self.hardware, self.model.kind)
+        self.needs = Needs(str(self.dtype.choice), self.model.head_size, self.model.sliding_window, self.model.softcap)
+        self.memory = MemoryPlanner(self.recipe, self.hardware, self.model, self.needs.dtype, self.longest_row)
+
+    def provisional(self) -> Plan:
+        """The plan if every fast path matches. It needs no weights."""
+        return replace(self._plan(lambda route: None), provisional=_COMPARED_KEYS)
+
+    def verified(self, compare: Compare) -> Plan:
+        """Usually one comparison. If it fails, fast paths are added one at a time, and those that match stay."""
+        plan = self._plan(lambda route: None)
+        return self._plan(compare) if compare(plan.route) else plan
+
+    def _plan(self, compare: Compare) -> Plan:
+        size = self.memory.micro_batch_tokens()
+        head_problem = compare(replace(PLAIN_ROUTE, chunked_head=True))
+        route = replace(PLAIN_ROUTE, chunked_head=not head_problem, apart_above=self.model.rope_switches_above)
+        route, layout = self._layout(replace(route, micro_batch_tokens=int(size.choice)), compare)
+        if route.micro_batch_tokens != size.choice:
+            size = Choice(1, "rows go one at a time, because they affect each other in a batch")
+        route, kernels = self._kernels(route, compare)
+        if head_problem:
+            kernels = replace(kernels, reason=f"{kernels.reason}; the model's own head, because ours {head_problem}")
+        route, recompute = self._recompute(route, compare)
+        hardware = self.hardware
+        choices = {
+            "device": Choice(hardware.device, hardware.name if self.engine.device == "auto" else f"{_ASKED}: {hardware.name}"),
+            "dtype": self.dtype,
+            **layout,
+            "kernels": kernels,
+            "cuda_graphs": Choice(False, "not built yet" if self.engine.cuda_graphs == "auto" else _ASKED),
+            "recompute": recompute,
+            "micro_batch_tokens": size,
+            "memory_limit": Choice(gigabytes(hardware.free_memory).replace(" ", ""), "what the device has free"),
+            "processes": Choice(1, f"using all {hardware.count} GPUs is not built yet" if hardware.count > 1 else "one device"),
+            "parallel": Choice("none", "one process"),
+        }
+        return Plan(choices, route)
+
+    def _layout(self, route: Route, compare: Compare) -> tuple[Route, dict[str, Choice]]:
+        engine = self.engine
+        passed_over: dict[str, str] = {}
+        sharing_problem = None
+        for backend in self._flat_backends(passed_over):
+            for share in (True, False) if engine.share_prefixes == "auto" else (engine.share_prefixes,):
+                packing = "padding_free" if engine.packing == "auto" else engine.packing
+                flat = replace(route, packing=packing, attention=backend, share_prefixes=share)
+                if problem := compare(flat):
+                    passed_over[backend], sharing_problem = problem, problem
+                    continue
+                passed_over.pop(backend, None)
+                sharing = "a prefix that several rows have is computed once" if share else f"sharing {sharing_problem}"
+                return flat, self._layout_choices(flat, _FASTEST["padding_free"], sharing, _listed(passed_over) or "the fastest here")
+        if engine.packing != "padded":
+            self._refuse_explicit_flat(passed_over)
+        why = f"a flat row {passed_over['sdpa']}" if "sdpa" in passed_over else ""
+        problem = "cannot soft-cap scores" if self.model.softcap else compare(replace(route, attention="sdpa"))
+        if problem and engine.attention == "sdpa":
+            raise _cannot("attention", "sdpa", problem)
+        padded = replace(route, attention="eager" if problem else "sdpa")
+        if problem and (batch_problem := compare(padded)):
+            if engine.micro_batch_tokens not in ("auto", 1):
+                raise _cannot("micro_batch_tokens", engine.micro_batch_tokens, f"lets rows share a batch, which {batch_problem}")
+            padded = replace(padded, micro_batch_tokens=1)
+        attention = f"the model's own; its sdpa {problem}" if problem else "the model's own, with a padding mask"
+        return padded, self._layout_choices(padded, why, "padded rows cannot share", attention)
+
+    def _flat_backends(self, passed_over: dict[str, str]) -> Iterator[str]:
+        """Lazily, so that a slower backend is never probed when a faster one works."""
+        if self.engine.packing == "padded":
+            return
+        for backend in FASTEST_FIRST if self.engine.attention == "auto" else (self.engine.attention,):
+            leak = self.model.other_layers and f"would leak between rows in the model's {self.model.other_layers[0]} layers"
+            if problem := leak or backend_problem(backend, self.hardware, self.needs, self.probe):
+                passed_over[backend] = problem
+            else:
+                yield backend
+
+    def _refuse_explicit_flat(self, passed_over: dict[str, str]) -> None:
+        engine, problem = self.engine, list(passed_over.values())[-1]
+        if engine.attention not in ("auto", "sdpa"):
+            raise _cannot("attention", engine.attention, problem)
+        if engine.packing != "auto":
+            raise _cannot("packing", engine.packing, problem)
+        if engine.share_prefixes is True:
+            raise _cannot("share_prefixes", "true", problem)
+
+    def _layout_choices(self, route: Route, packing: str, sharing: str, attention: str) -> dict[str, Choice]:
+        reasons = {"packing": packing, "share_prefixes": sharing, "attention": attention}
+        return {
+            key: Choice(getattr(route, key), reason if getattr(self.engine, key) == "auto" else _ASKED)
+            for key, reason in reasons.items()
+        }
+
+    def _kernels(self, route: Route, compare: Compare) -> tuple[Route, Choice]:
+        asked = self.engine.kernels
+        candidates: tuple[Kernels, ...] = ("triton", "torch") if asked == "auto" else (asked,)
+        passed_over: dict[str, str] = {}
+        for kernels in candidates:
+            problem, fix = self._triton_problem() if kernels == "triton" else (None, "")
+            problem = problem or (compare(replace(route, kernels=kernels)) if kernels != "off" else None)
+            if problem and asked != "auto":
+                raise _cannot("kernels", kernels, problem, fix)
+            if not problem:
+                break
+            passed_over[kernels] = problem
+        else:
+            kernels = "off"
+        reason = "; ".join(filter(None, [_FASTEST[kernels], _listed(passed_over)])) if asked == "auto" else _ASKED
+        return replace(route, kernels=kernels), Choice(kernels, reason)
+
+    def _triton_problem(self) -> tuple[str | None, str]:
+        if self.engine.kernels == "auto" and self.hardware.device != "cuda":
+            return "needs a CUDA GPU", ""
+        if self.engine.kernels == "auto" and self.hardware.triton_interpreter:
+            return "would run in the slow interpreter, because TRITON_INTERPRET is set", ""
+        if found := triton_problem(self.hardware):
+            return found
+        return None if self.hardware.triton_interpreter else self.probe("triton", self.needs.dtype), ""
+
+    def _recompute(self, route: Route, compare: Compare) -> tuple[Route, Choice]:
+        asked, layers = self.memory.layers_asked_for(), self.model.layers
+        if asked is not None and (asked > layers or (self.engine.recompute == "all" and not layers)):
+            raise _cannot("recompute", self.engine.recompute, f"is more than the {layers} layers that ft finds in the model")
+        count = self.memory.layers_to_recompute(route.micro_batch_tokens) if asked is None else asked
+        problem = compare(replace(route, recompute=count)) if count else None
+        if asked is not None:
+            if problem:
+                raise _cannot("recompute", self.engine.recompute, problem)
+            return replace(route, recompute=count), Choice(self.engine.recompute, _ASKED)
+        if problem or not count:
+            return route, Choice("none", f"recomputing {problem}" if problem else "the activations fit in memory")
+        choice = Choice("all" if count == layers else count, "keeping every layer's activations might not fit in memory")
+        return replace(route, recompute=count), choice
+
+
+def _listed(passed_over: dict[str, str]) -> str:
+    by_problem: dict[str, list[str]] = {}
+    for name, problem in passed_over.items():
+        by_problem.setdefault(problem, []).append(name)
+    return "; ".join(f"{', '.join(names)}: {problem}" for problem, names in by_problem.items())
+
+
+def _cannot(key: str, value: object, problem: str, fix: str = "") -> UserError:
+    return UserError(f"engine.{key}", f"`{value}` cannot be used here: it {problem}", f"{fix}, or use `auto`" if fix else "use `auto`")

@@ -1,0 +1,46 @@
+"""The plan: each choice with its reason, and the route through the model that follows from them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kernels = Literal["triton", "torch", "off"]
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a step's rows go through the model. Every route computes the same."""
+
+    packing: str
+    share_prefixes: bool
+    micro_batch_tokens: int
+    attention: str = "sdpa"  # for padded rows, the model's own `sdpa` or `eager`
+    kernels: Kernels = "off"
+    chunked_head: bool = True
+    recompute: int = 0
+    # Some rotary embeddings change with the longest row in a pass, so rows above this length keep to themselves.
+    apart_above: int | None = None
+
+
+# One row at a time through the unchanged model.
+PLAIN_ROUTE = Route("padded", share_prefixes=False, micro_batch_tokens=1, attention="eager", chunked_head=False)
+
+
+@dataclass(frozen=True)
+class Choice:
+    choice: str | int | bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`choices` has `dtype` and each `engine` key. Those in `provisional` have not been tried on the weights yet."""
+
+    choices: dict[str, Choice]
+    route: Route
+    provisional: tuple[str, ...] = ()
+
+    def as_json(self) -> dict[str, dict[str, object]]:
+        return {
+            key: {"choice": each.choice, "reason": each.reason} | ({"provisional": True} if key in self.provisional else {})
+            for key, each in self.choices.items()
+        }

@@ -1,0 +1,175 @@
+"""Compares a route with plain PyTorch, on the user's own device and weights, forward and backward."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ft.engine.batch import Step
+from ft.engine.data.example import Example
+from ft.engine.data.pack import micro_batches
+from ft.engine.model.model import Model
+from ft.engine.model.score import score
+from ft.engine.plan.plan import PLAIN_ROUTE, Route
+from ft.engine.store import cache
+from ft.errors import RunError, UserError, brief
+
+_WINDOW = 5  # shorter than the rows, so that a window which is ignored shows
+_WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size")
+_GRADIENT_SAMPLE = 4096  # values of each gradient that are kept, so that comparing needs no second copy of them
+# What float32 rounding may explain. In 16 bits, twice the reference's own error against float32 comes on top.
+_LOG_PROB_ERROR = 1e-4
+_GRADIENT_ERROR = 1e-3
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    log_probs: Tensor
+    gradients: list[Tensor]
+
+    def errors(self, truth: "_Outcome") -> tuple[float, float, Tensor]:
+        """The RMS error in log-probability, the whole gradient's relative error, and each tensor's absolute one."""
+        each = torch.stack([(own - true).norm() for own, true in zip(self.gradients, truth.gradients, strict=True)])
+        log_prob_error = (self.log_probs - truth.log_probs).square().mean().sqrt()
+        return float(log_prob_error), float(each.norm() / truth.norms.norm().clamp(min=1e-30)), each
+
+    @cached_property
+    def norms(self) -> Tensor:
+        return torch.stack([gradient.norm() for gradient in self.gradients])
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(self.log_probs.isfinite().all() and self.norms.isfinite().all())
+
+
+class Comparison:
+    """Call it with a route to learn how that differs from the reference, or get None. `setting` names all else
+    that a verdict depends on, so that a pass can be remembered."""
+
+    def __init__(self, model: Model, setting: object) -> None:
+        self.model, self.setting = model, setting
+        self.step = _short_rows(model.network.get_input_embeddings().weight.shape[0])
+
+    def __call__(self, route: Route) -> str | None:
+        # The rows must meet in one batch for a leak to show.
+        route = replace(route, micro_batch_tokens=1 if route.micro_batch_tokens == 1 else 1024, apart_above=None)
+        if cache.has_passed("route", self.setting, route):
+            return None
+        with _sensitive(self.model):
+            truth, reference = self._references
+            try:
+                with self.model.taking(route):
+                    outcome = self._outcome(self._on_route(route))
+            except NotImplementedError as error:
+                return f"cannot serve this model ({error})"
+            except Exception as error:  # any fault of a fast path is a reason to go without it
+                return f"failed a test run ({brief(error)})"
+        if not (problem := _difference(outcome, reference, truth)):
+            cache.remember_pass("route", self.setting, route)
+        return problem
+
+    @cached_property
+    def _references(self) -> tuple[_Outcome, _Outcome]:
+        """Row by row through the unchanged model with eager attention: in float32, and in the run's dtype."""
+        with self.model.taking(PLAIN_ROUTE):
+            truth = reference = self._outcome(self._plain(self.model.autocast))
+            if self.model.dtype != torch.float32:
+                with _in_float32(self.model):
+                    truth = self._outcome(self._plain(ExitStack))
+        if not truth.is_finite:
+            raise RunError("The model gives values that are not finite before any training. Its weights may be damaged.")
+        if not reference.is_finite:
+            raise UserError("model.dtype", f"the model overflows in {self.model.dtype}", "use float32 or bfloat16")
+        return truth, reference
+
+    def _plain(self, precision: Callable[[], Any]) -> Iterator[tuple[tuple[Example, ...], Tensor]]:
+        for example in self.step.examples:
+            tokens = torch.tensor(example.tokens, dtype=torch.long, device=self.model.device)
+            with precision():
+                logits = self.model.network(input_ids=tokens[None], use_cache=False).logits[0, :-1]
+            yield (example,), logits.float().log_softmax(dim=-1).gather(1, tokens[1:, None])[:, 0]
+
+    def _on_route(self, route: Route) -> Iterator[tuple[tuple[Example, ...], Tensor]]:
+        return ((batch.examples, score(self.model, batch).log_probs) for batch in micro_batches(self.step, route))
+
+    def _outcome(self, passes: Iterator[tuple[tuple[Example, ...], Tensor]]) -> _Outcome:
+        log_probs: dict[Example, Tensor] = {}
+        try:
+            for examples, values in passes:
+                (values.sum() / 8).backward()  # a size at which float16 neither overflows nor underflows
+                parts = values.detach().cpu().split([example.supervised_tokens for example in examples])
+                log_probs |= zip(examples, parts, strict=True)
+            gradients = [_sample(weight) for weight in self.model.trainable.values()]
+        finally:
+            self.model.module.zero_grad(set_to_none=True)
+        return _Outcome(torch.cat([log_probs[example] for example in self.step.examples]), gradients)
+
+
+def _difference(outcome: _Outcome, reference: _Outcome, truth: _Outcome) -> str | None:
+    if not outcome.is_finite:
+        return "gives values that are not finite"
+    (log_probs, gradient, each), (own_log_probs, own_gradient, own_each) = outcome.errors(truth), reference.errors(truth)
+    if log_probs > 2 * own_log_probs + _LOG_PROB_ERROR:
+        return f"differs from plain PyTorch by {log_probs:.1e} in log-probability"
+    # A fault in one small layer can hide in the whole gradient, so each tensor is also held to a looser bound.
+    one_is_off = (each > 6 * own_each + 0.05 * truth.norms + _GRADIENT_ERROR * truth.norms.mean()).any()
+    if gradient > 2 * own_gradient + _GRADIENT_ERROR or one_is_off:
+        return f"differs from plain PyTorch by {gradient:.1e} of the gradient"
+    return None
+
+
+def _short_rows(vocabulary: int) -> Step:
+    """One row alone, then two that share a prefix. They are short, because a leak fades with distance."""
+    random = np.random.RandomState(0)
+    first, prefix, left, right = (random.randint(vocabulary // 20, vocabulary // 2, size) for size in (7, 9, 6, 3))
+    rows = [first, np.concatenate([prefix, left]), np.concatenate([prefix, right])]
+    return Step(0, (), tuple((Example(row.astype(np.int32), np.arange(len(row)) > 0),) for row in rows))
+
+
+def _sample(weight: Tensor) -> Tensor:
+    gradient = (torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
+    return gradient[:: max(1, len(gradient) // _GRADIENT_SAMPLE) | 1].to("cpu", torch.float64, copy=True)
+
+
+@contextmanager
+def _sensitive(model: Model) -> Iterator[None]:
+    """Makes faults visible: a new adapter's B is zero and would hide A, and real windows outreach the rows."""
+    with ExitStack() as undo:
+        generator = torch.Generator().manual_seed(0)
+        for name, weight in model.trainable.items():
+            if ("lora_B" in name or "lora_embedding_A" in name) and not weight.any():
+                undo.callback(weight.data.zero_)
+                weight.data.copy_(torch.randn(weight.shape, generator=generator) * 0.01)
+        for holder in (model.network.config.get_text_config(), *model.network.modules()):
+            for name in _WINDOW_SETTINGS:
+                if isinstance(window := vars(holder).get(name), int) and window > _WINDOW:
+                    undo.callback(setattr, holder, name, window)
+                    setattr(holder, name, _WINDOW)
+        yield
+
+
+@contextmanager
+def _in_float32(model: Model) -> Iterator[None]:
+    """Float32 arithmetic on 16-bit weights, each widened only while it is used, so that no copy of them is kept."""
+    with ExitStack() as undo:
+        for module in model.network.modules():
+            if isinstance(module, torch.nn.Embedding) or module is model.network.get_input_embeddings():
+                undo.callback(module.register_forward_hook(lambda module, inputs, output: output.float()).remove)
+            if getattr(module, "compute_dtype", None) is not None:
+                undo.callback(setattr, module, "compute_dtype", module.compute_dtype)
+                module.compute_dtype = torch.float32
+        undo.enter_context(_WidenMixedOperands())
+        yield
+
+
+class _WidenMixedOperands(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func._schema.is_mutable and any(isinstance(x, Tensor) and x.dtype == torch.float32 for x in args):
+            args = [x.float() if isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16) else x for x in args]
+        return func(*args, **kwargs or {})
