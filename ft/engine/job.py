@@ -31,7 +31,7 @@ class Job:
 
     @property
     def end_of_turn(self) -> int | None:
-        return self.corpus.template and self.corpus.template.end_of_turn_id
+        return self.corpus.template.end_of_turn_id if self.corpus.template else None
 
     def description(self) -> dict[str, str]:
         """What is learned, by topic."""
@@ -49,7 +49,9 @@ class Job:
         held_out = f"; {len(self.corpus.eval):,} rows to evaluate on" if self.corpus.eval else ""
         tokens, supervised = int(rows.tokens.sum()), int(rows.supervised.sum())
         lines["data"] = f"{len(rows):,} rows, {tokens:,} tokens, {supervised / tokens:.0%} supervised{held_out}"
-        lines["columns"] = "\n".join(dict.fromkeys(mapping for part in self.corpus.parts for mapping in part.report.mappings))
+        lines["columns"] = "\n".join(
+            dict.fromkeys(mapping for part in self.corpus.parts for mapping in part.report.mappings)
+        )
         size = f"up to {train.batch_tokens:,} tokens" if train.batch_tokens else f"{train.batch_size} rows"
         rate = f"{learning_rate(recipe):g}, {train.scheduler}, warm-up {warmup_steps(recipe, steps)}"
         lines["steps"] = f"{steps:,} of {size}; learning rate {rate}"
@@ -58,7 +60,9 @@ class Job:
 
 def prepare(recipe: Recipe, report: Report) -> Job:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError("engine.processes", "training in several processes is not built yet", "run ft without a launcher")
+        raise UserError(
+            "engine.processes", "training in several processes is not built yet", "run ft without a launcher"
+        )
     hardware = detect(recipe.engine.device)
     recipe = resolve_origin(recipe, report)
     report(Working(f"Reading the config and tokenizer of {recipe.model.name}"))
@@ -66,7 +70,9 @@ def prepare(recipe: Recipe, report: Report) -> Job:
     _check_requirements(recipe, base, hardware)
     if recipe.lora:
         check_adapter(recipe.lora, base)
-    corpus = CorpusLoader(recipe, base.tokenizer, base.vocabulary, recipe.data.max_length or base.context, report).load()
+    corpus = CorpusLoader(
+        recipe, base.tokenizer, base.vocabulary, recipe.data.max_length or base.context, report
+    ).load()
     if corpus.template and not corpus.template.closing:
         report(Notice("This chat template writes no end-of-turn token, so training does not teach the model to stop."))
     planner = Planner(recipe, hardware, base.facts(), corpus.longest, ChildProbe(hardware))
@@ -75,12 +81,21 @@ def prepare(recipe: Recipe, report: Report) -> Job:
 
 def _check_requirements(recipe: Recipe, base: Base, hardware: Hardware) -> None:
     if (recipe.data.max_length or 0) > base.context:
-        raise UserError("data.max_length", f"this is more than the model's context of {base.context:,} tokens", "lower it")
+        raise UserError(
+            "data.max_length", f"this is more than the model's context of {base.context:,} tokens", "lower it"
+        )
     if base.is_quantized and not recipe.lora:
         raise UserError("lora", "this model's weights are quantized, so they cannot be trained", "remove `lora: false`")
-    if base.is_quantized and recipe.model.quantize and not base.config.quantization_config.get(f"load_in_{recipe.model.quantize}"):
+    if (
+        base.is_quantized
+        and recipe.model.quantize
+        and not base.config.quantization_config.get(f"load_in_{recipe.model.quantize}")
+    ):
         raise UserError("model.quantize", "this model is already quantized in another way", "remove `model.quantize`")
-    needs_bitsandbytes = {"model.quantize": recipe.model.quantize, "train.optimizer": recipe.train.optimizer == "adamw_8bit"}
+    needs_bitsandbytes = {
+        "model.quantize": recipe.model.quantize,
+        "train.optimizer": recipe.train.optimizer == "adamw_8bit",
+    }
     for key, needed in needs_bitsandbytes.items():
         if needed and "bitsandbytes" not in hardware.installed:
             raise UserError(key, "this needs bitsandbytes, which is not installed", _INSTALL_BITSANDBYTES)

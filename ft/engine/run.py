@@ -87,7 +87,9 @@ def _train(job: Job, model: Model, folder: RunFolder, report: Report) -> None:
     evaluate(0)
     trainer.train()
     if not all(weight.isfinite().all() for weight in model.trainable.values()):
-        raise RunError("The last step left weights that are not finite, so no model was saved. Lower `train.learning_rate`.")
+        raise RunError(
+            "The last step left weights that are not finite, so no model was saved. Lower `train.learning_rate`."
+        )
 
 
 def _evaluation_loss(stepper: Stepper, rows: Rows) -> float:

@@ -83,5 +83,9 @@ class Stepper:
 
 def _norm(gradients: list[torch.Tensor]) -> torch.Tensor:
     # On a CPU, float32 norms of large tensors lose digits, because their sum is not pairwise.
-    parts = [part for gradient in gradients for part in (gradient.flatten().split(1 << 16) if gradient.is_cpu else [gradient])]
+    parts = [
+        part
+        for gradient in gradients
+        for part in (gradient.flatten().split(1 << 16) if gradient.is_cpu else [gradient])
+    ]
     return torch.nn.utils.get_total_norm(parts, foreach=None if parts[0].device.type == "mps" else True)

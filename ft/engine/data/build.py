@@ -152,7 +152,13 @@ class SourceBuilder:
             else:
                 self._found.cut += was_cut
                 for each in rows:
-                    writer.add(each, number=pending.number, input_index=pending.input_index, place=pending.place, label=row.label)
+                    writer.add(
+                        each,
+                        number=pending.number,
+                        input_index=pending.input_index,
+                        place=pending.place,
+                        label=row.label,
+                    )
 
     def _refuse(self, pending: _Pending, problem: BadRow) -> None:
         skips = self.skip_bad_rows and not isinstance(problem, TooLong)
@@ -165,9 +171,15 @@ class SourceBuilder:
     def _conclude(self, rows: int) -> None:
         found, path = self._found, self.inputs[0].source.path
         if self._refused or (found.skipped and not rows):
-            count, shown = (self._refused, self._problems[False]) if self._refused else (found.skipped, self._problems[True])
+            count, shown = (
+                (self._refused, self._problems[False]) if self._refused else (found.skipped, self._problems[True])
+            )
             more = f" ({count - len(shown):,} more than are shown)" if count > len(shown) else ""
-            can_skip = count < found.read and not self.skip_bad_rows and any("`data.overflow`" not in each.fix and each.fix for each in shown)
+            can_skip = (
+                count < found.read
+                and not self.skip_bad_rows
+                and any("`data.overflow`" not in each.fix and each.fix for each in shown)
+            )
             fix = "mend them, or set `data.bad_rows: skip` to go on without them" if can_skip else ""
             raise UserError.of([*shown, Problem(path, f"{count:,} of {found.read:,} rows cannot be used{more}", fix)])
         reasons = [
@@ -183,7 +195,9 @@ class SourceBuilder:
             examples = "".join(f"\n  {each.where}: {each.cause}" for each in self._problems[True])
             self._note(f"{path}: skipped {found.skipped:,} bad rows of {found.read:,}, such as:{examples}")
         if found.cut:
-            self._note(f"{path}: {found.cut:,} of {found.read:,} rows were truncated to {self.renderer.max_length:,} tokens.")
+            self._note(
+                f"{path}: {found.cut:,} of {found.read:,} rows were truncated to {self.renderer.max_length:,} tokens."
+            )
         for names, count in self._mappings.items():
             mapping = str(self._mapped.get(names, "other columns"))
             found.mappings[mapping] = found.mappings.get(mapping, 0) + count

@@ -60,7 +60,9 @@ class Columns:
 def named_in(given: Mapping[Any, str] | None) -> frozenset[str]:
     """The folded names of the columns that `data.columns` may refer to."""
     written = list((given or {}).values())
-    return frozenset(map(fold, written + [found[2] for text in written for found in _PLACEHOLDER.finditer(text) if found[2]]))
+    return frozenset(
+        map(fold, written + [found[2] for text in written for found in _PLACEHOLDER.finditer(text) if found[2]])
+    )
 
 
 def map_columns(fields: Mapping[str, Any], given: Mapping[Any, str] | None, method: str, path: str) -> Columns:
@@ -82,7 +84,9 @@ def map_columns(fields: Mapping[str, Any], given: Mapping[Any, str] | None, meth
         for role in ("input_ids", "labels", "seq_lengths"):
             take(role, [role])
         if masks := [name for name in free if name.endswith(("_mask", "_masks")) and not all(fields[free[name]] or [])]:
-            raise BadRow(f"`{masks[0]}` would be ignored", "leave padding out, and mark unsupervised tokens -100 in `labels`")
+            raise BadRow(
+                f"`{masks[0]}` would be ignored", "leave padding out, and mark unsupervised tokens -100 in `labels`"
+            )
     else:
         chosen = set(roles) - {"system", "tools"}
         if not chosen:
@@ -158,7 +162,12 @@ def _refuse_other_method(free: dict[str, str], fields: Mapping[str, Any], method
     if method in ("sft", "kto") and column("chosen") and column("rejected"):
         raise BadRow("these rows are preference pairs", f"add this line to the recipe:\nmethod: dpo\n{otherwise}")
     label = column("label")
-    if method == "sft" and label and (column("completion") or column("messages")) and as_label(fields[label]) is not None:
+    if (
+        method == "sft"
+        and label
+        and (column("completion") or column("messages"))
+        and as_label(fields[label]) is not None
+    ):
         cause = f"`{label}` marks these answers as good or bad, and `sft` would learn the bad ones too"
         raise BadRow(cause, f"add this line to the recipe:\nmethod: kto\n{otherwise}")
 
@@ -167,7 +176,9 @@ def _refuse_several_answers(free: dict[str, str], roles: Mapping[str, Column], p
     answers = [free[name] for name in SYNONYMS["completion"] if name in free]
     if len(answers) > 1 and "completion" not in free:
         guess = {"prompt": roles["prompt"].written, "completion": answers[0]}
-        raise BadRow(f"the answer could be {' or '.join(f'`{name}`' for name in answers)}", _offer("say which", path, guess))
+        raise BadRow(
+            f"the answer could be {' or '.join(f'`{name}`' for name in answers)}", _offer("say which", path, guess)
+        )
 
 
 def _refuse_unused_answer(text: str, free: dict[str, str], path: str) -> None:

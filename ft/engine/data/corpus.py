@@ -78,7 +78,9 @@ class Rows:
     def numbers(self) -> np.ndarray:
         """Each row's index among all that were read, skipped ones included. A document's pieces share theirs."""
         before = np.cumsum([0, *(part.report.read for part in self.parts)])
-        return np.concatenate([part.tokens.table["numbers"][part.rows] + before[at] for at, part in enumerate(self.parts)])
+        return np.concatenate(
+            [part.tokens.table["numbers"][part.rows] + before[at] for at, part in enumerate(self.parts)]
+        )
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([part.tokens.table[name][part.rows] for part in self.parts])
@@ -157,7 +159,9 @@ class CorpusLoader:
         """All but the data that decides the tokens."""
         tokenizer = self.tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        vocabulary = backend.to_str() if backend else (type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer.init_kwargs)
+        vocabulary = (
+            backend.to_str() if backend else (type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer.init_kwargs)
+        )
         today = datetime.date.today() if "strftime_now" in str(tokenizer.chat_template) else None
         template = tokenizer.chat_template, self.recipe.model.template_args, today
         special = tokenizer.special_tokens_map, self.encoder.opening_ids, tokenizer.split_special_tokens
@@ -182,7 +186,9 @@ def _build(builder: SourceBuilder, folder: Path) -> Tokens:
                 folder = partial
         return Tokens(folder)
     except OSError as error:
-        raise RunError(f"cannot write tokens to {partial.parent}: {error.strerror}. Set FT_CACHE_DIR to a folder with room.") from None
+        raise RunError(
+            f"cannot write tokens to {partial.parent}: {error.strerror}. Set FT_CACHE_DIR to a folder with room."
+        ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

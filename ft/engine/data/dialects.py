@@ -65,11 +65,8 @@ class Translator:
         if "'type': 'text'" in written or '"type": "text"' in written:
             raise BadRow("the chat template does not read content parts")
         for tag in tags:
-            if tag.turn in turns:
-                lost = tag.text not in learned
-            else:
-                lost = tag.text not in written and tag.what != "reasoning"  # inference drops past reasoning too
-            if lost:
+            may_go = tag.what == "reasoning" and tag.turn not in turns  # inference drops past reasoning too
+            if not may_go and tag.text not in (learned if tag.turn in turns else written):
                 place = f" of message {tag.turn + 1}" if tag.turn is not None and tag.what != "system prompt" else ""
                 raise BadRow(f"the chat template would drop the {tag.what}{place}", USE_CHATML)
             if learned.count(tag.text) and tag.turn not in turns:
@@ -91,7 +88,9 @@ class Translator:
                     open_calls = [(call.get("id"), new) for call, new in zip(calls, message["tool_calls"], strict=True)]
                 if dialect.own_ids and message["role"] == "tool" and open_calls:
                     ids = [given for given, _ in open_calls]
-                    _, call = open_calls.pop(ids.index(message["tool_call_id"]) if message.get("tool_call_id", 0) in ids else 0)
+                    _, call = open_calls.pop(
+                        ids.index(message["tool_call_id"]) if message.get("tool_call_id", 0) in ids else 0
+                    )
                     message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
                 if dialect.null_content and calls and not message["content"]:
                     message["content"] = None
@@ -136,7 +135,9 @@ def _tagged(chat: Chat) -> tuple[Chat, list[_Tag]]:
     messages = []
     for turn, original in enumerate(chat.messages):
         message = dict(original)
-        what = {"system": "system prompt", "developer": "system prompt", "tool": "tool reply"}.get(message["role"], "text")
+        what = {"system": "system prompt", "developer": "system prompt", "tool": "tool reply"}.get(
+            message["role"], "text"
+        )
         if message["content"]:
             thinks = message["role"] == "assistant" and "</think>" in message["content"]
             message["content"] = (f"<think>{tag('reasoning', turn)}</think>" if thinks else "") + tag(what, turn)

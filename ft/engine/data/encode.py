@@ -29,7 +29,9 @@ class Encoder:
             return [self._without_offsets(each) for each in texts]
         short = [each.text for each in texts if len(each.text) <= _BLOCK_CHARS]
         encodings = iter(self._backend.encode_batch(short, add_special_tokens=False))
-        return [_marked(next(encodings), each) if len(each.text) <= _BLOCK_CHARS else self._long(each) for each in texts]
+        return [
+            _marked(next(encodings), each) if len(each.text) <= _BLOCK_CHARS else self._long(each) for each in texts
+        ]
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -90,7 +90,9 @@ class RowFormat:
         messages = prompt + ([{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer or [])
         if messages[0]["role"] in ("system", "developer"):
             if system and system != messages[0]["content"]:
-                raise BadRow(f"the row has two system prompts: `{cells.name('system')}` and its first message", "keep one")
+                raise BadRow(
+                    f"the row has two system prompts: `{cells.name('system')}` and its first message", "keep one"
+                )
             system = None
         else:
             system = system or self.system
@@ -152,8 +154,14 @@ def _prompt(cells: _Cells) -> str | list[Message] | None:
     pairs = as_structure(cells.value("history"), "history")
     if not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
         raise BadRow("`history` is not a list of pairs", 'write it like [["question", "answer"]]')
-    earlier = [{"role": role, "content": text} for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True)]
-    return read_messages(earlier + ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt), "history")
+    earlier = [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return read_messages(
+        earlier + ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt), "history"
+    )
 
 
 def _split_pair(prompt: Any, sides: list[Any]) -> tuple[Any, list[Any]]:

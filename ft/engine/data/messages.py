@@ -68,7 +68,9 @@ def _message(written: Any) -> Message:
     if spelled is None:
         raise BadRow("it has no role", "add `role`: system, user, assistant or tool")
     if spelled not in _ROLES:
-        raise BadRow(f"the role {quoted(spelled)} is unknown", suggest(spelled, ("system", "user", "assistant", "tool")))
+        raise BadRow(
+            f"the role {quoted(spelled)} is unknown", suggest(spelled, ("system", "user", "assistant", "tool"))
+        )
     content = next((fields[key] for key in _CONTENT_KEYS if key in fields), None)
     calls = fields.get("tool_calls") or fields.get("function_call")
     if spelled in _CALL_ROLES:
@@ -103,7 +105,9 @@ def _content(content: Any) -> tuple[str, str]:
     for part in content:
         words = part.get("text", part.get(str(part["type"])))
         if part["type"] not in (*_TEXT_PARTS, *REASONING_KEYS) or not isinstance(words, str):
-            raise BadRow(f"it holds a part of type {quoted(part['type'])}", "images and audio are not supported, only text")
+            raise BadRow(
+                f"it holds a part of type {quoted(part['type'])}", "images and audio are not supported, only text"
+            )
         text, reasoning = (text + words, reasoning) if part["type"] in _TEXT_PARTS else (text, reasoning + words)
     return text, reasoning
 

@@ -22,7 +22,9 @@ LIKELY_ANSWERS = (
     *("translation", "rating", "score"),
 )
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-KNOWN_COLUMNS = frozenset(name for names in (*SYNONYMS.values(), CONTEXT, LIKELY_ANSWERS, ["input_ids"]) for name in names)
+KNOWN_COLUMNS = frozenset(
+    name for names in (*SYNONYMS.values(), CONTEXT, LIKELY_ANSWERS, ["input_ids"]) for name in names
+)
 _METADATA = re.compile(
     r"(.*_)?(id|idx|index|uuid|url|source|meta|metadata|date|timestamp|title|author|lang|language|path|file|split)"
     r"|unnamed.*|row|n|no|nr|#"

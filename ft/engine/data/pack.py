@@ -95,7 +95,9 @@ def _flat_batch(examples: Sequence[Example], branches: Sequence[Branch], size: i
     for branch in branches:
         for parent, node in zip((None, *branch), branch, strict=False):
             below.setdefault(parent, {})[node] = None
-    tokens, lengths, parents = [], [], []
+    tokens: list[np.ndarray] = []
+    lengths: list[int] = []
+    parents: list[int] = []
     segment_of: dict[Node, int] = {}
     pending = [(root, -1) for root in reversed(below[None])]
     while pending:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def share(sequences: Sequence[np.ndarray]) -> list[Branch]:
     """Each sequence as the nodes that spell it, from the root down."""
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
     ranked = [sequences[index] for index in order]
-    common = np.array([_common_length(*pair) for pair in zip(ranked, ranked[1:], strict=False)], dtype=np.int64)
+    common = np.array([_common_length(*pair) for pair in pairwise(ranked)], dtype=np.int64)
     branches: list[Branch] = [()] * len(sequences)
     pending: list[tuple[int, int, int, Branch]] = [(0, len(ranked), 0, ())] if ranked else []
     while pending:
@@ -43,7 +44,7 @@ def share(sequences: Sequence[np.ndarray]) -> list[Branch]:
         if (shared - depth) * (end - first - 1) >= max(_MIN_SAVED_TOKENS, _MIN_SAVED_SHARE * below):
             above, depth = (*above, Node(ranked[first][depth:shared])), shared
         cuts = [first, *(np.flatnonzero(inner == shared) + first + 1).tolist(), end]
-        pending += [(start, stop, depth, above) for start, stop in zip(cuts, cuts[1:], strict=False)]
+        pending += [(start, stop, depth, above) for start, stop in pairwise(cuts)]
     return branches
 
 

@@ -93,7 +93,9 @@ class Renderer:
             chat = self.translator(chat, [])
             return [Marked(self.translator.template.render(chat.messages, chat.tools, prompt=True), [])]
         turns = supervised_turns(chat, self.train_on)
-        texts = mark_turns(self.translator.template, self.translator(chat, turns), turns, everything=self.train_on == "all")
+        texts = mark_turns(
+            self.translator.template, self.translator(chat, turns), turns, everything=self.train_on == "all"
+        )
         return [each for each in texts if each.spans]
 
     def _with_special_tokens(self, example: Example, *, closed: bool) -> Example:
@@ -104,7 +106,9 @@ class Renderer:
         before = [] if example.tokens[: len(opening)].tolist() == opening else opening
         after = [eos] if closed and example.tokens[-1:].tolist() != [eos] else []
         tokens = np.concatenate([np.array(before, np.int32), example.tokens, np.array(after, np.int32)])
-        return Example(tokens, np.concatenate([np.zeros(len(before), bool), example.supervised, np.ones(len(after), bool)]))
+        return Example(
+            tokens, np.concatenate([np.zeros(len(before), bool), example.supervised, np.ones(len(after), bool)])
+        )
 
     def _pieces(self, document: Example) -> Iterator[Example]:
         """Pieces overlap by one token, so every token after the first is predicted exactly once."""

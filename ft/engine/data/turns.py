@@ -20,8 +20,14 @@ class Marked:
 
 def supervised_turns(chat: Chat, train_on: str) -> list[int]:
     """The indices of the assistant turns to learn."""
-    answers = [index for index in range(chat.prompt_turns, len(chat.messages)) if chat.messages[index]["role"] == "assistant"]
-    turns = [index for index in (answers[-1:] if train_on == "last_turn" else answers) if "weight" not in chat.messages[index]]
+    answers = [
+        index for index in range(chat.prompt_turns, len(chat.messages)) if chat.messages[index]["role"] == "assistant"
+    ]
+    turns = [
+        index
+        for index in (answers[-1:] if train_on == "last_turn" else answers)
+        if "weight" not in chat.messages[index]
+    ]
     if not turns and train_on != "all":
         cause = "every turn to learn has weight 0" if answers else "there is no assistant turn"
         raise BadRow(f"{cause}, so the row has nothing to learn", "add an answer, or set `data.train_on: all`")

@@ -32,11 +32,15 @@ def check_adapter(lora: Lora, base: Base) -> None:
         for name in wanted:
             if not _matching(names, [name]) and not (key == "targets" and has_experts and name in _EXPERT_LAYERS):
                 endings = dict.fromkeys(each.rpartition(".")[2] for each in names if not each[-1].isdecimal())
-                problems.append(Problem(f"lora.{key}", f"`{name}` matches no layer of this model", suggest(name, endings)))
+                problems.append(
+                    Problem(f"lora.{key}", f"`{name}` matches no layer of this model", suggest(name, endings))
+                )
     vocabulary = base.tokenizer.get_vocab() if lora.train_tokens != "auto" else {}
     for token in [] if lora.train_tokens == "auto" else lora.train_tokens:
         if token not in vocabulary:
-            problems.append(Problem("lora.train_tokens", f"`{token}` is not a token", "list it under `model.add_tokens`"))
+            problems.append(
+                Problem("lora.train_tokens", f"`{token}` is not a token", "list it under `model.add_tokens`")
+            )
     if adapts_embeddings(lora, base.skeleton) and (base.added_token_ids or lora.train_tokens not in ("auto", [])):
         cause = "an adapter on the embeddings or the head cannot be combined with trained tokens"
         problems.append(Problem("lora.targets", cause, "list those layers under `lora.modules_to_save` instead"))
@@ -73,6 +77,20 @@ def never_learned(model: Any, token: int) -> bool:
     return bool(nearest[0] < 0.1 * nearest[1:].median())
 
 
+def lora_arguments(lora: Lora) -> dict[str, Any]:
+    """The block as arguments of PEFT's `LoraConfig`."""
+    return {
+        "task_type": "CAUSAL_LM",
+        "r": lora.r,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "target_modules": lora.targets,
+        "use_dora": lora.dora,
+        "use_rslora": lora.rslora,
+        "modules_to_save": lora.modules_to_save or None,
+    }
+
+
 def _config(model: Any, lora: Lora, token_ids: list[int]) -> LoraConfig:
     embeddings, saved = _embedding_names(model), list(lora.modules_to_save)
     tokens: dict[str, list[int]] = {}
@@ -85,18 +103,13 @@ def _config(model: Any, lora: Lora, token_ids: list[int]) -> LoraConfig:
     if model.config.get_text_config() is not model.config:  # leave a multimodal model's other towers alone
         text = {*model.get_decoder().modules(), model.get_output_embeddings()}
         names = [name for name, module in model.named_modules() if module in text and isinstance(module, _ADAPTABLE)]
-        targets = [name for name in names if name not in embeddings] if targets == "all-linear" else _matching(names, lora.targets)
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        r=lora.r,
-        lora_alpha=lora.alpha,
-        lora_dropout=lora.dropout,
-        target_modules=targets,
-        use_dora=lora.dora,
-        use_rslora=lora.rslora,
-        modules_to_save=saved or None,
-        trainable_token_indices=tokens or None,
-    )
+        targets = (
+            [name for name in names if name not in embeddings]
+            if targets == "all-linear"
+            else _matching(names, lora.targets)
+        )
+    own = {"target_modules": targets, "modules_to_save": saved or None, "trainable_token_indices": tokens or None}
+    return LoraConfig(**lora_arguments(lora) | own)
 
 
 def _load_adapter(model: Any, folder: Path, dropout: float, revision: str | None) -> Any:
@@ -120,7 +133,9 @@ def _load_adapter(model: Any, folder: Path, dropout: float, revision: str | None
 def _embedding_names(model: Any) -> list[str]:
     """The names of the input embedding and of the head."""
     names = {module: name for name, module in model.named_modules()}
-    return [names[module] for module in (model.get_input_embeddings(), model.get_output_embeddings()) if module in names]
+    return [
+        names[module] for module in (model.get_input_embeddings(), model.get_output_embeddings()) if module in names
+    ]
 
 
 def _matching(names: list[str], endings: Any) -> list[str]:

@@ -66,7 +66,9 @@ class Base:
             sliding_window=bool(getattr(config, "sliding_window", None)) and kinds != {"full_attention"},
             softcap=bool(getattr(config, "attn_logit_softcapping", None)),
             other_layers=tuple(sorted(kinds - _ATTENTION_LAYERS)),
-            rope_switches_above=rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None,
+            rope_switches_above=rope.get("original_max_position_embeddings")
+            if rope.get("rope_type") == "longrope"
+            else None,
             has_router=hasattr(config, "router_aux_loss_coef"),
         )
 
@@ -76,7 +78,10 @@ def inspect_base(recipe: Recipe) -> Base:
     with loading(settings):
         config = AutoConfig.from_pretrained(settings.name, **hub_options(settings))
         tokenizer = AutoTokenizer.from_pretrained(settings.name, **hub_options(settings))
-    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1 and not tokenizer("the a", add_special_tokens=False)["input_ids"][1:]:
+    if (
+        len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1
+        and not tokenizer("the a", add_special_tokens=False)["input_ids"][1:]
+    ):
         raise UserError("model.name", f"{settings.name} has no tokenizer", "save the model's tokenizer in its folder")
     try:
         if config.is_encoder_decoder:
@@ -95,7 +100,9 @@ def inspect_base(recipe: Recipe) -> Base:
     _customise(tokenizer, settings)
     if adapter and len(tokenizer) > inherited:
         fix = "remove `model.add_tokens` or `model.chat_template`, or start a new adapter"
-        raise UserError("lora.start_from", "new tokens need trained embeddings, which this adapter has no place for", fix)
+        raise UserError(
+            "lora.start_from", "new tokens need trained embeddings, which this adapter has no place for", fix
+        )
     new, added = (list(range(start, len(tokenizer))) for start in (known, inherited))
     return Base(settings, config, tokenizer, skeleton, new, added)
 
@@ -120,7 +127,10 @@ def loading(settings: Model) -> Iterator[None]:
     except Exception as error:
         text = str(error)
         if "trust_remote_code" in text:
-            cause, fix = "it needs to run code of its own", "if you trust that code, set `model.trust_remote_code: true`"
+            cause, fix = (
+                "it needs to run code of its own",
+                "if you trust that code, set `model.trust_remote_code: true`",
+            )
         elif "gated" in text:
             cause, fix = "it is gated", "accept its terms on huggingface.co, then run `hf auth login`"
         elif isinstance(error, ImportError):
@@ -128,7 +138,10 @@ def loading(settings: Model) -> Iterator[None]:
         elif Path(settings.name).is_absolute():
             cause, fix = brief(error), "a model folder holds config.json, the weights and the tokenizer"
         else:
-            cause, fix = brief(error), "check the name, `model.revision` and the network; a private model needs `hf auth login`"
+            cause, fix = (
+                brief(error),
+                "check the name, `model.revision` and the network; a private model needs `hf auth login`",
+            )
         raise UserError("model.name", f"cannot load {settings.name}: {cause}", fix) from None
 
 
@@ -143,10 +156,16 @@ def _customise(tokenizer: Any, settings: Model) -> None:
             tokenizer.chat_template = Path(settings.chat_template).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             fix = "give a .jinja file in UTF-8"
-            raise UserError("model.chat_template", f"cannot read {settings.chat_template} ({brief(error)})", fix) from None
+            raise UserError(
+                "model.chat_template", f"cannot read {settings.chat_template} ({brief(error)})", fix
+            ) from None
     vocabulary = tokenizer.get_vocab() if settings.add_tokens else {}
     tokenizer.add_tokens([token for token in settings.add_tokens if token not in vocabulary])
     source = str(tokenizer.chat_template or "")
     for name in settings.template_args:
         if not re.search(rf"\b{re.escape(name)}\b", source):
-            raise UserError(f"model.template_args.{name}", "the chat template never reads this, so it would have no effect", "remove it")
+            raise UserError(
+                f"model.template_args.{name}",
+                "the chat template never reads this, so it would have no effect",
+                "remove it",
+            )

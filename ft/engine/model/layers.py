@@ -23,8 +23,15 @@ from ft.kernels.rms_norm import rms_norm
 from ft.kernels.rope import rope
 
 # By name and not by shape: a look-alike may clamp or scale in a way that a short comparison would miss.
-_KNOWN_LAYER = re.compile(r"(Llama|Mistral|Mixtral|Qwen2|Qwen3|Qwen3Moe|Gemma|Gemma2|Gemma3|Granite)(RMSNorm|MLP|Attention)")
-_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+_KNOWN_LAYER = re.compile(
+    r"(Llama|Mistral|Mixtral|Qwen2|Qwen3|Qwen3Moe|Gemma|Gemma2|Gemma3|Granite)(RMSNorm|MLP|Attention)"
+)
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
 Forward = Callable[..., Any]
 
 
@@ -86,7 +93,9 @@ def _attention(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     if any(kwargs.get(name) is not None for name in ("cache", "past_key_values")):  # its name differs by version
-        return own_forward(hidden_states, position_embeddings=position_embeddings, attention_mask=attention_mask, **kwargs)
+        return own_forward(
+            hidden_states, position_embeddings=position_embeddings, attention_mask=attention_mask, **kwargs
+        )
     rows, length, _ = hidden_states.shape
     size = module.head_dim
     projected = apply_linears(hidden_states, (module.q_proj, module.k_proj, module.v_proj))
@@ -100,7 +109,11 @@ def _attention(
     if getattr(module, "attn_logit_softcapping", None) and type(module).__name__ == "Gemma2Attention":
         kwargs["softcap"] = module.attn_logit_softcapping
     name = module.config._attn_implementation
-    attend = sys.modules[type(module).__module__].eager_attention_forward if name == "eager" else ALL_ATTENTION_FUNCTIONS[name]
+    attend = (
+        sys.modules[type(module).__module__].eager_attention_forward
+        if name == "eager"
+        else ALL_ATTENTION_FUNCTIONS[name]
+    )
     heads_first = (x.view(rows, length, -1, size).transpose(1, 2) for x in (query, key, value))
     output, weights = attend(module, *heads_first, attention_mask, scaling=module.scaling, **kwargs)
     return module.o_proj(output.reshape(rows, length, -1)), weights

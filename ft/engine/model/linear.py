@@ -23,7 +23,9 @@ def apply_linears(x: Tensor, layers: Sequence[nn.Module], remake: Remake | None 
     return project(x, projections, remake) if len(projections) == len(layers) else [layer(x) for layer in layers]
 
 
-def linear_forward(layer: nn.Module, own_forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def linear_forward(
+    layer: nn.Module, own_forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
     projection = None if args or kwargs else _as_projection(layer)
     return project(x, [projection])[0] if projection else own_forward(x, *args, **kwargs)
 
@@ -40,7 +42,12 @@ def _as_projection(layer: Any) -> Projection | None:
         return frozen
     name = names[0]
     up, dropout = layer.lora_B[name], layer.lora_dropout[name]
-    if len(names) > 1 or name in layer.lora_variant or up.bias is not None or (dropout.training and isinstance(dropout, nn.Dropout)):
+    if (
+        len(names) > 1
+        or name in layer.lora_variant
+        or up.bias is not None
+        or (dropout.training and isinstance(dropout, nn.Dropout))
+    ):
         return None
     return replace(frozen, down=layer.lora_A[name].weight, up=up.weight, scale=layer.scaling[name])
 

@@ -67,7 +67,9 @@ def _make_room(module: Any, base: Base) -> None:
         module.resize_token_embeddings(base.vocabulary, mean_resizing=False)
     with torch.no_grad():
         for layer in (module.get_input_embeddings(), module.get_output_embeddings()):
-            layer.weight[base.new_token_ids] = layer.weight[:known].mean(dim=0, dtype=torch.float32).to(layer.weight.dtype)
+            layer.weight[base.new_token_ids] = (
+                layer.weight[:known].mean(dim=0, dtype=torch.float32).to(layer.weight.dtype)
+            )
 
 
 def _stop_at(module: Any, end_of_turn: int | None) -> None:

@@ -49,7 +49,9 @@ def logit_transform(config: Any) -> LogitTransform:
     def setting(*names: str) -> float | None:
         return next((getattr(config, name) for name in names if getattr(config, name, None)), None)
 
-    scale = (setting("logit_scale", "lm_head_multiplier", "output_multiplier") or 1.0) / (setting("logits_scaling") or 1.0)
+    scale = (setting("logit_scale", "lm_head_multiplier", "output_multiplier") or 1.0) / (
+        setting("logits_scaling") or 1.0
+    )
     return LogitTransform(scale, setting("final_logit_softcapping", "logits_soft_cap") or 0.0)
 
 

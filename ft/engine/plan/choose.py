@@ -76,7 +76,9 @@ class Planner:
         route, recompute = self._recompute(route, compare)
         hardware = self.hardware
         choices = {
-            "device": Choice(hardware.device, hardware.name if self.engine.device == "auto" else f"{_ASKED}: {hardware.name}"),
+            "device": Choice(
+                hardware.device, hardware.name if self.engine.device == "auto" else f"{_ASKED}: {hardware.name}"
+            ),
             "dtype": self.dtype,
             **layout,
             "kernels": kernels,
@@ -84,7 +86,9 @@ class Planner:
             "recompute": recompute,
             "micro_batch_tokens": size,
             "memory_limit": Choice(gigabytes(hardware.free_memory).replace(" ", ""), "what the device has free"),
-            "processes": Choice(1, f"using all {hardware.count} GPUs is not built yet" if hardware.count > 1 else "one device"),
+            "processes": Choice(
+                1, f"using all {hardware.count} GPUs is not built yet" if hardware.count > 1 else "one device"
+            ),
             "parallel": Choice("none", "one process"),
         }
         return Plan(choices, route)
@@ -102,7 +106,9 @@ class Planner:
                     continue
                 passed_over.pop(backend, None)
                 sharing = "a prefix that several rows have is computed once" if share else f"sharing {sharing_problem}"
-                return flat, self._layout_choices(flat, _FASTEST["padding_free"], sharing, _listed(passed_over) or "the fastest here")
+                return flat, self._layout_choices(
+                    flat, _FASTEST["padding_free"], sharing, _listed(passed_over) or "the fastest here"
+                )
         if engine.packing != "padded":
             self._refuse_explicit_flat(passed_over)
         why = f"a flat row {passed_over['sdpa']}" if "sdpa" in passed_over else ""
@@ -112,7 +118,9 @@ class Planner:
         padded = replace(route, attention="eager" if problem else "sdpa")
         if problem and (batch_problem := compare(padded)):
             if engine.micro_batch_tokens not in ("auto", 1):
-                raise _cannot("micro_batch_tokens", engine.micro_batch_tokens, f"lets rows share a batch, which {batch_problem}")
+                raise _cannot(
+                    "micro_batch_tokens", engine.micro_batch_tokens, f"lets rows share a batch, which {batch_problem}"
+                )
             padded = replace(padded, micro_batch_tokens=1)
         attention = f"the model's own; its sdpa {problem}" if problem else "the model's own, with a padding mask"
         return padded, self._layout_choices(padded, why, "padded rows cannot share", attention)
@@ -122,7 +130,10 @@ class Planner:
         if self.engine.packing == "padded":
             return
         for backend in FASTEST_FIRST if self.engine.attention == "auto" else (self.engine.attention,):
-            leak = self.model.other_layers and f"would leak between rows in the model's {self.model.other_layers[0]} layers"
+            leak = (
+                self.model.other_layers
+                and f"would leak between rows in the model's {self.model.other_layers[0]} layers"
+            )
             if problem := leak or backend_problem(backend, self.hardware, self.needs, self.probe):
                 passed_over[backend] = problem
             else:
@@ -173,7 +184,9 @@ class Planner:
     def _recompute(self, route: Route, compare: Compare) -> tuple[Route, Choice]:
         asked, layers = self.memory.layers_asked_for(), self.model.layers
         if asked is not None and (asked > layers or (self.engine.recompute == "all" and not layers)):
-            raise _cannot("recompute", self.engine.recompute, f"is more than the {layers} layers that ft finds in the model")
+            raise _cannot(
+                "recompute", self.engine.recompute, f"is more than the {layers} layers that ft finds in the model"
+            )
         count = self.memory.layers_to_recompute(route.micro_batch_tokens) if asked is None else asked
         problem = compare(replace(route, recompute=count)) if count else None
         if asked is not None:
@@ -182,7 +195,9 @@ class Planner:
             return replace(route, recompute=count), Choice(self.engine.recompute, _ASKED)
         if problem or not count:
             return route, Choice("none", f"recomputing {problem}" if problem else "the activations fit in memory")
-        choice = Choice("all" if count == layers else count, "keeping every layer's activations might not fit in memory")
+        choice = Choice(
+            "all" if count == layers else count, "keeping every layer's activations might not fit in memory"
+        )
         return replace(route, recompute=count), choice
 
 
@@ -194,4 +209,8 @@ def _listed(passed_over: dict[str, str]) -> str:
 
 
 def _cannot(key: str, value: object, problem: str, fix: str = "") -> UserError:
-    return UserError(f"engine.{key}", f"`{value}` cannot be used here: it {problem}", f"{fix}, or use `auto`" if fix else "use `auto`")
+    return UserError(
+        f"engine.{key}",
+        f"`{value}` cannot be used here: it {problem}",
+        f"{fix}, or use `auto`" if fix else "use `auto`",
+    )

@@ -1,6 +1,7 @@
 """What this machine is. Decisions read only `Hardware`, so tests can put any card in its place."""
 
 import os
+import platform
 import shutil
 import sysconfig
 from contextlib import suppress
@@ -47,9 +48,11 @@ class Hardware:
 def detect(wanted: str = "auto") -> Hardware:
     import torch
 
-    present = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
-    device = next(name for name, found in present.items() if found()) if wanted == "auto" else wanted
-    if not present[device]():
+    present = {"cpu": True}
+    if wanted != "cpu":  # asking for CUDA would start its driver
+        present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), **present}
+    device = next(name for name, found in present.items() if found) if wanted == "auto" else wanted
+    if not present[device]:
         fix = "use `engine.device: auto`; `ft doctor` says what this machine has"
         raise UserError("engine.device", f"torch {torch.__version__} finds no `{device}` device here", fix)
     total, free = _host_memory()
@@ -86,8 +89,6 @@ def _cpu_has_bf16() -> bool:
 
 
 def _processor_name() -> str:
-    import platform
-
     return _cpu_info("model name") or platform.processor() or platform.machine()
 
 

@@ -41,6 +41,7 @@ class Plan:
 
     def as_json(self) -> dict[str, dict[str, object]]:
         return {
-            key: {"choice": each.choice, "reason": each.reason} | ({"provisional": True} if key in self.provisional else {})
+            key: {"choice": each.choice, "reason": each.reason}
+            | ({"provisional": True} if key in self.provisional else {})
             for key, each in self.choices.items()
         }

@@ -83,7 +83,9 @@ class Comparison:
                 with _in_float32(self.model):
                     truth = self._outcome(self._plain(ExitStack))
         if not truth.is_finite:
-            raise RunError("The model gives values that are not finite before any training. Its weights may be damaged.")
+            raise RunError(
+                "The model gives values that are not finite before any training. Its weights may be damaged."
+            )
         if not reference.is_finite:
             raise UserError("model.dtype", f"the model overflows in {self.model.dtype}", "use float32 or bfloat16")
         return truth, reference
@@ -114,7 +116,10 @@ class Comparison:
 def _difference(outcome: _Outcome, reference: _Outcome, truth: _Outcome) -> str | None:
     if not outcome.is_finite:
         return "gives values that are not finite"
-    (log_probs, gradient, each), (own_log_probs, own_gradient, own_each) = outcome.errors(truth), reference.errors(truth)
+    (log_probs, gradient, each), (own_log_probs, own_gradient, own_each) = (
+        outcome.errors(truth),
+        reference.errors(truth),
+    )
     if log_probs > 2 * own_log_probs + _LOG_PROB_ERROR:
         return f"differs from plain PyTorch by {log_probs:.1e} in log-probability"
     # A fault in one small layer can hide in the whole gradient, so each tensor is also held to a looser bound.
@@ -171,5 +176,7 @@ def _in_float32(model: Model) -> Iterator[None]:
 class _WidenMixedOperands(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not func._schema.is_mutable and any(isinstance(x, Tensor) and x.dtype == torch.float32 for x in args):
-            args = [x.float() if isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16) else x for x in args]
+            args = [
+                x.float() if isinstance(x, Tensor) and x.dtype in (torch.bfloat16, torch.float16) else x for x in args
+            ]
         return func(*args, **kwargs or {})

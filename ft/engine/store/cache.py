@@ -3,17 +3,30 @@
 import hashlib
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[2]
+_scratch: ContextVar[Path | None] = ContextVar("scratch", default=None)
 
 
 def cache_folder(name: str) -> Path:
     root = os.environ.get("FT_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ft"
-    return Path(root) / name
+    return Path(_scratch.get() or root) / name
+
+
+@contextmanager
+def scratch_cache(folder: Path) -> Iterator[None]:
+    """An empty cache inside the block, for work that must not be skipped and need not be kept."""
+    token = _scratch.set(folder)
+    try:
+        yield
+    finally:
+        _scratch.reset(token)
 
 
 def digest(*parts: object) -> str:

@@ -8,7 +8,9 @@ from transformers import TrainingArguments
 from ft.recipes.schema import Recipe, learning_rate
 
 # Renamed in transformers 5.23.
-RECOMPUTE_ARGUMENT = "activation_checkpointing" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient_checkpointing"
+RECOMPUTE_ARGUMENT = (
+    "activation_checkpointing" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient_checkpointing"
+)
 _OPTIMIZERS = {"adamw": "adamw_torch_fused", "adamw_8bit": "adamw_bnb_8bit", "adafactor": "adafactor", "sgd": "sgd"}
 
 

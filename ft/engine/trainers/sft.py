@@ -18,7 +18,12 @@ class _Config(OneDevice, SFTConfig):
 
 class SftTrainer(SteppingTrainer, SFTTrainer):
     def __init__(
-        self, recipe: Recipe, tokenizer: Any, stepper: Stepper, schedule: Schedule, after_step: Callable[[Stepped], None]
+        self,
+        recipe: Recipe,
+        tokenizer: Any,
+        stepper: Stepper,
+        schedule: Schedule,
+        after_step: Callable[[Stepped], None],
     ) -> None:
         arguments = step_arguments(recipe, len(schedule), stepper.model.device.type)
         super().__init__(

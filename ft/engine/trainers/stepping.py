@@ -27,7 +27,9 @@ class SteppingTrainer:
     add_callback: Callable[[Any], None]
     remove_callback: Callable[[Any], None]
 
-    def __init__(self, stepper: Stepper, schedule: Schedule, after_step: Callable[[Stepped], None], **options: Any) -> None:
+    def __init__(
+        self, stepper: Stepper, schedule: Schedule, after_step: Callable[[Stepped], None], **options: Any
+    ) -> None:
         self.stepper, self.schedule = stepper, schedule
         self.latest: tuple[Step, StepResult, float] | None = None
         config = stepper.model.network.config

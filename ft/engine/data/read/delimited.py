@@ -60,7 +60,9 @@ def _rows(lines: Iterable[str], separator: str, skipped: int, *, quoted: bool = 
             ending = line[len(line.rstrip("\r\n")) :] or ending
             yield line if ending and line.endswith(ending) else line.rstrip("\x1a")
 
-    reader = csv.reader(watched(), delimiter=separator, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
+    reader = csv.reader(
+        watched(), delimiter=separator, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    )
     while True:
         first = skipped + reader.line_num + 1
         usual_limit = csv.field_size_limit(MAX_ROW_CHARS)  # the limit is the whole process's, so put it back

@@ -81,7 +81,12 @@ def find_inputs(source: Source, note: Note) -> list[Input]:
         with _reading(source.path):
             inputs = [Input(str(file), _kind(file), source) for file in _files(path, note)]
     kinds = {each.kind for each in inputs}
-    serves = {"split": {"hub"}, "subset": {"hub"}, "sheet": {"workbook"}, "encoding": {"json", "csv", "tsv", "document"}}
+    serves = {
+        "split": {"hub"},
+        "subset": {"hub"},
+        "sheet": {"workbook"},
+        "encoding": {"json", "csv", "tsv", "document"},
+    }
     for key, served in serves.items():
         if getattr(source, key) is not None and not kinds & served:
             raise UserError(source.path, f"`{key}` has no meaning for this kind of source", "remove it")
@@ -163,4 +168,6 @@ def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(name, f"cannot read it: {error.strerror or error}", "check the path and its permissions") from None
+        raise UserError(
+            name, f"cannot read it: {error.strerror or error}", "check the path and its permissions"
+        ) from None

@@ -104,7 +104,9 @@ def _streamed_values(file: TextFile) -> Iterator[tuple[int, Any]]:
             scanner.skip(1)
             while (mark := scanner.peek()) != "]":
                 if not mark:
-                    raise UserError(scanner.where, "the file ends inside its array", "it may be cut short; copy it again")
+                    raise UserError(
+                        scanner.where, "the file ends inside its array", "it may be cut short; copy it again"
+                    )
                 yield scanner.value()
             scanner.skip(1)
 
@@ -169,5 +171,7 @@ class _Scanner:
 
 
 def _invalid(error: ValueError) -> BadRow:
-    detail = f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    detail = (
+        f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    )
     return BadRow(f"this is not valid JSON ({detail})", "check its quotes, commas and brackets")

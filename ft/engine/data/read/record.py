@@ -55,7 +55,9 @@ def too_deep() -> BadRow:
 
 
 def too_large() -> BadRow:
-    return BadRow(f"the row is larger than {MAX_ROW_CHARS >> 20} MB", "split it, or check that the file has line breaks")
+    return BadRow(
+        f"the row is larger than {MAX_ROW_CHARS >> 20} MB", "split it, or check that the file has line breaks"
+    )
 
 
 def expands_too_far(expanded: int, stored: int) -> bool:

@@ -44,7 +44,8 @@ def table_records(rows: Iterable[NumberedCells], name: str, wanted: frozenset[st
         if isinstance(cells, BadRow):
             raise UserError(f"{name}:{number}", cells.cause, cells.fix)
     if at:
-        note(f"{name}: the header is row {head[at][0]}; the {at} above it, from {quoted(readable[0][1][0])}, are not data.")
+        title = quoted(" ".join(readable[0][1]).strip())
+        note(f"{name}: the header is row {head[at][0]}; what is above it ({title}) is not data.")
     names = [cell.strip().lstrip("\ufeff") for cell in header]
     if repeated := [column for column, count in Counter(filter(None, names)).items() if count > 1]:
         raise UserError(f"{name}:{head[at][0]}", f"two columns are named `{repeated[0]}`", "rename one of them")

@@ -17,7 +17,9 @@ _PLAIN_NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
 
 
-def read_workbook(path: Path, content: IO[bytes], sheet: str | None, wanted: frozenset[str], note: Note) -> Iterator[Record]:
+def read_workbook(
+    path: Path, content: IO[bytes], sheet: str | None, wanted: frozenset[str], note: Note
+) -> Iterator[Record]:
     return table_records(_rows(path, content, sheet, note), str(path), wanted, note)
 
 

@@ -1,0 +1,93 @@
+"""Draws the engine's events: a live progress line on a terminal, and plain lines elsewhere."""
+
+import time
+from collections import deque
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from ft.cli.terminal import new_console, plain, print_table
+from ft.engine.events import Evaluated, Event, Notice, Planned, Stepped, Working
+from ft.engine.plan.plan import Plan
+from ft.recipes.rules import spelled
+
+_RECENT_STEPS = 20
+_KEPT_LINES = 10  # lines that stay above the live one, so that the fall of the loss can be seen
+_SECONDS_BETWEEN_PLAIN_LINES = 1.0
+
+
+class Display:
+    def __init__(self) -> None:
+        self.console, self.messages = new_console(), new_console(stderr=True)
+        self._progress: Progress | None = None
+        self._recent: deque[Stepped] = deque(maxlen=_RECENT_STEPS)
+        self._steps = 0
+        self._printed_at = 0.0
+
+    def __enter__(self) -> "Display":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stop_progress()
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Working(text):
+                self._stop_progress()
+                self.messages.print(plain(f"{text} ...", "dim"), soft_wrap=True)
+            case Notice(text):
+                self.messages.print(plain("note: ", "bold yellow") + plain(text), soft_wrap=True)
+            case Planned(job, plan, steps):
+                print_table(self.console, "\nJob", job.items())
+                print_plan(self.console, plan)
+                self.console.print()
+                self._steps = steps
+                self._start_progress()
+            case Stepped():
+                self._show_step(event)
+            case Evaluated(step, loss):
+                self.console.print(plain(f"{self._counter(step)}  eval loss {loss:.4f}", "green"))
+
+    def _show_step(self, line: Stepped) -> None:
+        self._recent.append(line)
+        seconds = sum(each.seconds for each in self._recent)
+        speed = sum(each.tokens for each in self._recent) / seconds
+        left = timedelta(seconds=round((self._steps - line.step) * seconds / len(self._recent)))
+        text = f"{self._counter(line.step)}  loss {line.loss:.4f}  {speed:,.0f} tokens/s  {left} left"
+        if self._progress:
+            self._progress.update(self._progress.task_ids[0], completed=line.step, description=text)
+            is_due = line.step % max(1, self._steps // _KEPT_LINES) == 0
+        else:
+            is_due = self._steps <= 100 or time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_PLAIN_LINES
+        if is_due or line.step in (1, self._steps):
+            self.console.print(plain(text))
+            self._printed_at = time.monotonic()
+
+    def _counter(self, step: int) -> str:
+        return f"step {step:>{len(str(self._steps))}}/{self._steps}"
+
+    def _start_progress(self) -> None:
+        if self.console.is_terminal:
+            columns = TextColumn("{task.description}", markup=False), BarColumn(bar_width=None)
+            self._progress = Progress(*columns, console=self.console, transient=True, refresh_per_second=2)
+            self._progress.add_task(self._counter(0), total=self._steps)
+            self._progress.start()
+
+    def _stop_progress(self) -> None:
+        if self._progress:
+            self._progress.stop()
+            self._progress = None
+
+
+def print_plan(console: Console, plan: Plan) -> None:
+    rows = [
+        (key, plain(spelled(each.choice), "bold"), each.reason + (" (provisional)" if key in plan.provisional else ""))
+        for key, each in plan.choices.items()
+    ]
+    checked = (
+        "a run compares the provisional choices with plain PyTorch"
+        if plan.provisional
+        else "matches plain PyTorch here"
+    )
+    print_table(console, f"\nPlan ({checked})", rows)

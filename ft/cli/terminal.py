@@ -1,0 +1,56 @@
+"""Writing to the terminal. Users' text stays text: no markup is read, and control characters are shown escaped."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(_CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text)), style)
+
+
+def new_console(*, stderr: bool = False) -> Console:
+    """Where there is no terminal, lines are never wrapped, so that they can be searched."""
+    stream = sys.stderr if stderr else sys.stdout
+    if hasattr(stream, "reconfigure"):
+        stream.reconfigure(errors="backslashreplace")
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=None if stream.isatty() else 10_000)
+
+
+def print_error(message: str) -> None:
+    new_console(stderr=True).print(plain("error: ", "bold red") + plain(message), soft_wrap=True)
+
+
+def print_table(console: Console, title: str, rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns under a heading. The first column names the row."""
+    table = Table.grid(padding=(0, 2))
+    rows = list(rows)
+    for index in range(max(map(len, rows)) + 1):
+        table.add_column(overflow="fold", no_wrap=index == 1, style="cyan" if index == 1 else "")
+    for row in rows:
+        table.add_row("", *(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    console.print(plain(title, "bold"))
+    for line in console.render_lines(table, pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        console.print(text, soft_wrap=True)
+
+
+@contextmanager
+def only_json_on_stdout(active: bool) -> Iterator[None]:
+    """Sends whatever a library prints to standard error."""
+    with redirect_stdout(sys.stderr if active else sys.stdout):
+        yield
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))

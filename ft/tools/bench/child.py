@@ -1,0 +1,61 @@
+"""Runs one side of the benchmark in a process of its own, and collects what it measured."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_MARK = "ft-bench: "
+
+
+def run_child(module: str, task: dict[str, Any], cache: Path) -> tuple[list[dict[str, Any]], str | None]:
+    """The child's messages, each with the seconds since its start as `at`, and its last words if it failed."""
+    environment = {**os.environ, "FT_CACHE_DIR": str(cache), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    started = time.time()
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", module],
+        input=json.dumps(task),
+        env=environment,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    messages = [json.loads(line.removeprefix(_MARK)) for line in child.stdout.splitlines() if line.startswith(_MARK)]
+    last_words = (child.stderr.strip().splitlines() or [""])[-1][:400]
+    failure = f"exit status {child.returncode}: {last_words}" if child.returncode else None
+    return [{**message, "at": message["at"] - started} for message in messages], failure
+
+
+def serve(work: Callable[[dict[str, Any]], None]) -> None:
+    work(json.load(sys.stdin))
+
+
+def tell(**message: Any) -> None:
+    print(f"\n{_MARK}{json.dumps({**message, 'at': time.time()})}", flush=True)
+
+
+def tell_step(device: str, loss: float) -> None:
+    """Both sides end a step with this call, so one clock times them."""
+    import torch
+
+    if device != "cpu":
+        torch.accelerator.synchronize()
+    tell(loss=loss, memory=torch.cuda.max_memory_reserved() if device == "cuda" else _peak_resident_bytes())
+
+
+def _peak_resident_bytes() -> int:
+    with suppress(OSError, StopIteration):  # on Linux, getrusage would include the parent's peak
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return 1024 * int(next(line for line in lines if line.startswith("VmHWM")).split()[1])
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,88 @@
+"""The benchmark's peer: TRL's unchanged `SFTTrainer`, as its own documentation uses it."""
+
+import gc
+import json
+from pathlib import Path
+from typing import Any
+
+from ft.tools.bench.child import serve, tell, tell_step
+
+
+def train(task: dict[str, Any]) -> None:
+    """Trains once with each of the task's `settings`."""
+    import torch
+
+    rows = json.loads(Path(task["rows"]).read_text())
+    for settings in task["settings"]:
+        try:
+            _train(task, rows, settings)
+        except torch.OutOfMemoryError:
+            tell(out_of_memory=True)
+        gc.collect()
+        if task["device"] == "cuda":
+            torch.cuda.empty_cache()
+
+
+def _train(task: dict[str, Any], rows: dict[str, list[list[int]]], settings: dict[str, Any]) -> None:
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import AutoTokenizer, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    class Clock(TrainerCallback):
+        def on_train_begin(self, *unused: Any, **also_unused: Any) -> None:
+            tell(began=settings)
+
+        def on_log(self, *unused: Any, logs: dict[str, Any], **also_unused: Any) -> None:
+            if "loss" in logs:
+                tell_step(task["device"], float(logs["loss"]))
+
+    config = SFTConfig(
+        **task["arguments"],
+        **{task["recompute_argument"]: settings["recompute"]},
+        per_device_train_batch_size=settings["micro_batch"],
+        gradient_accumulation_steps=task["rows_per_step"] // settings["micro_batch"],
+        padding_free=settings["padding_free"],
+        use_cpu=task["device"] == "cpu",
+        bf16=task["dtype"] == "bfloat16",
+        fp16=task["dtype"] == "float16" and task["device"] == "cuda",
+        train_sampling_strategy="sequential",
+        max_length=None,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    config._n_gpu = min(1, config.n_gpu)
+    SFTTrainer(
+        _model(task),
+        config,
+        train_dataset=Dataset.from_dict(rows),
+        processing_class=AutoTokenizer.from_pretrained(task["model"], **task["hub_options"]),
+        peft_config=LoraConfig(**task["lora"]) if task["lora"] else None,
+        callbacks=[Clock()],
+    ).train()
+
+
+def _model(task: dict[str, Any]) -> Any:
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+    from trl.trainer.utils import disable_dropout_in_model
+
+    dtype = getattr(torch, task["dtype"])
+    options = {**task["hub_options"], "dtype": dtype if task["lora"] or task["start_from"] else torch.float32}
+    if task["quantize"]:
+        four_bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+        options["quantization_config"] = BitsAndBytesConfig(**{f"load_in_{task['quantize']}": True}, **four_bits)
+    if task["flash_attention"]:
+        options["attn_implementation"] = "flash_attention_2"
+    model = AutoModelForCausalLM.from_pretrained(task["model"], device_map={"": task["device"]}, **options)
+    if task["vocabulary"] > model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(task["vocabulary"])
+    disable_dropout_in_model(model)
+    return PeftModel.from_pretrained(model, task["start_from"], is_trainable=True) if task["start_from"] else model
+
+
+if __name__ == "__main__":
+    serve(train)

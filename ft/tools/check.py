@@ -1,0 +1,129 @@
+"""`ft check`: what a run would learn from, with no weights loaded."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ft.engine.data.corpus import Rows
+from ft.engine.data.example import Example
+from ft.engine.data.pack import micro_batches
+from ft.engine.job import Job
+from ft.engine.store.atomic import aside
+from ft.errors import UserError
+
+_SAMPLED_STEPS = 100
+_HISTOGRAM_BINS = 8
+
+
+def summarise(job: Job) -> dict[str, Any]:
+    train, held_out = job.corpus.train, job.corpus.eval
+    has_own_eval = isinstance(job.recipe.data.eval, list)
+    summary: dict[str, Any] = {
+        "sources": [_source(part) for part in (job.corpus.parts if has_own_eval else train.parts)],
+        "train": _statistics(train),
+        "eval": held_out and _statistics(held_out),
+        "rows_in_train_and_eval": int(np.isin(held_out.column("digests"), train.column("digests")).sum())
+        if held_out
+        else 0,
+        "steps": len(job.schedule),
+        "savings": _savings(job),
+        "plan": job.provisional_plan.as_json(),
+    }
+    return summary
+
+
+def _source(part: Any) -> dict[str, Any]:
+    report = {name: value for name, value in asdict(part.report).items() if name != "uses_template"}
+    return {"path": part.source.path, "files": len(part.inputs), "weight": part.source.weight, **report}
+
+
+def _statistics(rows: Rows) -> dict[str, Any]:
+    lengths = rows.longest
+    width = -(-(int(lengths.max()) - int(lengths.min()) + 1) // _HISTOGRAM_BINS)
+    counts = np.bincount((lengths - lengths.min()) // width).tolist()
+    starts = range(int(lengths.min()), int(lengths.max()) + 1, width)
+    return {
+        "rows": len(rows),
+        "tokens": int(rows.tokens.sum()),
+        "supervised_tokens": int(rows.supervised.sum()),
+        "duplicate_rows": len(rows) - len(np.unique(rows.column("digests"))),
+        "lengths": {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())},
+        "histogram": [
+            {"from": start, "to": start + width - 1, "rows": count} for start, count in zip(starts, counts, strict=True)
+        ],
+    }
+
+
+def _savings(job: Job) -> dict[str, int]:
+    """The tokens that the first steps compute as one rectangle each, end to end, and as planned."""
+    counts = {"steps": 0, "padded": 0, "padding_free": 0, "planned": 0}
+    for step in itertools.islice(job.schedule, _SAMPLED_STEPS):
+        counts["steps"] += 1
+        counts["padded"] += len(step.examples) * max(map(len, step.examples))
+        counts["padding_free"] += step.tokens
+        counts["planned"] += sum(batch.computed_tokens for batch in micro_batches(step, job.provisional_plan.route))
+    return counts
+
+
+def show_rows(job: Job, count: int) -> Iterator[dict[str, Any]]:
+    """The first rows' sequences, each as runs of text that are supervised or not."""
+    rows, method = job.corpus.train, job.recipe.method
+    for index in range(min(count, len(rows))):
+        for side, examples in enumerate(rows.sides(index)):
+            kind = {"dpo": ("chosen", "rejected")[side], "kto": "good" if rows.column("labels")[index] else "bad"}.get(
+                method
+            )
+            for example in examples:
+                yield {
+                    "where": rows.where(index),
+                    "side": kind,
+                    "tokens": len(example),
+                    "parts": _runs(job.base.tokenizer, example),
+                }
+
+
+def _runs(tokenizer: Any, example: Example) -> list[dict[str, Any]]:
+    ends = [*(np.flatnonzero(np.diff(example.supervised)) + 1).tolist(), len(example)]
+    runs, shown = [], 0
+    for end in ends:
+        # Decoded from the start, because a tokenizer may drop the space before a lone piece.
+        text = tokenizer.decode(example.tokens[:end].tolist(), clean_up_tokenization_spaces=False)
+        runs.append({"text": text[shown:], "supervised": bool(example.supervised[end - 1])})
+        shown = len(text)
+    return runs
+
+
+def check_dump_path(path: Path, job: Job) -> None:
+    if job.recipe.method != "sft":
+        raise UserError(
+            "--dump", f"it writes SFT sequences, and the method is `{job.recipe.method}`", "use `--show` instead"
+        )
+    if path.exists() and any(
+        Path(each.name).exists() and path.samefile(each.name) for part in job.corpus.parts for each in part.inputs
+    ):
+        raise UserError("--dump", f"{path} is the data itself", "name another file")
+
+
+def dump_rows(job: Job, path: Path) -> None:
+    check_dump_path(path, job)
+    rows = job.corpus.train
+    target = path if path.exists() and not path.is_file() else aside(path)
+    try:
+        with target.open("w", encoding="utf-8") as file:
+            for number, sides in zip(rows.numbers.tolist(), rows, strict=True):
+                for example in sides[0]:
+                    file.write(
+                        json.dumps({"row": number, "input_ids": example.tokens.tolist(), "labels": example.labels})
+                        + "\n"
+                    )
+        if target != path:
+            target.replace(path)
+    except OSError as error:
+        raise UserError(
+            "--dump", f"cannot write {path}: {error.strerror}", "name a file in a folder that exists"
+        ) from None
