@@ -1,0 +1,45 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this on import. With a GPU, the same tests run its kernels natively.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder and an empty cache."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FT_CACHE_DIR", str(tmp_path / ".cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny random model, by the name of its entry in `support.MODELS`."""
+    from ft.tools.tiny import save_tiny_model
+    from tests.support import MODELS
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(name="llama"):
+        kind, model_settings = MODELS[name]
+        return root / name if (root / name).exists() else save_tiny_model(root / name, kind, **model_settings)
+
+    return folder

@@ -1,0 +1,173 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ft import Recipe, UserError
+from ft.engine.attention.backends import xformers_problem
+from ft.engine.plan.choose import Planner
+from ft.engine.plan.facts import ModelFacts
+from ft.engine.plan.hardware import detect
+from ft.recipes.schema import Engine
+from tests.machines import LAPTOP, FakeProbe, card
+
+SMALL = ModelFacts("llama", 135_000_000, layers=30, hidden=576, intermediate=1536, vocabulary=49_152, head_size=64)
+LARGE = ModelFacts(
+    "llama", 8_000_000_000, layers=32, hidden=4096, intermediate=14_336, vocabulary=128_256, head_size=128
+)
+
+
+def plan(hardware, model=SMALL, probe=None, compare=lambda route: None, longest=300, settings=None, **engine):
+    recipe = Recipe(model={"name": "a/b", **(settings or {})}, data="rows.csv", engine=engine)
+    return Planner(recipe, hardware, model, longest, probe or FakeProbe()).verified(compare)
+
+
+def chosen(*arguments, **options):
+    return {key: each.choice for key, each in plan(*arguments, **options).choices.items()}
+
+
+def test_the_plan_explains_dtype_and_every_engine_key():
+    choices = plan(LAPTOP).choices
+    assert set(choices) == {"dtype", *Engine.model_fields}
+    assert all(each.reason for each in choices.values())
+
+
+@pytest.mark.parametrize(
+    ("hardware", "expected"),
+    [
+        (LAPTOP, ("float32", "sdpa", "torch")),
+        (replace(LAPTOP, fast_bf16=True), ("bfloat16", "sdpa", "torch")),
+        (replace(LAPTOP, device="mps"), ("float32", "sdpa", "torch")),
+        (card("T4"), ("float16", "sdpa", "triton")),
+        (card("T4", "flash-attn", "xformers"), ("float16", "xformers", "triton")),
+        (card("RTX 4090", "xformers"), ("bfloat16", "varlen", "triton")),
+        (card("H100", "flash-attn"), ("bfloat16", "flash", "triton")),
+        (card("H100", c_compiler=False), ("bfloat16", "varlen", "torch")),
+        (card("H100", python_headers=False), ("bfloat16", "varlen", "torch")),
+        (card("H100", installed=()), ("bfloat16", "varlen", "torch")),
+        (card("H100", triton_interpreter=True), ("bfloat16", "varlen", "torch")),
+    ],
+)
+def test_auto_by_device(hardware, expected):
+    choices = chosen(hardware)
+    assert (choices["dtype"], choices["attention"], choices["kernels"]) == expected
+
+
+def test_emulated_bfloat16_does_not_count(monkeypatch):
+    answers = {"is_available": True, "is_bf16_supported": True, "mem_get_info": (1, 2), "get_device_name": "T4"}
+    for name, answer in {**answers, "get_device_capability": (7, 5), "device_count": 1, "get_arch_list": []}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    assert (detect().device, detect().fast_bf16) == ("cuda", False)
+
+
+def test_gemma_3_is_kept_out_of_float16():
+    assert chosen(card("T4"), replace(SMALL, kind="gemma3_text"))["dtype"] == "float32"
+
+
+@pytest.mark.parametrize("name", ["T4", "RTX 4090", "H100", "B200"])
+def test_below_capability_12_xformers_is_kept_and_never_probed(name):
+    probe = FakeProbe("flash", "varlen", "xformers")
+    assert chosen(card(name, "xformers"), probe=probe)["attention"] == "xformers"
+    assert "xformers" not in dict(probe.calls)
+
+
+@pytest.mark.parametrize(("fast_bf16", "dtype"), [(True, "bfloat16"), (False, "float16")])
+@pytest.mark.parametrize("works", [True, False])
+def test_from_capability_12_xformers_is_dropped_only_if_its_probe_fails(fast_bf16, dtype, works):
+    probe = FakeProbe() if works else FakeProbe("xformers")
+    assert (xformers_problem(card("RTX 5090", "xformers", fast_bf16=fast_bf16), probe) is None) == works
+    assert probe.calls == [("xformers", dtype)]
+
+
+def test_a_slower_backend_is_not_probed_when_a_faster_one_works():
+    probe = FakeProbe()
+    plan(card("RTX 5090", "flash-attn", "xformers"), probe=probe)
+    assert set(dict(probe.calls)) == {"flash", "triton"}
+
+
+def test_failed_probes_are_passed_over_with_their_reason():
+    choices = plan(
+        card("RTX 5090", "flash-attn", "xformers"), probe=FakeProbe("flash", "varlen", "xformers", "triton")
+    ).choices
+    assert (choices["attention"].choice, choices["kernels"].choice) == ("sdpa", "torch")
+    assert choices["attention"].reason == "flash, varlen, xformers: failed a test call (no kernel image)"
+    assert "no kernel image" in choices["kernels"].reason
+
+
+@pytest.mark.parametrize(
+    ("hardware", "changes", "settings", "expected"),
+    [
+        (card("H100", "xformers"), {"softcap": True}, {}, "sdpa"),
+        (card("H100", "flash-attn"), {"softcap": True}, {}, "flash"),
+        (card("T4", "xformers"), {"sliding_window": True}, {}, "sdpa"),
+        (card("H100", "flash-attn"), {"head_size": 512}, {}, "sdpa"),
+        (card("H100", "flash-attn", "xformers"), {}, {"dtype": "float32"}, "xformers"),
+    ],
+)
+def test_a_backend_says_what_it_cannot_do(hardware, changes, settings, expected):
+    assert chosen(hardware, replace(SMALL, **changes), settings=settings)["attention"] == expected
+
+
+@pytest.mark.parametrize(
+    ("is_wrong", "expected"),
+    [
+        (
+            lambda route: route.attention == "varlen",
+            {"attention": "sdpa", "packing": "padding_free", "kernels": "triton"},
+        ),
+        (lambda route: route.share_prefixes, {"attention": "varlen", "share_prefixes": False}),
+        (lambda route: route.kernels == "triton", {"attention": "varlen", "kernels": "torch"}),
+        (lambda route: route.kernels != "off", {"share_prefixes": True, "kernels": "off"}),
+        (lambda route: route.packing != "padded", {"packing": "padded", "attention": "sdpa", "kernels": "triton"}),
+        (lambda route: route.attention != "eager", {"packing": "padded", "attention": "eager"}),
+        (lambda route: route.micro_batch_tokens > 1, {"packing": "padded", "micro_batch_tokens": 1}),
+        (lambda route: route.chunked_head, {"packing": "padding_free", "kernels": "triton"}),
+    ],
+)
+def test_only_the_path_that_differs_is_dropped(is_wrong, expected):
+    result = plan(card("H100"), compare=lambda route: "differs" if is_wrong(route) else None)
+    assert not is_wrong(result.route)
+    assert {key: result.choices[key].choice for key in expected} == expected
+    assert any("differs" in each.reason for each in result.choices.values())
+
+
+@pytest.mark.parametrize(
+    ("hardware", "options", "message"),
+    [
+        (LAPTOP, {"attention": "flash"}, "engine.attention.*CUDA"),
+        (LAPTOP, {"kernels": "triton"}, "engine.kernels.*not installed"),
+        (card("H100", python_headers=False), {"kernels": "triton"}, "Python.h"),
+        (card("T4"), {"attention": "varlen"}, "capability 8"),
+        (card("T4"), {"settings": {"dtype": "bfloat16"}}, "model.dtype"),
+        (LAPTOP, {"recompute": 31}, "30 layers"),
+        (
+            LAPTOP,
+            {"packing": "packed", "compare": lambda route: route.packing != "padded" and "leaks"},
+            "engine.packing.*leaks",
+        ),
+        (
+            LAPTOP,
+            {"share_prefixes": True, "compare": lambda route: route.share_prefixes and "leaks"},
+            "share_prefixes.*leaks",
+        ),
+        (
+            LAPTOP,
+            {"kernels": "torch", "compare": lambda route: route.kernels != "off" and "differs"},
+            "engine.kernels.*differs",
+        ),
+    ],
+)
+def test_an_explicit_value_that_cannot_work_is_an_error(hardware, options, message):
+    with pytest.raises(UserError, match=message):
+        plan(hardware, **options)
+
+
+def test_memory_decides_micro_batch_and_recomputation():
+    roomy, tight = (plan(card(name), LARGE, longest=4000).route for name in ("B200", "RTX 4090"))
+    assert (roomy.micro_batch_tokens, roomy.recompute) == (16_384, 0)
+    assert tight.micro_batch_tokens == 4000
+    assert tight.recompute > 24
+
+
+def test_a_micro_batch_has_room_to_share_a_long_prefix():
+    assert plan(LAPTOP, longest=2000).route.micro_batch_tokens > 2500

@@ -1,0 +1,107 @@
+"""The start-of-run comparison passes what is right, and can fail."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ft.engine.attention import hook
+from ft.engine.attention.sdpa import SdpaAttention
+from ft.engine.batch import Segments
+from ft.engine.data.pack import micro_batches
+from ft.engine.model.load import load_model
+from ft.engine.model.score import score
+from ft.engine.plan.plan import Route
+from ft.engine.plan.verify import Comparison
+from ft.kernels import projections
+from tests.engine.attention import stand_ins
+from tests.support import example, job_for, step_of
+
+FAST = Route("padding_free", True, 512, "sdpa", "torch")
+dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+
+
+def loaded(base, dtype="float32", **blocks):
+    job = job_for(base, **blocks)
+    return load_model(job.recipe, job.base, "cpu", dtype, None)
+
+
+def compare(model, route=FAST):
+    return Comparison(model, "test")(route)
+
+
+@dtypes
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2"])
+@pytest.mark.parametrize("lora", [{}, False])
+def test_a_right_path_passes_and_leaves_the_model_as_it_was(tiny, name, dtype, lora):
+    model = loaded(tiny(name), dtype, lora=lora)
+    before = {name: weight.clone() for name, weight in model.module.state_dict().items()}
+    config, random_state = model.network.config.to_dict(), torch.get_rng_state()
+    assert compare(model) is None
+    assert all(torch.equal(weight, before[name]) for name, weight in model.module.state_dict().items())
+    assert all(weight.grad is None for weight in model.module.parameters())
+    assert not any("forward" in vars(module) for module in model.module.modules())
+    assert model.network.config.to_dict() == config
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@dtypes
+def test_a_leak_between_rows_is_caught(tiny, dtype, monkeypatch):
+    def leaking(segments, *rest):
+        return SdpaAttention(Segments((sum(segments.lengths),), (-1,)), *rest)
+
+    monkeypatch.setitem(hook.IMPLEMENTATIONS, "sdpa", leaking)
+    assert "in log-probability" in compare(loaded(tiny(), dtype))
+
+
+def test_an_ignored_window_is_caught_although_the_real_one_outreaches_the_rows(tiny, monkeypatch):
+    monkeypatch.setitem(
+        hook.IMPLEMENTATIONS, "sdpa", lambda segments, window, *rest: SdpaAttention(segments, None, *rest)
+    )
+    model = loaded(tiny("mistral"))
+    model.network.config.sliding_window = 4096
+    assert "differs" in compare(model)
+
+
+@dtypes
+def test_a_wrong_gradient_for_a_is_caught_although_b_starts_at_zero(tiny, dtype, monkeypatch):
+    right = projections._Projections.backward
+
+    def wrong(ctx, *grads):
+        grad_x, _, _, grad_down, *rest = right(ctx, *grads)
+        return grad_x, None, None, grad_down * 2, *rest
+
+    monkeypatch.setattr(projections._Projections, "backward", wrong)
+    assert "of the gradient" in compare(loaded(tiny(), dtype))
+
+
+def test_a_backend_that_fails_only_in_backward_is_named(tiny, monkeypatch):
+    stand_ins.install(monkeypatch, flash=stand_ins.failing_in_backward(stand_ins.flash_attn_varlen_func))
+    model = loaded(tiny())
+    assert "no kernel image" in compare(model, replace(FAST, attention="flash"))
+    assert compare(model) is None
+
+
+def test_a_convolution_between_rows_is_caught_without_knowing_of_it(tiny):
+    assert "differs" in compare(loaded(tiny("lfm2")))
+
+
+def test_a_pass_is_remembered_for_its_setting_only(tiny, monkeypatch):
+    model = loaded(tiny())
+    assert Comparison(model, "one")(FAST) is None
+    monkeypatch.delitem(hook.IMPLEMENTATIONS, "sdpa")
+    assert Comparison(model, "one")(FAST) is None
+    assert "failed a test run" in Comparison(model, "another")(FAST)
+
+
+@pytest.mark.parametrize("backend", ["flash", "varlen", "xformers", "sdpa"])
+def test_replacing_one_packed_row_does_not_move_the_next(tiny, backend, monkeypatch):
+    model, route, y = loaded(tiny()), replace(FAST, attention=backend), example([9, 8, 7, 6])
+    stand_ins.install(monkeypatch)
+    with model.taking(route), torch.no_grad():
+        alone, *packed = (
+            score(model, next(micro_batches(step_of(*x, y), route))).log_probs[-3:]
+            for x in ([], [example([1, 2, 3])], [example([40, 50, 60])])
+        )
+    assert torch.equal(*packed)
+    torch.testing.assert_close(packed[0], alone)

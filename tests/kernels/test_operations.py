@@ -1,0 +1,169 @@
+"""Each Triton kernel and its PyTorch twin, forward and backward, against a plain float64 formula."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ft.kernels.gated import gated
+from ft.kernels.head import LogitTransform, head_log_probs
+from ft.kernels.projections import Projection, Remake, project
+from ft.kernels.rms_norm import rms_norm
+from ft.kernels.rope import rope
+from tests.support import DEVICE
+
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+implementations = pytest.mark.parametrize("implementation", ["torch", pytest.param("triton", marks=needs_triton)])
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+layouts = pytest.mark.parametrize("layout", ["contiguous", "wide rows", "strided"])
+_TOLERANCE = {torch.float32: 3e-6, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+def random(*shape, dtype=torch.float32, layout="contiguous", scale=1.0):
+    size = shape[-1]
+    whole = (torch.randn(*shape[:-1], 2 * size + 3, device=DEVICE) * scale).to(dtype)
+    views = {"contiguous": whole[..., :size].contiguous(), "wide rows": whole[..., 3 : size + 3]}
+    return views.get(layout, whole[..., : 2 * size : 2]).requires_grad_()
+
+
+def assert_matches(fast, plain, *inputs, dtype=torch.float32):
+    wide = [x.detach().double().requires_grad_(x.requires_grad) for x in inputs]
+    before = [x.detach().clone() for x in inputs]
+    output, expected = fast(*inputs), plain(*wide)
+    upstream = random(*output.shape, dtype=output.dtype, layout="strided").detach()
+    grads = torch.autograd.grad(output, [x for x in inputs if x.requires_grad], upstream)
+    expected_grads = torch.autograd.grad(expected, [x for x in wide if x.requires_grad], upstream.double())
+    for own, true in zip((output, *grads), (expected, *expected_grads), strict=True):
+        assert own.shape == true.shape
+        assert (own - true).norm() <= _TOLERANCE[dtype] * true.norm()
+    assert all(map(torch.equal, inputs, before))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@implementations
+@dtypes
+@layouts
+@pytest.mark.parametrize(
+    ("shape", "offset", "trained"), [((2, 7, 37), 0.0, True), ((19, 2100), 1.0, True), ((70, 3, 64), 1.0, False)]
+)
+def test_rms_norm(implementation, dtype, layout, shape, offset, trained):
+    assert_matches(
+        lambda x, weight: rms_norm(x, weight, 1e-2, offset, implementation),
+        lambda x, weight: x / (x.square().mean(-1, keepdim=True) + 1e-2).sqrt() * (weight + offset),
+        random(*shape, dtype=dtype, layout=layout),
+        random(shape[-1], dtype=dtype, layout=layout).requires_grad_(trained),
+        dtype=dtype,
+    )
+
+
+@implementations
+@dtypes
+@layouts
+@pytest.mark.parametrize(("heads", "size"), [(3, 10), (8, 128)])
+def test_rope_at_positions_that_restart_and_branch(implementation, dtype, layout, heads, size):
+    positions = torch.tensor([0, 1, 2, 3, 4, 3, 0, 9000], device=DEVICE)
+    angles = positions[:, None] * 10_000 ** -torch.linspace(0, 1, size // 2, device=DEVICE)
+    cos, sin = (torch.cat([x, x], dim=1).to(dtype)[:, : size // 2] for x in (angles.cos(), angles.sin()))
+
+    def plain(x):
+        turned = torch.complex(*x.chunk(2, dim=-1)) * torch.complex(cos.double(), sin.double())[:, None]
+        return torch.cat([turned.real, turned.imag], dim=-1)
+
+    x = random(len(positions), heads, size, dtype=dtype, layout=layout)
+    assert_matches(lambda x: rope(x, cos, sin, implementation), plain, x, dtype=dtype)
+
+
+@implementations
+@dtypes
+@layouts
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("scale", [1.0, 30.0])
+def test_swiglu_and_geglu(implementation, dtype, layout, activation, scale):
+    assert_matches(
+        lambda gate, up: gated(gate, up, activation, implementation),
+        lambda gate, up: (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up,
+        random(1, 9, 301, dtype=dtype, layout=layout, scale=scale),
+        random(1, 9, 301, dtype=dtype, layout=layout),
+        dtype=dtype,
+    )
+
+
+def assert_head_matches(implementation, vocab, transform, *, trained, dtype=torch.float32, layout="contiguous"):
+    targets = torch.tensor([0, vocab - 1, 5, vocab // 2, 5], device=DEVICE)
+
+    def plain(hidden, weight, bias):
+        logits = F.linear(hidden, weight, bias) * transform.scale
+        logits = (logits / transform.cap).tanh() * transform.cap if transform.cap else logits
+        return -F.cross_entropy(logits, targets, reduction="none")
+
+    assert_matches(
+        lambda hidden, weight, bias: head_log_probs(hidden, weight, bias, targets, transform, 2, implementation),
+        plain,
+        random(5, 9, dtype=dtype, layout=layout),
+        random(vocab, 9, dtype=dtype, layout=layout, scale=0.5).requires_grad_(trained),
+        random(vocab, dtype=dtype).requires_grad_(trained),
+        dtype=dtype,
+    )
+
+
+@implementations
+@dtypes
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize(
+    "transform", [LogitTransform(), LogitTransform(0.25), LogitTransform(2.0, 3.0), LogitTransform(1.0, 50.0)]
+)
+def test_head_honours_scaling_and_soft_capping(implementation, dtype, trained, transform):
+    assert_head_matches(implementation, 77, transform, trained=trained, dtype=dtype, layout="strided")
+
+
+@implementations
+@pytest.mark.parametrize("vocab", [65_537, 151_936])
+def test_head_on_a_real_vocabulary(implementation, vocab):
+    assert_head_matches(implementation, vocab, LogitTransform(), trained=vocab < 100_000)
+
+
+@needs_triton
+def test_the_head_kernel_reaches_logits_beyond_2_to_the_31():
+    from ft.kernels.triton.head import cross_entropy_
+
+    stride = 2**30 + 16  # the pages between the rows are never touched
+    logits = torch.empty(2 * stride + 100, dtype=torch.float16, device=DEVICE).as_strided((3, 100), (stride, 1))
+    logits.copy_(torch.randn(3, 100))
+    targets = torch.tensor([1, 2, 99], device=DEVICE)
+    expected = -F.cross_entropy(logits.float(), targets, reduction="none")
+    torch.testing.assert_close(cross_entropy_(logits, targets, LogitTransform(), None), expected)
+
+
+def test_the_head_keeps_nothing_of_the_vocabularys_size():
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+        targets = torch.zeros(50, dtype=torch.long, device=DEVICE)
+        head_log_probs(random(50, 8), random(1000, 8).detach(), None, targets, LogitTransform(), 16, "torch")
+    assert kept == [50 * 8]
+
+
+@dtypes
+@pytest.mark.parametrize("remade", [False, True])
+def test_projections_with_and_without_an_adapter(dtype, remade):
+    weights = [random(size, 11, dtype=dtype).detach() for size in (5, 7, 3)]
+    bias = random(5, dtype=dtype).detach()
+
+    def fast(half, down_0, up_0, down_2, up_2):
+        projections = [
+            Projection(lambda: weights[0], bias, down_0, up_0, 0.5),
+            Projection(lambda: weights[1]),
+            Projection(lambda: weights[2], None, down_2, up_2, 3.0),
+        ]
+        return torch.cat(project(half * 2, projections, Remake(lambda x: x * 2, (half,)) if remade else None), dim=-1)
+
+    def plain(half, down_0, up_0, down_2, up_2):
+        merged = [weights[0] + 0.5 * up_0 @ down_0, weights[1].double(), weights[2] + 3.0 * up_2 @ down_2]
+        return F.linear(half * 2, torch.cat(merged), F.pad(bias.double(), (0, 10)))
+
+    adapters = random(2, 11), random(5, 2), random(4, 11), random(3, 4)
+    assert_matches(fast, plain, random(2, 6, 11, dtype=dtype, layout="strided"), *adapters, dtype=dtype)

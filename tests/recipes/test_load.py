@@ -1,0 +1,160 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ft
+from ft.recipes.load import dump_recipe, load_recipe
+
+HEAD = "model: org/name\ndata: rows.csv\n"
+
+
+def load(text, *overrides, folder="."):
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "rows.csv").touch()
+    Path(folder, "recipe.yaml").write_text(text, encoding="utf-8")
+    return load_recipe(Path(folder, "recipe.yaml"), overrides)
+
+
+def refusal(text, *overrides):
+    with pytest.raises(ft.UserError) as caught:
+        load(text, *overrides)
+    return str(caught.value)
+
+
+def test_the_smallest_recipe_has_the_documented_defaults():
+    recipe = load(HEAD)
+    assert (recipe.model.name, recipe.data.train[0].path) == ("org/name", str(Path("rows.csv").absolute()))
+    assert (recipe.lora.r, recipe.lora.alpha, recipe.train.batch_size, recipe.train.warmup) == (16, 32, 8, 0.03)
+    assert recipe.output == str(Path("runs/recipe").absolute())
+
+
+def test_an_exponent_is_a_number_in_the_file_and_in_an_override():
+    assert load(HEAD + "train: {learning_rate: 3e-4}").train.learning_rate == 0.0003
+    assert load(HEAD, "train.learning_rate=3e-4").train.learning_rate == 0.0003
+
+
+@pytest.mark.parametrize("text", ["007", "1.50", "no", "true", "2031-04-09", "1e3"])
+def test_text_is_never_retyped(text):
+    recipe = load(f"model: {{name: a/b, revision: {text}}}\ndata: rows.csv", f"data.system={text}")
+    assert recipe.model.revision == recipe.data.system == text
+
+
+def test_off_is_a_word_for_kernels_and_false_for_a_switch():
+    recipe = load(HEAD + "engine: {kernels: off, share_prefixes: off}")
+    assert (recipe.engine.kernels, recipe.engine.share_prefixes) == ("off", False)
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("train:\n  learning_rate: fast", ["recipe.yaml:4", "train.learning_rate", "'fast'", "a number"]),
+        ("lora: {alhpa: 8}", ["recipe.yaml:3", "lora.alhpa", "`alpha`"]),
+        ("grpo: {generations: 4}", ["recipe.yaml:3", "grpo", "no effect"]),
+        ("train:\n  epochs: 1\n  seed: 1\n  epochs: 2", ["train.epochs", "line 4", "line 6"]),
+        ("train:\n\tepochs: 1", ["recipe.yaml:4", "tab"]),
+        ("epochs: 2", ["`train.epochs`"]),
+        ("engine: {packing: paded}", ["`padded`"]),
+        ("train: {batch_size: true}", ["train.batch_size", "whole number"]),
+        ("train: {warmup: 1.5}", ["train.warmup"]),
+        ("train: {gradient_accumulation_steps: 4}", ["`train.batch_size` is the whole step"]),
+        ("train: {eval_every: 5}", ["no data to evaluate"]),
+        ("engine: {packing: padded, share_prefixes: true}", ["engine.share_prefixes", "cannot share"]),
+        ("engine: {packing: padded, attention: flash}", ["engine.attention", "flat rows"]),
+        ("trl: {max_length: 5}", ["trl.max_length", "`data.max_length`"]),
+        ("train: {epochs: [1", ["not valid YAML"]),
+        ("train: &a {epochs: *a}", ["without end"]),
+    ],
+)
+def test_a_mistake_is_named_with_its_place_and_fix(lines, expected):
+    message = refusal(HEAD + lines)
+    assert [part for part in expected if part not in message] == []
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["method=dpo", "report_to=[wandb]", "train.save_every=5", "train.keep_checkpoints=1", "engine.attention=triton",
+     "engine.cuda_graphs=true", "engine.memory_limit=6GB", "engine.processes=2", "engine.parallel=ddp"],
+)  # fmt: skip
+def test_what_is_not_built_is_refused_as_such(override):
+    message = refusal(HEAD, override)
+    assert override.partition("=")[0] in message
+    assert "not built yet" in message
+
+
+def test_all_mistakes_come_at_once_in_line_order():
+    with pytest.raises(ft.UserError) as caught:
+        load("model: a/b\ndata: row.csv\nlora: {rr: 1}\ntrain: {save_every: 1}\nengine: {device: gpu}", "train.seed=x")
+    places = [problem.where.split(": ")[0] for problem in caught.value.problems]
+    assert places == [*(f"recipe.yaml:{line}" for line in (2, 3, 4, 5)), "override 'train.seed=x'"]
+    assert "did you mean `rows.csv`" in str(caught.value)
+
+
+def test_paths_follow_the_recipe_and_overrides_follow_the_working_folder():
+    Path("held.csv").touch()
+    recipe = load(HEAD + "output: out", "data.eval=held.csv", folder="deep")
+    assert recipe.data.train[0].path == str(Path("deep/rows.csv").absolute())
+    assert recipe.output == str(Path("deep/out").absolute())
+    assert recipe.data.eval[0].path == str(Path("held.csv").absolute())
+
+
+def test_overrides_reach_inside_bare_strings_and_lists():
+    overrides = "model.dtype=float32", "model=c/d", "data.train.weight=2", "lora.targets=[q_proj, v_proj]"
+    recipe = load(HEAD, *overrides, "data.system=Say: yes # or no", "data.columns.prompt={question}?")
+    assert (recipe.model.name, recipe.model.dtype, recipe.data.train[0].weight) == ("c/d", "float32", 2)
+    assert recipe.lora.targets == ["q_proj", "v_proj"]
+    assert (recipe.data.system, recipe.data.columns) == ("Say: yes # or no", {"prompt": "{question}?"})
+    assert load(HEAD + "lora: {r: 4}", "lora=false").lora is False
+    assert load("model: a/b\ndata: [rows.csv, rows.csv]", "data.train.1.weight=3").data.train[1].weight == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_saved_on_windows_loads(encoding):
+    expected = load(HEAD)
+    Path("recipe.yaml").write_bytes(HEAD.replace("\n", "\r\n").encode(encoding))
+    assert load_recipe("recipe.yaml") == expected
+
+
+@given(st.text(st.characters(exclude_categories=["Cs"]), min_size=1), st.floats(1e-9, 1))
+def test_a_dumped_recipe_loads_as_it_was(text, rate):
+    Path("rows.csv").touch()
+    model = {"name": "a/b", "add_tokens": [text], "template_args": {"x": text}}
+    recipe = load_recipe(
+        {"model": model, "data": {"train": "rows.csv", "system": text}, "train": {"learning_rate": rate}}
+    )
+    assert load(dump_recipe(recipe)).model_dump() == recipe.model_dump()
+    assert yaml.safe_load(dump_recipe(recipe))["data"]["system"] == text
+
+
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["path", "train", "r", "x"]), inner),
+    max_leaves=4,
+)
+_KEYS = ["model", "model.name", "data", "data.train", "data.eval", "data.columns", "lora", "method", "engine", "output"]
+
+
+@given(st.dictionaries(st.sampled_from(_KEYS), _VALUES, max_size=3), st.text(max_size=30))
+def test_nonsense_gives_a_recipe_or_a_user_error(values, noise):
+    overrides = [
+        f"{key}={yaml.safe_dump(value, default_flow_style=True).splitlines()[0]}" for key, value in values.items()
+    ]
+    for text, extra in ((HEAD, overrides), (HEAD + noise, []), (yaml.safe_dump(values), [noise])):
+        try:
+            assert isinstance(load(text, *extra), ft.Recipe)
+        except ft.UserError as error:
+            assert all(problem.where and problem.cause for problem in error.problems)
+
+
+def test_nothing_heavy_is_imported_before_the_recipe_is_valid():
+    Path("bad.yaml").write_text("modle: x")
+    command = [sys.executable, "-X", "importtime", "-m", "ft", "run", "bad.yaml"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 2
+    assert "pydantic" in imported
+    assert not imported & {"torch", "transformers", "numpy"}

@@ -1,0 +1,174 @@
+"""Tiny models, sample rows, and the plain PyTorch loop that ft is held against."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from ft.engine.batch import Step
+from ft.engine.data.example import Example
+from ft.engine.job import prepare
+from ft.engine.run import run_recipe
+from ft.recipes.load import load_recipe
+from ft.tools.tiny import tiny_tokenizer
+
+ROOT = Path(__file__).parents[1]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_NO_GROUPS = {"num_key_value_heads": ..., "head_dim": ..., "intermediate_size": ...}  # ...: leave the setting out
+_MIXED = ["sliding_attention", "full_attention"]
+_WINDOWED = {"sliding_window": 12, "layer_types": _MIXED}
+MODELS = {
+    "llama": ("llama", {}),
+    "mistral": ("mistral", {"sliding_window": 12}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "tie_word_embeddings": True, **_WINDOWED}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "gemma3": ("gemma3_text", {"query_pre_attn_scalar": 12, "final_logit_softcapping": 2.0, **_WINDOWED}),
+    "gpt2": ("gpt2", {**_NO_GROUPS, "max_position_embeddings": 128, "scale_attn_by_inverse_layer_idx": True}),
+    "gemma": ("gemma", {}),
+    "gemma2": ("gemma2", {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 2, **_WINDOWED}),
+    "granite": ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.5, "residual_multiplier": 0.7}),
+    "cohere": ("cohere", {"logit_scale": 0.25}),
+    "phi3": ("phi3", {}),
+    "mixtral": ("mixtral", {"num_local_experts": 3, "sliding_window": 12}),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "opt": ("opt", {**_NO_GROUPS, "ffn_dim": 48, "word_embed_proj_dim": 32}),
+    "bloom": ("bloom", _NO_GROUPS),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "mamba": ("mamba", {**_NO_GROUPS, "state_size": 4}),
+    "wide": ("llama", {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}),
+}
+TOKENIZER = tiny_tokenizer()
+_SYSTEMS = ["You sort tickets by topic.", "You sort tickets by urgency.", None]
+# Several system prompts, rows with none, and a short last step when taken four at a time.
+CHATS = [
+    [{"role": "system", "content": system}] * bool(system)
+    + [
+        {"role": "user", "content": f"Ticket {index}?"},
+        {"role": "assistant", "content": "abcdefghi"[index % 9] * (1 + index * 5 % 13)},
+    ]
+    for index, system in enumerate(_SYSTEMS[at] for at in (0, 0, 1, 2, 1, 0, 1, 2, 0, 0))
+]
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return Path(path).absolute()
+
+
+def write_chats(path="chats.jsonl", chats=CHATS):
+    return write_jsonl(path, [{"messages": chat} for chat in chats])
+
+
+def example(tokens, first_supervised=1):
+    return Example(np.array(tokens, dtype=np.int32), np.arange(len(tokens)) >= first_supervised)
+
+
+def step_of(*examples):
+    return Step(1, tuple(range(len(examples))), tuple((each,) for each in examples))
+
+
+def chat_tokens(chat):
+    """The tiny template's tokens and labels, spelled out without ft."""
+    ids, labels = [], []
+    for message in chat:
+        header, body, gap = map(
+            TOKENIZER.encode, (f"<|im_start|>{message['role']}\n", message["content"] + "<|im_end|>", "\n")
+        )
+        ids += header + body + gap
+        labels += [-100] * len(header) + (body if message["role"] == "assistant" else [-100] * len(body)) + [-100]
+    return ids, labels
+
+
+def save_adapter(base, folder="adapter", **settings):
+    """An adapter whose B is not zero, so that every weight of it has a gradient from the first step."""
+    torch.manual_seed(1)
+    config = LoraConfig(
+        **{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **settings}
+    )
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.05)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return Path(folder).absolute()
+
+
+def plain_model(base, adapter=None, **options):
+    model = AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager", **options)
+    return (PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model).eval()
+
+
+def plain_loss(model, rows):
+    total = 0
+    for ids, labels in rows:
+        logits = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, :-1]
+        total = total + torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum")
+    return total / sum(label != -100 for _, labels in rows for label in labels[1:])
+
+
+def plain_training(model, rows=None, batch_size=4, rate=3e-3, **adam):
+    """The loss and the gradient norm of each step of one epoch, one row at a time."""
+    rows = rows or list(map(chat_tokens, CHATS))
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, rate, **{"weight_decay": 0, **adam})
+    history = []
+    for start in range(0, len(rows), batch_size):
+        loss = plain_loss(model, rows[start : start + batch_size])
+        loss.backward()
+        history.append((loss.item(), torch.nn.utils.clip_grad_norm_(weights, 1.0).item()))
+        optimizer.step()
+        optimizer.zero_grad()
+    return history
+
+
+def recipe_for(base, **blocks):
+    """A recipe that does what `plain_training` does. Each block is merged over the usual one."""
+    usual = {
+        "model": {"name": base, "dtype": "float32"},
+        "data": {"train": write_chats()},
+        "train": {"batch_size": 4, "learning_rate": 3e-3, "scheduler": "constant", "warmup": 0, "shuffle": False},
+        "engine": {"device": DEVICE},
+        "output": "run",
+    }
+    return usual | {
+        name: usual.get(name, {}) | block if isinstance(block, dict) else block for name, block in blocks.items()
+    }
+
+
+class Run:
+    """Trains, and reads the run folder back."""
+
+    def __init__(self, base, overwrite=True, **blocks):
+        self.events = []
+        self.summary = run_recipe(
+            load_recipe(recipe_for(base, **blocks)), overwrite=overwrite, report=self.events.append
+        )
+        self.folder, self.model = self.summary.output, self.summary.model
+        lines = [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+        self.steps = [line for line in lines if "loss" in line]
+        self.evaluations = [line for line in lines if "eval_loss" in line]
+        self.record = json.loads((self.folder / "run.json").read_text())
+        self.plan = {key: each["choice"] for key, each in self.record["plan"].items()}
+
+    def assert_equals(self, history, first=1e-4, later=1e-3):
+        assert len(self.steps) == len(history)
+        for line, expected in zip(self.steps, history, strict=True):
+            assert (line["loss"], line["grad_norm"]) == pytest.approx(
+                expected, rel=first if line["step"] == 1 else later
+            )
+
+
+def job_for(base, events=None, **blocks):
+    return prepare(
+        load_recipe(recipe_for(base, **blocks), training=False), (events if events is not None else []).append
+    )
+
+
+def ft_command(*arguments, **options):
+    return subprocess.run([sys.executable, "-m", "ft", *map(str, arguments)], capture_output=True, text=True, **options)
