@@ -49,9 +49,8 @@ def reference() -> str:
                 default = (
                     "required" if field.is_required() else f"`{rules.spelled(field.default).replace('None', 'null')}`"
                 )
-                lines.append(
-                    f"| `{name}` | {expected_at((*key, name))} | {default} | {field.description}{_limit((*key, name))} |"
-                )
+                meaning = field.description + _limit((*key, name))
+                lines.append(f"| `{name}` | {expected_at((*key, name))} | {default} | {meaning} |")
         lines.append("")
     reserved = ", ".join(f"`{dotted(key)}`" for key in rules.UNBUILT_KEYS)
     return "\n".join(

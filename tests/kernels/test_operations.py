@@ -27,7 +27,7 @@ def random(*shape, dtype=torch.float32, layout="contiguous", scale=1.0):
     return views.get(layout, whole[..., : 2 * size : 2]).requires_grad_()
 
 
-def assert_matches(fast, plain, *inputs, dtype=torch.float32):
+def assert_matches(fast, plain, *inputs, dtype=torch.float32, terms=1):
     wide = [x.detach().double().requires_grad_(x.requires_grad) for x in inputs]
     before = [x.detach().clone() for x in inputs]
     output, expected = fast(*inputs), plain(*wide)
@@ -36,7 +36,7 @@ def assert_matches(fast, plain, *inputs, dtype=torch.float32):
     expected_grads = torch.autograd.grad(expected, [x for x in wide if x.requires_grad], upstream.double())
     for own, true in zip((output, *grads), (expected, *expected_grads), strict=True):
         assert own.shape == true.shape
-        assert (own - true).norm() <= _TOLERANCE[dtype] * true.norm()
+        assert (own - true).norm() <= max(_TOLERANCE[dtype], 1e-9 * terms) * true.norm()  # long sums round more
     assert all(map(torch.equal, inputs, before))
 
 
@@ -108,6 +108,7 @@ def assert_head_matches(implementation, vocab, transform, *, trained, dtype=torc
         random(vocab, 9, dtype=dtype, layout=layout, scale=0.5).requires_grad_(trained),
         random(vocab, dtype=dtype).requires_grad_(trained),
         dtype=dtype,
+        terms=vocab,
     )
 
 

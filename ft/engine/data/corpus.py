@@ -146,7 +146,9 @@ class CorpusLoader:
         except (OSError, ValueError, KeyError):
             row_format = RowFormat(self.recipe.method, data.system, has_template and bool(data.chat), self.vocabulary)
             translator = Translator(self._template) if has_template else None
-            renderer = Renderer(self.encoder, translator, data.train_on, self.max_length, data.overflow)
+            renderer = Renderer(
+                self.encoder, translator, data.train_on, self.max_length, data.overflow, self.vocabulary
+            )
             builder = SourceBuilder(inputs, data.columns, row_format, renderer, data.bad_rows == "skip", self.report)
             tokens = _build(builder, cache_folder("tokens") / key)
         part = Part(source, inputs, content, tokens, np.arange(len(tokens)))

@@ -31,6 +31,7 @@ class Renderer:
     train_on: str
     max_length: int
     overflow: str
+    vocabulary: int
 
     def texts(self, sample: Sample) -> list[Marked]:
         """What has to be tokenized for a sample."""
@@ -59,6 +60,9 @@ class Renderer:
             encoded = [self._with_special_tokens(encoded[0], closed=not is_prompt)]
         for example in encoded:
             example.supervised[:1] = False
+            if (highest := int(example.tokens.max(initial=0))) >= self.vocabulary:
+                token = self.encoder.tokenizer.convert_ids_to_tokens(highest)
+                raise BadRow(f"the tokenizer knows `{token}`, but the model has no embedding for it", "remove it")
         return encoded
 
     def fit(self, row: Row, sides: Sides, *, only_prompt: bool) -> tuple[list[Sides], bool]:

@@ -11,6 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ft.engine.model.base import Base
+from ft.engine.model.origin import ADAPTER_WEIGHTS
 from ft.errors import Problem, UserError, brief, suggest
 from ft.recipes.schema import Lora
 
@@ -50,6 +51,13 @@ def check_adapter(lora: Lora, base: Base) -> None:
 
 def adapts_embeddings(lora: Lora, model: Any) -> bool:
     return lora.targets != "all-linear" and bool(_matching(_embedding_names(model), lora.targets))
+
+
+def brings_embeddings(lora: Lora, model: Any) -> bool:
+    """Whether `start_from` holds frozen embeddings of its own, as PEFT saves them after a resize."""
+    frozen = [name for name in _embedding_names(model) if not _matching([name], lora.modules_to_save)]
+    weights = [f"{name}{inner}.weight" for name in frozen for inner in ("", ".base_layer", ".token_adapter.base_layer")]
+    return bool(lora.start_from and _matching(_stored_names(Path(lora.start_from)), weights))
 
 
 def add_adapter(model: Any, lora: Lora, token_ids: list[int], revision: str | None) -> Any:
@@ -117,8 +125,7 @@ def _load_adapter(model: Any, folder: Path, dropout: float, revision: str | None
         config = LoraConfig.from_pretrained(folder)
         config.lora_dropout, config.base_model_name_or_path, config.revision = dropout, model.name_or_path, revision
         adapted = PeftModel.from_pretrained(model, folder, config=config, is_trainable=True)
-        with safe_open(folder / "adapter_model.safetensors", "pt") as file:
-            stored = {name for name in file.keys() if "lora_" in name}  # noqa: SIM118 (not a dict)
+        stored = [name for name in _stored_names(folder) if "lora_" in name]
     except Exception as error:  # from PEFT, safetensors or load_state_dict
         problem = brief(error)
     else:
@@ -128,6 +135,11 @@ def _load_adapter(model: Any, folder: Path, dropout: float, revision: str | None
         problem = f"it has {len(stored)} matrices, and this model has places for {len(needed)}"
     fix = "set `model` to the model that the adapter was trained on"
     raise UserError("lora.start_from", f"the adapter in {folder} does not load onto this model ({problem})", fix)
+
+
+def _stored_names(folder: Path) -> list[str]:
+    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+        return file.keys()
 
 
 def _embedding_names(model: Any) -> list[str]:

@@ -103,7 +103,10 @@ def inspect_base(recipe: Recipe) -> Base:
         raise UserError(
             "lora.start_from", "new tokens need trained embeddings, which this adapter has no place for", fix
         )
-    new, added = (list(range(start, len(tokenizer))) for start in (known, inherited))
+    # A tokenizer may already reach past the embeddings. Those rows are made with the new ones, so they count as new.
+    first = min(known, config.get_text_config().vocab_size)
+    new = list(range(first, len(tokenizer))) if len(tokenizer) > known else []
+    added = new if len(tokenizer) > inherited else []
     return Base(settings, config, tokenizer, skeleton, new, added)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
-from ft.engine.model.adapter import adapts_embeddings, add_adapter, never_learned
+from ft.engine.model.adapter import adapts_embeddings, add_adapter, brings_embeddings, never_learned
 from ft.engine.model.base import Base, hub_options, loading
 from ft.engine.model.linear import linear_forward
 from ft.engine.model.model import Model
@@ -34,7 +34,8 @@ def load_model(recipe: Recipe, base: Base, device: str, dtype_name: str, end_of_
         if hasattr(getattr(layer, "weight", None), "SCB") and not hasattr(layer, "base_layer"):
             # bitsandbytes' 8-bit product also rounds its input, by a rule that looks at the whole batch.
             layer.forward = partial(linear_forward, layer, layer.forward)
-    return Model(module, torch.device(device), dtype, trained_tokens=base.tokenizer.convert_ids_to_tokens(tokens))
+    has_own_embeddings = bool(recipe.lora and brings_embeddings(recipe.lora, base.skeleton))
+    return Model(module, torch.device(device), dtype, base.tokenizer.convert_ids_to_tokens(tokens), has_own_embeddings)
 
 
 def _load_weights(base: Base, device: str, dtype: torch.dtype) -> Any:
@@ -62,7 +63,7 @@ def _make_room(module: Any, base: Base) -> None:
     """New tokens start as the mean of the known ones, which leaves the model's predictions nearly as they were."""
     if not base.new_token_ids:
         return
-    known = min(base.new_token_ids[0], base.text_config.vocab_size)
+    known = base.new_token_ids[0]
     if base.vocabulary > base.text_config.vocab_size:
         module.resize_token_embeddings(base.vocabulary, mean_resizing=False)
     with torch.no_grad():

@@ -24,6 +24,7 @@ class Model:
     device: torch.device
     dtype: torch.dtype
     trained_tokens: list[str] = field(default_factory=list)
+    has_own_embeddings: bool = False  # the adapter that the run starts from replaced those of the base
     route: Route = PLAIN_ROUTE
 
     def __post_init__(self) -> None:

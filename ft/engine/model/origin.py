@@ -12,7 +12,7 @@ from ft.errors import UserError, brief
 from ft.recipes.schema import Lora, Recipe
 
 ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def resolve_origin(recipe: Recipe, report: Report) -> Recipe:
@@ -73,8 +73,8 @@ def _with_adapter_settings(lora: Lora, folder: Path, report: Report) -> Lora:
     config = adapter_config(folder)
     if config.get("peft_type") != "LORA":
         raise UserError("lora.start_from", f"{folder} holds a {config.get('peft_type')} adapter", "give a LoRA adapter")
-    if not (folder / _ADAPTER_WEIGHTS).exists():
-        raise UserError("lora.start_from", f"{folder} has no {_ADAPTER_WEIGHTS}", "save the adapter again with PEFT")
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise UserError("lora.start_from", f"{folder} has no {ADAPTER_WEIGHTS}", "save the adapter again with PEFT")
     targets = config.get("target_modules") or "all-linear"
     own = {
         "r": config.get("r", 8),

@@ -15,8 +15,8 @@ def save_model(model: Model, tokenizer: Any, path: Path) -> None:
         generation.do_sample = True
     with new_folder(path) as folder:
         if model.has_adapter:
-            # Trained tokens are saved with their values, so the frozen embeddings need not come along.
-            model.module.save_pretrained(folder, save_embedding_layers=False)
+            # Trained tokens are saved with their values, so the base's own embeddings need not come along.
+            model.module.save_pretrained(folder, save_embedding_layers=model.has_own_embeddings)
             (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form
             generation.to_json_file(folder / "generation_config.json")
         else:

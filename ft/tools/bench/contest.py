@@ -89,7 +89,7 @@ class _Contest:
         failure = None
         for recompute in (False, True):
             candidates = list(self._candidates(recompute))
-            self.report(Working(f"Tuning TRL: {len(candidates)} settings"))
+            self.report(Working(f"Tuning TRL: up to {len(candidates)} settings"))
             # The first setting runs twice, because a process's first step is slow.
             messages, failure = run_child(_PEER, self._peer_task(1, candidates[:1] + candidates), self.folder)
             timed = [(began, ended) for began, ended in pairwise(messages) if "began" in began and "loss" in ended]

@@ -2,20 +2,27 @@
 
 import gc
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 from ft.tools.bench.child import serve, tell, tell_step
 
+_CLEARLY_SLOWER = 1.2
+
 
 def train(task: dict[str, Any]) -> None:
-    """Trains once with each of the task's `settings`."""
+    """Trains once with each of the task's `settings`, until larger micro-batches have become clearly slower."""
     import torch
 
     rows = json.loads(Path(task["rows"]).read_text())
+    fastest: dict[int, float] = {}
     for settings in task["settings"]:
+        size = settings["micro_batch"]
+        if size not in fastest and fastest and fastest[max(fastest)] > _CLEARLY_SLOWER * min(fastest.values()):
+            return
         try:
-            _train(task, rows, settings)
+            fastest[size] = min(_train(task, rows, settings), fastest.get(size, math.inf))
         except torch.OutOfMemoryError:
             tell(out_of_memory=True)
         gc.collect()
@@ -23,7 +30,7 @@ def train(task: dict[str, Any]) -> None:
             torch.cuda.empty_cache()
 
 
-def _train(task: dict[str, Any], rows: dict[str, list[list[int]]], settings: dict[str, Any]) -> None:
+def _train(task: dict[str, Any], rows: dict[str, list[list[int]]], settings: dict[str, Any]) -> float:
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoTokenizer, TrainerCallback
@@ -54,14 +61,15 @@ def _train(task: dict[str, Any], rows: dict[str, list[list[int]]], settings: dic
         disable_tqdm=True,
     )
     config._n_gpu = min(1, config.n_gpu)
-    SFTTrainer(
+    trainer = SFTTrainer(
         _model(task),
         config,
         train_dataset=Dataset.from_dict(rows),
         processing_class=AutoTokenizer.from_pretrained(task["model"], **task["hub_options"]),
         peft_config=LoraConfig(**task["lora"]) if task["lora"] else None,
         callbacks=[Clock()],
-    ).train()
+    )
+    return trainer.train().metrics["train_runtime"]
 
 
 def _model(task: dict[str, Any]) -> Any:
