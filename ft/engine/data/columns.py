@@ -83,10 +83,6 @@ def map_columns(fields: Mapping[str, Any], given: Mapping[Any, str] | None, meth
     if method == "sft" and not roles and "input_ids" in free:
         for role in ("input_ids", "labels", "seq_lengths"):
             take(role, [role])
-        if masks := [name for name in free if name.endswith(("_mask", "_masks")) and not all(fields[free[name]] or [])]:
-            raise BadRow(
-                f"`{masks[0]}` would be ignored", "leave padding out, and mark unsupervised tokens -100 in `labels`"
-            )
     else:
         chosen = set(roles) - {"system", "tools"}
         if not chosen:

@@ -23,10 +23,9 @@ class Dialect:
     own_ids: bool = False  # some templates need an id of nine letters and digits on each call, and a name on its reply
     text_arguments: bool = False
     null_content: bool = False
-    content_parts: bool = False
 
 
-_DIALECTS = [Dialect(*reversed(flags)) for flags in itertools.product((False, True), repeat=4)]
+_DIALECTS = [Dialect(*reversed(flags)) for flags in itertools.product((False, True), repeat=3)]
 
 
 class Translator:
@@ -56,14 +55,13 @@ class Translator:
                 return dialect
             except BadRow as problem:
                 problems.append(problem)
-        return problems[0]
+        # A spelling that renders and loses something says more about the template than one that fails.
+        return next((each for each in problems if "drop the list" in each.cause), problems[0])
 
     def _check(self, chat: Chat, turns: list[int], tags: list["_Tag"]) -> None:
         texts = mark_turns(self.template, chat, turns)
         learned = "".join(each.text[start:end] for each in texts for start, end in each.spans)
         written = "".join(each.text for each in texts)
-        if "'type': 'text'" in written or '"type": "text"' in written:
-            raise BadRow("the chat template does not read content parts")
         for tag in tags:
             may_go = tag.what == "reasoning" and tag.turn not in turns  # inference drops past reasoning too
             if not may_go and tag.text not in (learned if tag.turn in turns else written):
@@ -94,8 +92,6 @@ class Translator:
                     message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
                 if dialect.null_content and calls and not message["content"]:
                     message["content"] = None
-                elif dialect.content_parts:
-                    message["content"] = [{"type": "text", "text": message["content"]}]
             messages.append(message)
         return Chat(messages, chat.tools, chat.prompt_turns)
 

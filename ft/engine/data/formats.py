@@ -65,6 +65,7 @@ class RowFormat:
                 raise BadRow(f"`{name}` holds images, audio or video, which are not supported", "remove the column")
         cells = _Cells(fields, columns)
         if "input_ids" in cells:
+            _refuse_masks(fields, columns)
             return Row([_tokenized(cells, self.vocabulary)])
         if "text" in cells:
             return Row([Document(cells.text("text"))])
@@ -194,6 +195,15 @@ def _label(cells: _Cells) -> bool:
     if label is None:
         raise BadRow(f"the label {quoted(cells.value('label'))} is neither true nor false", "use true, false, 1 or 0")
     return label
+
+
+def _refuse_masks(fields: Mapping[str, Any], columns: Columns) -> None:
+    for name in columns.unused:
+        if fold(name).endswith(("_mask", "_masks")) and not is_empty(fields[name]):
+            mask = as_structure(fields[name], name)
+            if not (isinstance(mask, list) and all(mask)):
+                fix = "leave padding out, and mark unsupervised tokens -100 in `labels`"
+                raise BadRow(f"`{name}` would be ignored", fix)
 
 
 def _tokenized(cells: _Cells, vocabulary: int) -> list[Example]:

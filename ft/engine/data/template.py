@@ -23,16 +23,23 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
         self.tokenizer, self.arguments = tokenizer, dict(arguments)
         self.source: str = tokenizer.get_chat_template()
-        try:
-            self._short_chat = self.render([_turn("user", _ASKED), _turn("assistant", _ANSWERED)], None)
-        except BadRow as problem:
-            fix = "mend the template or `model.template_args`, or set `model.chat_template: chatml`"
-            raise UserError("model.chat_template", f"on a question and its answer, {problem.cause}", fix) from None
-        if _ANSWERED not in self._short_chat:
-            raise UserError("model.chat_template", "the chat template does not write the assistant's turn", USE_CHATML)
+        problems = []
+        for self._takes_parts in (False, True):  # templates of multimodal models may read only lists of parts
+            try:
+                self._short_chat = self.render([_turn("user", _ASKED), _turn("assistant", _ANSWERED)], None)
+            except BadRow as problem:
+                problems.append(problem.cause)
+                continue
+            if _ANSWERED in self._short_chat:
+                return
+            problems.append("the chat template does not write the answer")
+        fix = "mend the template or `model.template_args`, or set `model.chat_template: chatml`"
+        raise UserError("model.chat_template", f"given a question and its answer, {problems[0]}", fix)
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]] | None, *, prompt: bool = False) -> str:
         """The conversation as text; with `prompt`, followed by the opening of an assistant's turn."""
+        if self._takes_parts:
+            messages = [{**each, "content": [{"type": "text", "text": each["content"] or ""}]} for each in messages]
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools=tools, tokenize=False, add_generation_prompt=prompt, **self.arguments

@@ -136,6 +136,8 @@ class _Scanner:
     def value(self) -> tuple[int, Any]:
         line, end = self.line, self._end_of_value()
         try:
+            if end - self.at > MAX_ROW_CHARS:
+                raise too_large()
             check_decoded(self.text[self.at : end])
             value = parse_json(self.text[self.at : end])
         except BadRow as problem:

@@ -1,0 +1,290 @@
+"""A file as people really save it gives the same tokens as a clean one, or a message that names the cause."""
+
+import csv
+import datetime
+import gzip
+import io
+import json
+from pathlib import Path
+
+import datasets
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ft import UserError
+from ft.engine.data.read import record
+from tests.engine.data.rows import NO_TEMPLATE, Loaded, chatml, refusal
+from tests.support import write_jsonl
+
+PAIRS = [("Café; open?", 'Yes, "always".'), ("Two\nlines", "007"), ("Price", "1.50"), ("Code", "NA"), ("Void", "null")]
+
+
+def expected(pairs=PAIRS):
+    return [chatml(f"U: {prompt}", f"A: {answer}") for prompt, answer in pairs]
+
+
+def objects(pairs):
+    return [{"prompt": prompt, "completion": answer} for prompt, answer in pairs]
+
+
+def as_csv(pairs=PAIRS, header=("prompt", "completion"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows([header, *pairs])
+    return text.getvalue()
+
+
+def as_jsonl(pairs=PAIRS):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in objects(pairs))
+
+
+def as_xlsx(pairs=PAIRS, change=lambda book: None):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for row in [("prompt", "completion"), *pairs]:
+        book.active.append(row)
+    for cell in (cell for row in book.active for cell in row if isinstance(cell.value, str)):
+        cell.data_type = "s"
+    change(book)
+    book.save(content)
+    return content.getvalue()
+
+
+def as_columnar(pairs, writer):
+    table, content = pyarrow.Table.from_pylist(objects(pairs)), io.BytesIO()
+    with writer(content, table.schema) as file:
+        file.write_table(table)
+    return content.getvalue()
+
+
+WRITERS = {
+    "rows.jsonl": lambda pairs: as_jsonl(pairs).encode(),
+    "rows.json": lambda pairs: json.dumps(objects(pairs), indent=1).encode(),
+    "rows.csv": lambda pairs: as_csv(pairs).encode(),
+    "rows.tsv": lambda pairs: as_csv(pairs, delimiter="\t", lineterminator="\r\n").encode("utf-16"),
+    "rows.xlsx": as_xlsx,
+    "rows.parquet": lambda pairs: as_columnar(pairs, pyarrow.parquet.ParquetWriter),
+    "file.arrow": lambda pairs: as_columnar(pairs, pyarrow.ipc.new_file),
+    "stream.arrow": lambda pairs: as_columnar(pairs, pyarrow.ipc.new_stream),
+    "rows.jsonl.gz": lambda pairs: gzip.compress(as_jsonl(pairs).encode(), mtime=0),
+    "rows.csv.zst": lambda pairs: pyarrow.compress(as_csv(pairs).encode(), "zstd", asbytes=True),
+    "rows.parquet.gz": lambda pairs: gzip.compress(as_columnar(pairs, pyarrow.parquet.ParquetWriter), mtime=0),
+}
+
+
+def saved(name, content):
+    Path(name).parent.mkdir(exist_ok=True, parents=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+_AWKWARD = st.sampled_from(
+    [",", ";", "\t", '"', "\n", "|", " ", "007", "1.50", "null", "=1", "é", "日本", "🙂", "\\", "\u2028"]
+)
+_CELLS = st.lists(_AWKWARD | st.text("abc", min_size=1), min_size=1, max_size=5).map("".join).filter(str.strip)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@settings(max_examples=25)
+@given(pairs=st.lists(st.tuples(_CELLS, _CELLS), min_size=1, max_size=5))
+def test_any_rows_in_any_format_are_trained_character_for_character(name, pairs):
+    assert Loaded(saved(name, WRITERS[name](pairs))).texts == expected(pairs)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@given(
+    damage=st.lists(st.tuples(st.floats(0, 1), st.integers(0, 8), st.binary(max_size=3)), min_size=1, max_size=3),
+    cut=st.booleans(),
+)
+def test_random_damage_gives_rows_or_a_user_error(name, damage, cut):
+    content = WRITERS[name](PAIRS)
+    for share, removed, added in damage:
+        at = int(share * len(content))
+        content = content[:at] + added + (b"" if cut else content[at + (removed or len(added)) :])
+    try:
+        assert Loaded(saved(name, content), bad_rows="skip").examples
+    except UserError as error:
+        assert name in str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("bom.csv", as_csv().encode("utf-8-sig")),
+        ("bom.jsonl", as_jsonl().encode("utf-8-sig")),
+        ("utf16.jsonl", as_jsonl().encode("utf-16")),
+        ("utf16be.csv", as_csv().encode("utf-16-be")),
+        ("windows.csv", as_csv().encode("cp1252")),
+        ("crlf.csv", as_csv().replace("\n", "\r\n")),
+        ("cr.csv", as_csv().replace("\n", "\r")),
+        ("crlf.jsonl", as_jsonl().replace("\n", "\r\n\r\n")),
+        ("semicolons.csv", as_csv(delimiter=";")),
+        ("declared.csv", "sep=|\n" + as_csv(delimiter="|")),
+        ("tabs.csv", as_csv(delimiter="\t")),
+        ("case.CSV", as_csv(header=(" Prompt", "COMPLETION "))),
+        ("blank.csv", "\n" + as_csv().replace("Price", ",\n\nPrice") + ",\n"),
+        ("title.csv", "Support export, March\n\n" + as_csv(delimiter=";")),
+        ("padded_title.csv", "Support export,\n,\n" + as_csv()),
+        ("index.csv", as_csv([(index, *pair) for index, pair in enumerate(PAIRS)], ("", "prompt", "completion"))),
+        ("joined.csv", as_csv(PAIRS[:2]) + as_csv(PAIRS[2:])),
+        ("array.jsonl", json.dumps(objects(PAIRS))),
+        ("lines.json", as_jsonl()),
+        ("pretty.jsonl", "\n".join(json.dumps(row, indent=2) for row in objects(PAIRS))),
+        ("wrapped.json", json.dumps({"version": 1, "data": objects(PAIRS)}, indent=1)),
+        ("really_gzip.jsonl", gzip.compress(as_jsonl().encode())),
+        ("title.xlsx", as_xlsx(change=lambda book: book.active.insert_rows(1, 2) or book.active.cell(1, 1, "Export"))),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
+)
+def test_files_as_people_save_them(name, content):
+    assert Loaded(saved(name, content)).texts == expected()
+
+
+def test_guesses_about_a_file_are_said():
+    notes = Loaded(saved("old.csv", ("Export\n" + as_csv()).encode("cp1252"))).notes
+    assert all(part in notes for part in ("Windows-1252", "Café", "'Export'"))
+
+
+def test_an_encoding_that_cannot_be_told_is_asked_for():
+    pairs = [("Привет", "Здравствуйте")]
+    assert "encoding: cp1251" in refusal(saved("rows.csv", as_csv(pairs).encode("cp1251")))
+    assert Loaded({"path": "rows.csv", "encoding": "cp1251"}).texts == expected(pairs)
+
+
+def test_one_stray_byte_in_utf_8_costs_one_row():
+    content = as_jsonl().encode().replace(b"Price", b"Pr\xe9ce")
+    assert "rows.jsonl:3: the byte 0xE9" in refusal(saved("rows.jsonl", content))
+
+
+def test_json_values_keep_their_spelling():
+    answers = ["1.50", "7", "1e3", "true", '"2031-04-09"', '{"a": "é"}']
+    lines = "".join(f'{{"prompt": "x", "completion": {answer}}}\n' for answer in answers)
+    assert Loaded(saved("rows.jsonl", lines)).texts == expected([("x", answer.strip('"')) for answer in answers])
+
+
+def test_unquoted_tsv_keeps_its_quotes():
+    content = 'prompt\tcompletion\n"Go", she said\t5" nail\n"Open\tb\n'
+    assert Loaded(saved("rows.tsv", content)).texts == expected([('"Go", she said', '5" nail'), ('"Open', "b")])
+
+
+def test_a_workbooks_numbers_and_dates_read_as_shown():
+    def formats(book):
+        for row, number_format in enumerate(["000", "0.00", "0%", "General"], start=2):
+            book.active.cell(row, 2).number_format = number_format
+
+    values = [7, 1.5, 0.25, 3, datetime.date(2031, 4, 9), True]
+    texts = Loaded(saved("rows.xlsx", as_xlsx([("x", value) for value in values], formats))).texts
+    assert texts == expected([("x", text) for text in ("007", "1.50", "25%", "3", "2031-04-09", "TRUE")])
+
+
+def test_a_workbook_with_several_sheets_asks_which():
+    saved("rows.xlsx", as_xlsx(change=lambda book: book.create_sheet("Notes").append(["hello"])))
+    assert "sheet: Sheet" in refusal("rows.xlsx")
+    assert Loaded({"path": "rows.xlsx", "sheet": "Sheet"}).texts == expected()
+
+
+def test_folders_and_globs_read_files_in_name_order_and_say_what_they_leave_out():
+    saved("data/b/2.csv", as_csv(PAIRS[2:]))
+    saved("data/a.jsonl", as_jsonl(PAIRS[:2]))
+    saved("data/README.md", "About")
+    saved("data/logo.png", b"\x89PNG")
+    folder = Loaded("data")
+    assert folder.texts == expected()
+    assert "README.md, logo.png" in folder.notes
+    assert folder.rows.where(3).endswith("2.csv:3")
+    assert Loaded("data/**/*.csv").texts == expected(PAIRS[2:])
+
+
+def test_a_hub_data_set_with_subset_and_split(monkeypatch):
+    def load_dataset(path, name=None, *, split):
+        assert (path, name, split) == ("org/tickets", "small", "test")
+        return datasets.Dataset.from_list(objects(PAIRS))
+
+    assert "did not load as a Hub data set" in refusal("org/tickets")
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert Loaded({"path": "org/tickets", "subset": "small", "split": "test"}).texts == expected()
+
+
+def test_a_folder_saved_by_datasets():
+    datasets.Dataset.from_list(objects(PAIRS)).save_to_disk("saved")
+    assert Loaded("saved").texts == expected()
+
+
+def test_bad_rows_are_shown_counted_and_can_be_skipped():
+    saved(
+        "rows.jsonl",
+        as_jsonl()
+        + '{"prompt": "x", "completion": \n'
+        + '{"prompt": "x"}\n'
+        + '{"prompt": "x", "completion": ""}\n' * 6,
+    )
+    message = refusal("rows.jsonl")
+    parts = "rows.jsonl:6: this is not valid JSON", ":7: no column gives the completion", ":8: `completion` is empty"
+    assert all(part in message for part in (*parts, "8 of 13 rows", "3 more", "bad_rows: skip"))
+    for _ in ("built", "from the cache"):
+        skipping = Loaded("rows.jsonl", bad_rows="skip")
+        assert (skipping.texts, skipping.report.skipped) == (expected(), 8)
+        assert "skipped 8 bad rows of 13" in skipping.notes
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("rows.csv", as_csv() + "a,b,c\n", "rows.csv:8: the row has 3 cells, but the header has 2"),
+        ("rows.csv", as_csv() + 'a,"b\nc,d\n', "rows.csv:8: a quoted cell does not close"),
+        ("rows.csv", "prompt,prompt\na,b\n", "two columns are named `prompt`"),
+        ("rows.csv", "prompt,completion\n", "no row to train on"),
+        ("rows.jsonl", "", "no row to train on"),
+        ("rows.jsonl", '{"text": "a", "text": "b"}', "`text` stands twice"),
+        ("rows.jsonl", '{"text": "cut \\ud83d"}', "half of a character"),
+        ("rows.json", json.dumps(objects(PAIRS), indent=1)[:-2], "ends inside its array"),
+        ("rows.json", '[\n{"text": "a"},\n{"text" "b"}\n]', "rows.json:3: this is not valid JSON"),
+        ("rows.jsonl.gz", gzip.compress(as_jsonl().encode())[:-9], "damaged or cut short"),
+        ("rows.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("rows.xls", b"\xd0\xcf\x11\xe0", "save it as plain .xlsx"),
+        ("rows.pdf", b"%PDF", "JSONL, JSON, CSV"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
+)
+def test_a_faulty_file_gets_its_cause(name, content, cause):
+    assert cause in refusal(saved(name, content))
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "cause"),
+    [
+        ("rows.jsonl", lambda: '{"text": "' + "a" * record.MAX_ROW_CHARS + '"}', "larger than 16 MB"),
+        ("rows.json", lambda: '[{"text": "' + "a" * 3 * record.MAX_ROW_CHARS + '"}]', "larger than 16 MB"),
+        ("rows.csv", lambda: "text\n" + "a" * (record.MAX_ROW_CHARS + 1), "larger than 16 MB"),
+        ("rows.jsonl", lambda: '{"text": ' + "[" * 150 + "]" * 150 + "}", "100 levels"),
+        ("rows.json", lambda: "[" * 100_000, "100 levels"),
+        ("rows.txt.zst", lambda: pyarrow.compress(b"a" * (80 << 20), "zstd", asbytes=True), "1000 times its size"),
+    ],
+)
+def test_the_stated_limits(name, make, cause):
+    assert cause in refusal(saved(name, make()))
+
+
+def test_the_cache_is_used_until_the_content_or_a_setting_changes(tmp_path):
+    def entries():
+        return list((tmp_path / ".cache/tokens").iterdir())
+
+    write_jsonl("rows.jsonl", objects(PAIRS))
+    Loaded("rows.jsonl")
+    (first,) = entries()
+    written = (first / "tokens").stat().st_mtime_ns
+    assert Loaded("rows.jsonl", eval=0.2).corpus.eval
+    assert (entries(), (first / "tokens").stat().st_mtime_ns) == ([first], written)
+    (first / "tokens").write_bytes(b"cut")
+    assert Loaded("rows.jsonl").texts == expected()
+    assert "Be brief" in Loaded("rows.jsonl", system="Be brief").texts[0]
+    assert "user" not in Loaded("rows.jsonl", NO_TEMPLATE).texts[0]
+    write_jsonl("rows.jsonl", objects(PAIRS[::-1]))
+    assert Loaded("rows.jsonl").texts == expected()[::-1]
+
+
+def test_it_works_with_no_usable_cache_folder(monkeypatch):
+    monkeypatch.setenv("FT_CACHE_DIR", saved("a_file", ""))
+    assert Loaded(objects(PAIRS)).texts == expected()
