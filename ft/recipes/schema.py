@@ -71,7 +71,7 @@ class Source(Block):
     subset: Name | None = None
     """The subset (configuration) of a Hub data set."""
     sheet: Name | None = None
-    """The sheet of a workbook. `null` is the only one that holds data."""
+    """The sheet of a workbook. `null` is the only one with known columns."""
     encoding: Name | None = None
     """The encoding of a text file, such as `cp1251`. `null` detects UTF-8, UTF-16, UTF-32 and Windows-1252."""
 

@@ -140,7 +140,7 @@ def _shape(chosen: set[str], free: dict[str, str], fields: Mapping[str, Any], me
     shape = next((shape for shape in fitting if "prompt" in shape), fitting[0])
     guess = {role: free[name] for role in shape for name in reversed(SYNONYMS[role]) if name in free}
     rest = [name for name in fields if name not in guess.values()]
-    rest = [name for name in rest if not is_metadata(name)] + [name for name in rest if is_metadata(name)]
+    rest = [name for name in rest if not is_metadata(name)]
     rest.sort(key=lambda name: fold(name) in LIKELY_ANSWERS)
     missing = [role for role in shape if not present(role)]
     guess = {role: guess.get(role) or (rest.pop(0) if rest else "COLUMN") for role in shape}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ft.tools.bench.child import serve, tell, tell_step
 
-_CLEARLY_SLOWER = 1.2
+_CLEARLY_SLOWER = 1.05
 
 
 def train(task: dict[str, Any]) -> None:

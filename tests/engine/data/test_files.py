@@ -122,6 +122,16 @@ def test_random_damage_gives_rows_or_a_user_error(name, damage, cut):
         ("crlf.jsonl", as_jsonl().replace("\n", "\r\n\r\n")),
         ("semicolons.csv", as_csv(delimiter=";")),
         ("declared.csv", "sep=|\n" + as_csv(delimiter="|")),
+        (
+            "spaced.csv",
+            as_csv()
+            .replace(',"', ', "')
+            .replace('",0', '", 0')
+            .replace("t,c", "t, c")
+            .replace("e,", "e, ")
+            .replace("d,n", "d, n"),
+        ),
+        ("notes.xlsx", as_xlsx(change=lambda book: book.create_sheet("Read me", 0).append(["Exported in March"]))),
         ("tabs.csv", as_csv(delimiter="\t")),
         ("case.CSV", as_csv(header=(" Prompt", "COMPLETION "))),
         ("blank.csv", "\n" + as_csv().replace("Price", ",\n\nPrice") + ",\n"),
@@ -180,7 +190,7 @@ def test_a_workbooks_numbers_and_dates_read_as_shown():
 
 
 def test_a_workbook_with_several_sheets_asks_which():
-    saved("rows.xlsx", as_xlsx(change=lambda book: book.create_sheet("Notes").append(["hello"])))
+    saved("rows.xlsx", as_xlsx(change=lambda book: book.create_sheet("Notes").append(["text"])))
     assert "sheet: Sheet" in refusal("rows.xlsx")
     assert Loaded({"path": "rows.xlsx", "sheet": "Sheet"}).texts == expected()
 

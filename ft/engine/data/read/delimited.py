@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import Any
 
 from ft.engine.data.names import KNOWN_COLUMNS, fold
 from ft.engine.data.read.record import MAX_ROW_CHARS, BadRow, Note, Record, too_large
@@ -21,12 +22,24 @@ def read_delimited(file: TextFile, usual: str, wanted: frozenset[str], note: Not
     skipped = 1 if declared else 0
     separator = declared[1] if declared and declared[1] != '"' else _separator(head, usual, wanted)
 
-    def rows(*, quoted: bool) -> Iterator[NumberedCells]:
-        return _rows(islice(file.lines(newline=""), skipped, None), separator, skipped, quoted=quoted)
+    def rows(**dialect: Any) -> Iterator[NumberedCells]:
+        return _rows(islice(file.lines(newline=""), skipped, None), separator, skipped, **dialect)
 
+    dialect: dict[str, Any] = {}
     # Many programs write TSV with no quoting at all, and then a quote is just a character.
-    quoted = separator != "\t" or not _is_unquoted(rows(quoted=True), rows(quoted=False))
-    return table_records(rows(quoted=quoted), str(file.path), wanted, note)
+    if separator == "\t" and _is_unquoted(rows(), rows(quoting=csv.QUOTE_NONE)):
+        dialect["quoting"] = csv.QUOTE_NONE
+    if _has_spaces_after_separators(rows()):
+        dialect["skipinitialspace"] = True
+        note(f"{file.path} has a space after each separator, which is not read as part of a cell.")
+    return table_records(rows(**dialect), str(file.path), wanted, note)
+
+
+def _has_spaces_after_separators(rows: Iterator[NumberedCells]) -> bool:
+    """Judged by the header and the first row together, so that a cell's own leading space is kept."""
+    wide = (cells for _, cells in islice(rows, HEAD_ROWS) if isinstance(cells, list) and len(cells) > 1)
+    first = list(islice(wide, 2))
+    return bool(first) and all(len(cell) > 1 and cell[0] == " " for cell in first[0][1:] + first[-1][1:2])
 
 
 def _is_unquoted(with_quotes: Iterator[NumberedCells], without: Iterator[NumberedCells]) -> bool:
@@ -51,7 +64,7 @@ def _separator(head: list[str], usual: str, wanted: frozenset[str]) -> str:
     return max(_SEPARATORS, key=merit)
 
 
-def _rows(lines: Iterable[str], separator: str, skipped: int, *, quoted: bool = True) -> Iterator[NumberedCells]:
+def _rows(lines: Iterable[str], separator: str, skipped: int, **dialect: Any) -> Iterator[NumberedCells]:
     ending = ""
 
     def watched() -> Iterator[str]:
@@ -60,9 +73,7 @@ def _rows(lines: Iterable[str], separator: str, skipped: int, *, quoted: bool = 
             ending = line[len(line.rstrip("\r\n")) :] or ending
             yield line if ending and line.endswith(ending) else line.rstrip("\x1a")
 
-    reader = csv.reader(
-        watched(), delimiter=separator, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    )
+    reader = csv.reader(watched(), delimiter=separator, strict=True, **dialect)
     while True:
         first = skipped + reader.line_num + 1
         usual_limit = csv.field_size_limit(MAX_ROW_CHARS)  # the limit is the whole process's, so put it back

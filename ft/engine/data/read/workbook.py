@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from ft.engine.data.names import KNOWN_COLUMNS, fold
 from ft.engine.data.read.record import BadRow, Note, Record, expands_too_far
-from ft.engine.data.read.tables import NumberedCells, table_records
+from ft.engine.data.read.tables import HEAD_ROWS, NumberedCells, table_records
 from ft.engine.data.read.text import expansion_error
 from ft.errors import UserError, brief, suggest
 
@@ -20,10 +21,12 @@ _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
 def read_workbook(
     path: Path, content: IO[bytes], sheet: str | None, wanted: frozenset[str], note: Note
 ) -> Iterator[Record]:
-    return table_records(_rows(path, content, sheet, note), str(path), wanted, note)
+    return table_records(_rows(path, content, sheet, wanted, note), str(path), wanted, note)
 
 
-def _rows(path: Path, content: IO[bytes], sheet_name: str | None, note: Note) -> Iterator[NumberedCells]:
+def _rows(
+    path: Path, content: IO[bytes], sheet_name: str | None, wanted: frozenset[str], note: Note
+) -> Iterator[NumberedCells]:
     import openpyxl
 
     try:
@@ -34,7 +37,7 @@ def _rows(path: Path, content: IO[bytes], sheet_name: str | None, note: Note) ->
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # some programs write a wrong size, which would cut rows off
         width = 0
-        for number, cells in enumerate(_choose_sheet(path, book, sheet_name).iter_rows(), start=1):
+        for number, cells in enumerate(_choose_sheet(path, book, sheet_name, wanted, note).iter_rows(), start=1):
             width = max(width, len(cells))
             if failed := [cell.value for cell in cells if cell.data_type == "e"]:
                 yield number, BadRow(f"a cell holds the formula error {failed[0]}", "mend the formula")
@@ -47,16 +50,25 @@ def _rows(path: Path, content: IO[bytes], sheet_name: str | None, note: Note) ->
         raise UserError(str(path), cause, "save it again as .xlsx or CSV; unpack a .zip first") from None
 
 
-def _choose_sheet(path: Path, book: Any, name: str | None) -> Any:
+def _choose_sheet(path: Path, book: Any, name: str | None, wanted: frozenset[str], note: Note) -> Any:
     if name is not None:
         if name not in book.sheetnames:
             raise UserError(str(path), f"there is no sheet `{name}`", suggest(name, book.sheetnames))
         return book[name]
     used = [sheet for sheet in book.worksheets if any(any(row) for row in sheet.iter_rows(values_only=True))]
+    tables = [sheet for sheet in used if _has_header(sheet, wanted)]
+    if len(used) > 1 and len(tables) == 1:
+        note(f"{path}: only the sheet `{tables[0].title}` is read, because no other has columns that ft knows.")
+        return tables[0]
     if len(used) > 1:
-        fix = f"name one: `train: {{path: {path.name}, sheet: {used[0].title}}}`"
+        fix = f"name one: `train: {{path: {path.name}, sheet: {(tables or used)[0].title}}}`"
         raise UserError(str(path), f"several sheets hold data: {', '.join(sheet.title for sheet in used)}", fix)
     return (used or book.worksheets)[0]
+
+
+def _has_header(sheet: Any, wanted: frozenset[str]) -> bool:
+    head = sheet.iter_rows(max_row=HEAD_ROWS, values_only=True)
+    return any(fold(str(value)) in KNOWN_COLUMNS | wanted for row in head for value in row)
 
 
 def _shown(cell: Any, path: Path, note: Note) -> str:
