@@ -1,8 +1,17 @@
 """Fine-tune language models from YAML recipes. Only the names in `__all__` are public."""
 
+from importlib import import_module
+from types import ModuleType
+
 from ft.api import run
 from ft.errors import UserError
 from ft.recipes.schema import Recipe
 
 __version__ = "0.1.0"
-__all__ = ["Recipe", "UserError", "run"]
+__all__ = ["Recipe", "UserError", "kernels", "run"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "kernels":  # it imports torch, so only when it is asked for
+        return import_module("ft.kernels")
+    raise AttributeError(f"module 'ft' has no attribute {name!r}")

@@ -70,7 +70,7 @@ def example(tokens, first_supervised=1):
 
 
 def step_of(*examples):
-    return Step(1, tuple(range(len(examples))), tuple((each,) for each in examples))
+    return Step.of(examples, 1)
 
 
 def chat_tokens(chat):
@@ -165,9 +165,7 @@ class Run:
 
 
 def job_for(base, events=None, **blocks):
-    return prepare(
-        load_recipe(recipe_for(base, **blocks), training=False), (events if events is not None else []).append
-    )
+    return prepare(load_recipe(recipe_for(base, **blocks)), (events if events is not None else []).append)
 
 
 def ft_command(*arguments, **options):

@@ -26,4 +26,5 @@ def test_links_between_pages_lead_somewhere(page):
 
 
 def test_the_public_names():
-    assert ft.__all__ == ["Recipe", "UserError", "run"]
+    assert ft.__all__ == ["Recipe", "UserError", "kernels", "run"]
+    assert ft.kernels.__all__ == ["token_logprobs"]

@@ -8,6 +8,7 @@ from rich.console import Console
 from ft.cli.display import Display
 from ft.cli.options import Json, Overrides
 from ft.cli.terminal import only_json_on_stdout, plain, print_json, print_table
+from ft.errors import UserError, suggest
 from ft.recipes.load import load_recipe
 from ft.recipes.rules import spelled
 
@@ -17,9 +18,12 @@ def bench(
     overrides: Overrides = None,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps in each round, after one that warms up.")] = 3,
     rounds: Annotated[int, typer.Option(min=1, help="How often each side runs, in a new process.")] = 2,
+    only: Annotated[list[str] | None, typer.Option("--workload", help="Run only this built-in workload.")] = None,
     as_json: Json = False,
 ) -> None:
     """Time ft beside tuned plain TRL, on the same rows."""
+    if recipe and only:
+        raise UserError("--workload", "it chooses among the built-in workloads", "leave out either it or the recipe")
     workloads = {recipe.stem: load_recipe(recipe, overrides or [])} if recipe else {}
     from ft.engine.store.cache import versions
     from ft.tools.bench.contest import run_contest
@@ -27,7 +31,12 @@ def bench(
 
     results = {}
     with tempfile.TemporaryDirectory(prefix="ft-bench-") as folder, only_json_on_stdout(as_json), Display() as display:
-        for name, workload in workloads.items() or built_in_workloads(Path(folder)):
+        if not workloads:
+            built_in = built_in_workloads(Path(folder))
+            if unknown := [name for name in only or [] if name not in built_in]:
+                raise UserError("--workload", f"there is no workload `{unknown[0]}`", suggest(unknown[0], built_in))
+            workloads = {name: built_in[name] for name in only or built_in}
+        for name, workload in workloads.items():
             results[name] = run_contest(workload, steps, rounds, display)
             _print_result(display.console, name, results[name])
     if as_json:

@@ -26,7 +26,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Do all that `run` would before loading weights: the recipe, a report on the data, and the plan."""
-    valid = load_recipe(recipe, overrides or [], training=False)
+    valid = load_recipe(recipe, overrides or [])
     from ft.engine.job import prepare
     from ft.tools.check import dump_rows, show_rows, summarise
 
@@ -45,8 +45,8 @@ def check(
     _print_rows(console, shown)
     if dump:
         console.print(plain(f"\nThe tokens are in {dump}"), soft_wrap=True)
-    if valid.method != "sft":
-        console.print(plain(f"\nThe data is sound, but training with `method: {valid.method}` is not built yet."))
+    if valid.method == "grpo" and not valid.grpo.rewards:
+        console.print(plain("\nTo train, add at least one reward under `grpo.rewards`."))
 
 
 def _print_data(console: Console, summary: dict[str, Any]) -> None:

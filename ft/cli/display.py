@@ -13,6 +13,7 @@ from ft.engine.plan.plan import Plan
 from ft.recipes.rules import spelled
 
 _RECENT_STEPS = 20
+_HEADLINE_METRICS = ("margin", "accuracy", "good_reward", "bad_reward", "reward")
 _KEPT_LINES = 10  # lines that stay above the live one, so that the fall of the loss can be seen
 _SECONDS_BETWEEN_PLAIN_LINES = 1.0
 
@@ -46,15 +47,18 @@ class Display:
                 self._start_progress()
             case Stepped():
                 self._show_step(event)
-            case Evaluated(step, loss):
-                self.console.print(plain(f"{self._counter(step)}  eval loss {loss:.4f}", "green"))
+            case Evaluated(step, loss, more):
+                self.console.print(
+                    plain(f"{self._counter(step)}  eval loss {loss:.4f}{_headline(more, 'eval_')}", "green")
+                )
 
     def _show_step(self, line: Stepped) -> None:
         self._recent.append(line)
         seconds = sum(each.seconds for each in self._recent)
         speed = sum(each.tokens for each in self._recent) / seconds
         left = timedelta(seconds=round((self._steps - line.step) * seconds / len(self._recent)))
-        text = f"{self._counter(line.step)}  loss {line.loss:.4f}  {speed:,.0f} tokens/s  {left} left"
+        learned = f"loss {line.loss:.4f}{_headline(line.more)}"
+        text = f"{self._counter(line.step)}  {learned}  {speed:,.0f} tokens/s  {left} left"
         if self._progress:
             self._progress.update(self._progress.task_ids[0], completed=line.step, description=text)
             is_due = line.step % max(1, self._steps // _KEPT_LINES) == 0
@@ -78,6 +82,11 @@ class Display:
         if self._progress:
             self._progress.stop()
             self._progress = None
+
+
+def _headline(metrics: dict[str, float], prefix: str = "") -> str:
+    """The method's own figures that show whether it learns."""
+    return "".join(f"  {name} {metrics[prefix + name]:.3f}" for name in _HEADLINE_METRICS if prefix + name in metrics)
 
 
 def print_plan(console: Console, plan: Plan) -> None:

@@ -1,5 +1,6 @@
 """The types that carry tokens to the model: `Example`, `Step` and `Batch`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -15,12 +16,26 @@ Group = tuple[Example, ...]
 
 
 @dataclass(frozen=True)
+class StepRow:
+    """A row of the data. `original` has its `prompt` and `columns` as the file had them, if rewards need those."""
+
+    index: int
+    where: str
+    original: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Step:
     """What one optimizer step learns from. The examples of a group stay in one micro-batch."""
 
     number: int
-    rows: tuple[int, ...]  # their indices in the data
+    rows: tuple[StepRow, ...]
     groups: tuple[Group, ...]
+
+    @classmethod
+    def of(cls, examples: Iterable[Example], number: int = 0, rows: tuple[StepRow, ...] = ()) -> "Step":
+        """A step whose examples need not stay together."""
+        return cls(number, rows, tuple((example,) for example in examples))
 
     @cached_property
     def examples(self) -> list[Example]:
@@ -78,7 +93,37 @@ class Batch:
     attention_mask: Tensor | None
     sources: Tensor
     targets: Tensor
-    examples: tuple[Example, ...]
+    groups: tuple[Group, ...]
+
+    @cached_property
+    def examples(self) -> tuple[Example, ...]:
+        return tuple(example for group in self.groups for example in group)
+
+    def sum_by_side(self, values: Tensor) -> Tensor:
+        """From a value for each target to their sums as [side, group]."""
+        slots = [
+            example.side * len(self.groups) + index for index, group in enumerate(self.groups) for example in group
+        ]
+        sums = torch.stack([part.sum() for part in values.split([each.supervised_tokens for each in self.examples])])
+        return (
+            values.new_zeros(2 * len(self.groups))
+            .index_add(0, sums.new_tensor(slots, dtype=torch.long), sums)
+            .view(2, -1)
+        )
+
+    def keep_mask(self, rows: slice, vocabulary: int) -> Tensor | None:
+        """For a run of targets, the tokens that each was drawn from. None if those were all tokens."""
+        if not (kept := self._kept[rows]):
+            return None
+        owners = np.repeat(np.arange(len(kept)), list(map(len, kept)))
+        places = torch.from_numpy(owners * vocabulary + np.concatenate(kept)).to(self.targets.device)
+        return (
+            places.new_zeros(len(kept) * vocabulary, dtype=torch.bool).index_fill_(0, places, True).view(len(kept), -1)
+        )
+
+    @cached_property
+    def _kept(self) -> list[np.ndarray]:
+        return [ids for example in self.examples for ids in example.kept or ()]
 
     @property
     def computed_tokens(self) -> int:

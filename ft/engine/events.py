@@ -1,7 +1,7 @@
 """What the engine reports as it works. It never prints; the command line draws these."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,6 +44,7 @@ class Stepped:
     computed_tokens: int
     supervised_tokens: int
     seconds: float
+    more: dict[str, float] = field(default_factory=dict)  # the method's own
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Evaluated:
 
     step: int
     eval_loss: float
+    more: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from ft.engine.data.corpus import Corpus, CorpusLoader
 from ft.engine.data.schedule import Schedule
@@ -13,6 +14,7 @@ from ft.engine.plan.choose import Planner
 from ft.engine.plan.hardware import Hardware, detect
 from ft.engine.plan.plan import Plan
 from ft.engine.plan.probe import ChildProbe
+from ft.engine.rewards.functions import Attempt, Rewards
 from ft.engine.trainers.arguments import warmup_steps
 from ft.errors import UserError
 from ft.recipes.schema import Recipe, learning_rate
@@ -28,6 +30,7 @@ class Job:
     schedule: Schedule
     planner: Planner
     provisional_plan: Plan
+    rewards: Rewards | None
 
     @property
     def end_of_turn(self) -> int | None:
@@ -48,10 +51,15 @@ class Job:
             lines["method"] += "; the router's auxiliary loss is left out"
         held_out = f"; {len(self.corpus.eval):,} rows to evaluate on" if self.corpus.eval else ""
         tokens, supervised = int(rows.tokens.sum()), int(rows.supervised.sum())
-        lines["data"] = f"{len(rows):,} rows, {tokens:,} tokens, {supervised / tokens:.0%} supervised{held_out}"
+        share = f", {supervised / tokens:.0%} supervised" if supervised else ""
+        lines["data"] = f"{len(rows):,} rows, {tokens:,} tokens{share}{held_out}"
         lines["columns"] = "\n".join(
             dict.fromkeys(mapping for part in self.corpus.parts for mapping in part.report.mappings)
         )
+        if self.rewards:
+            lines["rewards"] = (
+                f"{', '.join(self.rewards.names)}, on {recipe.grpo.generations} completions of each prompt"
+            )
         size = f"up to {train.batch_tokens:,} tokens" if train.batch_tokens else f"{train.batch_size} rows"
         rate = f"{learning_rate(recipe):g}, {train.scheduler}, warm-up {warmup_steps(recipe, steps)}"
         lines["steps"] = f"{steps:,} of {size}; learning rate {rate}"
@@ -70,13 +78,28 @@ def prepare(recipe: Recipe, report: Report) -> Job:
     _check_requirements(recipe, base, hardware)
     if recipe.lora:
         check_adapter(recipe.lora, base)
-    corpus = CorpusLoader(
-        recipe, base.tokenizer, base.vocabulary, recipe.data.max_length or base.context, report
-    ).load()
+    rewards = Rewards(recipe.grpo.rewards) if recipe.grpo.rewards else None
+    sampled = recipe.grpo.max_new_tokens if recipe.method == "grpo" else 0
+    if sampled >= base.context - 1:
+        raise UserError(
+            "grpo.max_new_tokens", f"this leaves no room in the model's context of {base.context:,}", "lower it"
+        )
+    max_length = min(recipe.data.max_length or base.context, base.context - sampled)
+    corpus = CorpusLoader(recipe, base.tokenizer, base.vocabulary, max_length, report).load()
+    if rewards:
+        _check_rewards(rewards, corpus)
     if corpus.template and not corpus.template.closing:
         report(Notice("This chat template writes no end-of-turn token, so training does not teach the model to stop."))
-    planner = Planner(recipe, hardware, base.facts(), corpus.longest, ChildProbe(hardware))
-    return Job(recipe, base, corpus, Schedule(corpus.train, recipe.train), planner, planner.provisional())
+    longest = corpus.longest(whole_rows=recipe.method in ("dpo", "kto")) + sampled
+    planner = Planner(recipe, hardware, base.facts(), longest, ChildProbe(hardware))
+    return Job(recipe, base, corpus, Schedule(corpus.train, recipe.train), planner, planner.provisional(), rewards)
+
+
+def _check_rewards(rewards: Rewards, corpus: Corpus) -> None:
+    """Tries the first row of each source."""
+    for rows in filter(None, (corpus.train, corpus.eval)):
+        firsts = [(rows.where(index), rows.original(index)) for index in rows.starts[:-1]]
+        rewards.check([Attempt(where, row["prompt"], row["columns"], "", []) for where, row in firsts])
 
 
 def _check_requirements(recipe: Recipe, base: Base, hardware: Hardware) -> None:
@@ -92,6 +115,8 @@ def _check_requirements(recipe: Recipe, base: Base, hardware: Hardware) -> None:
         and not base.config.quantization_config.get(f"load_in_{recipe.model.quantize}")
     ):
         raise UserError("model.quantize", "this model is already quantized in another way", "remove `model.quantize`")
+    if recipe.trl.use_vllm and not find_spec("vllm"):
+        raise UserError("trl.use_vllm", "this needs vLLM, which is not installed", 'run: pip install "trl[vllm]"')
     needs_bitsandbytes = {
         "model.quantize": recipe.model.quantize,
         "train.optimizer": recipe.train.optimizer == "adamw_8bit",

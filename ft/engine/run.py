@@ -1,14 +1,16 @@
 """The whole job: recipe, data, plan, model, comparison, training, saving."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
+from ft.engine.batch import Step
 from ft.engine.data.corpus import Rows
 from ft.engine.data.schedule import make_step
 from ft.engine.events import Evaluated, Notice, Planned, Report, Stepped, Summary, Working
 from ft.engine.job import Job, prepare
-from ft.engine.losses import sft_loss
+from ft.engine.methods.build import build_method
 from ft.engine.model.load import load_model
 from ft.engine.model.model import Model
 from ft.engine.model.save import save_model
@@ -16,8 +18,8 @@ from ft.engine.plan.plan import Plan
 from ft.engine.plan.verify import Comparison
 from ft.engine.step import Stepper
 from ft.engine.store.folder import RunFolder
-from ft.engine.trainers.sft import SftTrainer
-from ft.errors import RunError
+from ft.engine.trainers.by_method import trainer_class
+from ft.errors import RunError, UserError
 from ft.recipes.schema import Recipe
 
 _EVALUATION_ROWS = 64
@@ -28,6 +30,10 @@ _OUT_OF_MEMORY = (
 
 
 def run_recipe(recipe: Recipe, *, overwrite: bool, report: Report) -> Summary:
+    if recipe.method == "grpo" and not recipe.grpo.rewards:
+        raise UserError(
+            "grpo.rewards", "GRPO needs at least one reward", "add one, as in `grpo: {rewards: [exact_match]}`"
+        )
     folder = RunFolder(Path(str(recipe.output)))
     folder.check_usable(overwrite=overwrite)
     job = prepare(recipe, report)
@@ -37,11 +43,13 @@ def run_recipe(recipe: Recipe, *, overwrite: bool, report: Report) -> Summary:
             return folder.summary()
         try:
             model, plan = _load_and_compare(job, report)
+            with model.taking(plan.route):
+                method, plan = build_method(job, model, plan, folder)
             folder.begin(job.recipe, plan.as_json(), job.corpus.digest)
             with folder.recording_the_end():
                 report(Planned(_description(job, model), plan, len(job.schedule)))
                 with model.taking(plan.route):
-                    _train(job, model, folder, report)
+                    _train(job, Stepper(model, method, job.recipe.train), folder, report)
                 report(Working("Saving the model"))
                 save_model(model, job.base.tokenizer, folder.model)
         except (torch.OutOfMemoryError, MemoryError):
@@ -66,9 +74,8 @@ def _description(job: Job, model: Model) -> dict[str, str]:
     return {**job.description(), "trained": trained}
 
 
-def _train(job: Job, model: Model, folder: RunFolder, report: Report) -> None:
+def _train(job: Job, stepper: Stepper, folder: RunFolder, report: Report) -> None:
     train = job.recipe.train
-    stepper = Stepper(model, sft_loss, train, job.corpus.train.where)
 
     def record(line: Stepped | Evaluated) -> None:
         folder.append(line)
@@ -77,25 +84,24 @@ def _train(job: Job, model: Model, folder: RunFolder, report: Report) -> None:
     def evaluate(step: int) -> None:
         is_due = step in (0, len(job.schedule)) or (train.eval_every and step % train.eval_every == 0)
         if job.corpus.eval and is_due:
-            record(Evaluated(step, _evaluation_loss(stepper, job.corpus.eval)))
+            loss, metrics = stepper.evaluate(_evaluation_steps(job.recipe, job.corpus.eval))
+            record(Evaluated(step, loss, {f"eval_{name}": value for name, value in metrics.items()}))
 
     def after_step(line: Stepped) -> None:
         record(line)
         evaluate(line.step)
 
-    trainer = SftTrainer(job.recipe, job.base.tokenizer, stepper, job.schedule, after_step)
+    trainer = trainer_class(job.recipe.method)(job.recipe, job.base.tokenizer, stepper, job.schedule, after_step)
     evaluate(0)
     trainer.train()
-    if not all(weight.isfinite().all() for weight in model.trainable.values()):
+    if not all(weight.isfinite().all() for weight in stepper.model.trainable.values()):
         raise RunError(
             "The last step left weights that are not finite, so no model was saved. Lower `train.learning_rate`."
         )
 
 
-def _evaluation_loss(stepper: Stepper, rows: Rows) -> float:
-    """The mean over all supervised tokens of the set."""
-    total = 0.0
-    for start in range(0, len(rows), _EVALUATION_ROWS):
-        step = make_step(rows, 0, range(start, min(start + _EVALUATION_ROWS, len(rows))))
-        total += stepper.measure(step) * step.supervised_tokens
-    return total / int(rows.supervised.sum())
+def _evaluation_steps(recipe: Recipe, rows: Rows) -> Iterator[Step]:
+    # KTO's KL estimate and GRPO's batch scaling depend on a step's size, so they keep the one they train with.
+    size = recipe.train.batch_size if recipe.method in ("kto", "grpo") else _EVALUATION_ROWS
+    for start in range(0, len(rows), size):
+        yield make_step(rows, 0, range(start, min(start + size, len(rows))))

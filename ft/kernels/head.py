@@ -1,28 +1,18 @@
 """The output layer fused with cross-entropy. Logits exist for one chunk of tokens at a time, in one buffer."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ft.kernels.dispatch import Implementation, no_autocast, pick, product_dtype
+from ft.kernels.logprobs import LogitTransform, kept_scores
 
+# Gives the [tokens, vocab] mask of kept tokens for a run of tokens, or None if all are kept.
+Keep = Callable[[slice], Tensor | None]
 # Small probabilities would underflow in float16 before the loss scale reaches them.
 _FLOAT16_LIFT = 256.0
-
-
-@dataclass(frozen=True)
-class LogitTransform:
-    """`cap * tanh(logits * scale / cap)`, or just `logits * scale` where `cap` is 0."""
-
-    scale: float = 1.0
-    cap: float = 0.0
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        scaled = logits if self.scale == 1 else logits * self.scale
-        return torch.tanh(scaled / self.cap) * self.cap if self.cap else scaled
 
 
 def head_log_probs(
@@ -33,17 +23,25 @@ def head_log_probs(
     transform: LogitTransform,
     chunk_tokens: int,
     implementation: Implementation,
+    keep: Keep = lambda rows: None,
 ) -> Tensor:
     """The float32 log-probability of each target under `transform(hidden @ weight.T + bias)`."""
     if not torch.is_grad_enabled():  # a Function cannot tell from the inside that no gradient will be asked for
         hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
-    return _Head.apply(hidden, weight, bias, targets, transform, chunk_tokens, implementation)
+    return _Head.apply(hidden, weight, bias, targets, transform, chunk_tokens, implementation, keep)
 
 
-def cross_entropy_(logits: Tensor, targets: Tensor, transform: LogitTransform, grad: Tensor | None) -> Tensor:
-    """Each target's log-probability. Overwrites `logits`: with their gradient, if that of the result is given."""
+def cross_entropy_(
+    logits: Tensor, targets: Tensor, keep: Tensor | None, transform: LogitTransform, grad: Tensor | None
+) -> Tensor:
+    """Each target's log-probability. Overwrites `logits`: with their gradient, if that of the result is given.
+
+    On a CPU this is faster than `row_sums` and then `row_gradient`, because it takes each exponential once.
+    """
     scores = transform(logits.float())
     slope = (scores / transform.cap).square_().neg_().add_(1) if transform.cap and grad is not None else None
+    if keep is not None:
+        scores = kept_scores(scores, keep, targets)
     scores.sub_(scores.amax(dim=1, keepdim=True))
     picked = scores.gather(1, targets[:, None])
     total = scores.exp_().sum(dim=1, keepdim=True)
@@ -82,10 +80,11 @@ class _Head(torch.autograd.Function):
         transform: LogitTransform,
         chunk_tokens: int,
         implementation: Implementation,
+        keep: Keep,
     ) -> Tensor:
         dtype = product_dtype(hidden)
         ctx.trains_head = any(ctx.needs_input_grad[1:3])
-        ctx.settings = transform, chunk_tokens, implementation
+        ctx.settings = transform, chunk_tokens, implementation, keep
         ctx.lift = _FLOAT16_LIFT if dtype == torch.float16 else 1.0
         keeps_slopes = ctx.needs_input_grad[0] and not ctx.trains_head
         with no_autocast(hidden):
@@ -94,7 +93,9 @@ class _Head(torch.autograd.Function):
             slopes = hidden.new_empty(hidden.shape) if keeps_slopes else None
             for rows, logits in _chunks(hidden, matrix, bias, chunk_tokens):
                 unit = torch.full_like(log_probs[rows], ctx.lift) if keeps_slopes else None
-                log_probs[rows] = pick(cross_entropy_, implementation)(logits, targets[rows], transform, unit)
+                log_probs[rows] = pick(cross_entropy_, implementation)(
+                    logits, targets[rows], keep(rows), transform, unit
+                )
                 if slopes is not None:
                     torch.mm(logits, matrix, out=slopes[rows])
         ctx.save_for_backward(*((hidden, weight, bias, targets) if ctx.trains_head else (slopes,)))
@@ -103,15 +104,15 @@ class _Head(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.trains_head:
-            return ctx.saved_tensors[0] * (grad / ctx.lift)[:, None], *(None,) * 6
+            return ctx.saved_tensors[0] * (grad / ctx.lift)[:, None], *(None,) * 7
         hidden, weight, bias, targets = ctx.saved_tensors
-        transform, chunk_tokens, implementation = ctx.settings
+        transform, chunk_tokens, implementation, keep = ctx.settings
         matrix = weight.to(hidden.dtype)
         grad_hidden = hidden.new_empty(hidden.shape)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for rows, logits in _chunks(hidden, matrix, bias, chunk_tokens):
-            pick(cross_entropy_, implementation)(logits, targets[rows], transform, grad[rows])
+            pick(cross_entropy_, implementation)(logits, targets[rows], keep(rows), transform, grad[rows])
             torch.mm(logits, matrix, out=grad_hidden[rows])
             if grad_weight is not None and logits.dtype == torch.float32:
                 grad_weight.addmm_(logits.T, hidden[rows])
@@ -119,4 +120,4 @@ class _Head(torch.autograd.Function):
                 grad_weight.add_(logits.T @ hidden[rows])
             if grad_bias is not None:
                 grad_bias.add_(logits.sum(0, dtype=torch.float32))
-        return grad_hidden, grad_weight, grad_bias, *(None,) * 4
+        return grad_hidden, grad_weight, grad_bias, *(None,) * 5

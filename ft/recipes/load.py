@@ -27,10 +27,8 @@ _ADVICE = {
 }
 
 
-def load_recipe(
-    source: str | os.PathLike[str] | Mapping[str, Any] | Recipe, overrides: Sequence[str] = (), *, training: bool = True
-) -> Recipe:
-    """A valid recipe with absolute paths. Without `training`, methods that cannot train yet are let through."""
+def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any] | Recipe, overrides: Sequence[str] = ()) -> Recipe:
+    """A valid recipe with absolute paths."""
     if isinstance(source, Recipe):
         source = source.model_dump(exclude_unset=True)
     if isinstance(source, Mapping):
@@ -39,14 +37,14 @@ def load_recipe(
         draft, name = Draft.from_file(Path(source)), Path(source).stem
     for override in overrides:
         draft.override(override)
-    rules.refuse_unbuilt_keys(draft)
+    rules.refuse_idle_keys(draft)
     resolve_paths(draft, Path.cwd() / "runs" / name)
     invalid: set[Key] = set()
     try:
         recipe = Recipe.model_validate(draft.values)
     except ValidationError as error:
         invalid = _refuse_invalid(draft, error.errors())
-    rules.refuse_unbuilt_values(draft, invalid, training=training)
+    rules.refuse_unbuilt_values(draft, invalid)
     rules.refuse_conflicts(draft)
     if draft.problems:
         in_order = sorted(draft.problems, key=lambda found: found[0].line or float("inf"))
@@ -58,12 +56,22 @@ def dump_recipe(recipe: Recipe) -> str:
     """The recipe as YAML that runs as it is, with its defaults written out."""
     values = recipe.model_dump()
     values["train"]["learning_rate"] = learning_rate(recipe)
+    values = {name: block for name, block in values.items() if name not in rules.METHOD_BLOCKS or name == recipe.method}
+    for reward in values.get("grpo", {}).get("rewards", []):
+        reward["name"] = _reference_to(reward["name"]) if callable(reward["name"]) else reward["name"]
     values["trl"] = recipe.trl.model_dump(exclude_defaults=True)
     for part in ("train", "eval"):
         if isinstance(sources := getattr(recipe.data, part), list):
             entries = [source.model_dump(exclude_defaults=True) for source in sources]
             values["data"][part] = entries[0]["path"] if entries == [{"path": sources[0].path}] else entries
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _reference_to(function: Any) -> str:
+    """`file.py:function` if the function can be found that way again. Else a name that a later run refuses."""
+    name = getattr(function, "__qualname__", type(function).__name__)
+    file = Path(getattr(getattr(function, "__code__", None), "co_filename", ""))
+    return f"{file.absolute()}:{name}" if name.isidentifier() and file.is_file() else f"<given in Python> {name}"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -120,8 +128,10 @@ def _refuse_unknown(draft: Draft, key: Key) -> None:
 def _refuse_value(draft: Draft, key: Key, value: Any) -> None:
     value = value if draft.get(*key) is None else draft.get(*key)
     fix = f"give {expected_at(key)}"
-    if isinstance(value, str) and (match := nearest(value, words_at(key))):
+    if isinstance(value, str) and not value.startswith("aot") and (match := nearest(value, words_at(key))):
         fix = f"did you mean `{match}`?"
+    elif key == ("dpo", "loss") and str(value).startswith("aot"):
+        fix = "it sorts across a batch, so its result would depend on how a step is split; choose another loss"
     elif isinstance(value, dict) and takes_only_text(key):
         fix = "put the text in quotes"
     draft.refuse(key, f"{'an empty value' if value is None else quoted(value)} is not valid here", fix)

@@ -5,8 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from ft.errors import nearest
+from ft.errors import nearest, suggest
 from ft.recipes.draft import Draft
+from ft.recipes.schema import BUILT_IN_REWARDS
 from ft.recipes.shape import Key
 
 BUILT_IN_TEMPLATES = ("chatml",)
@@ -29,6 +30,10 @@ def resolve_paths(draft: Draft, default_output: Path) -> None:
             entries = [("data", part, index) for index in range(len(value))]
         for key in entries:
             _resolve_source(draft, (*key, "path") if isinstance(draft.get(*key), dict) else key)
+    rewards = draft.get("grpo", "rewards")
+    for entry in [(index,) for index in range(len(rewards))] if isinstance(rewards, list) else [()]:
+        key = ("grpo", "rewards", *entry)
+        _resolve_reward(draft, (*key, "name") if isinstance(draft.get(*key), dict) else key)
     if draft.get("output") is None:
         draft.values["output"] = str(default_output)
     elif isinstance(draft.get("output"), str) and draft.get("output"):
@@ -54,6 +59,21 @@ def _resolve_source(draft: Draft, key: Key) -> None:
         if is_hub_name and not _exists(path.parent):
             return
     _resolve(draft, key, "file or folder")
+
+
+def _resolve_reward(draft: Draft, key: Key) -> None:
+    written = draft.get(*key)
+    if not isinstance(written, str) or written in BUILT_IN_REWARDS:
+        return
+    file, _, function = written.rpartition(":")
+    if not file.endswith(".py") or not function.isidentifier():
+        fix = f"{suggest(written, BUILT_IN_REWARDS)} Your own is named like `rewards.py:function`."
+        draft.refuse(key, f"`{written}` is neither a built-in reward nor `file.py:function`", fix)
+        return
+    holder = draft.get(*key[:-1])
+    holder[key[-1]] = file
+    _resolve(draft, key, "file")
+    holder[key[-1]] += f":{function}"
 
 
 def _resolve(draft: Draft, key: Key, what: str, hint: str = "") -> None:

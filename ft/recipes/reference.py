@@ -29,6 +29,10 @@ _BLOCKS: tuple[tuple[str, Key, type[BaseModel]], ...] = (
     ("`lora`", ("lora",), schema.Lora),
     ("`train`", ("train",), schema.Train),
     ("`engine`", ("engine",), schema.Engine),
+    ("`dpo`", ("dpo",), schema.Dpo),
+    ("`kto`", ("kto",), schema.Kto),
+    ("`grpo`", ("grpo",), schema.Grpo),
+    ("Rewards", ("grpo", "rewards", 0), schema.Reward),
     ("`trl`", ("trl",), schema.Trl),
 )
 

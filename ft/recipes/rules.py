@@ -1,50 +1,62 @@
 """Rules that span keys, and the keys that are reserved but not built."""
 
 from ft.recipes.draft import Draft
+from ft.recipes.schema import Trl
 from ft.recipes.shape import Key, dotted
 
 METHOD_BLOCKS = ("dpo", "kto", "grpo")
 # Reserved names. They are not in the schema, so that no value of theirs can be accepted and ignored.
 UNBUILT_KEYS: tuple[Key, ...] = (
-    *((block,) for block in METHOD_BLOCKS),
     ("report_to",),
     ("train", "save_every"),
     ("train", "keep_checkpoints"),
 )
 # Keys in the schema of which only some values work.
 BUILT_VALUES: dict[Key, tuple[object, ...]] = {
-    ("method",): ("sft",),
     ("engine", "attention"): ("auto", "flash", "varlen", "xformers", "sdpa"),
-    ("engine", "cuda_graphs"): ("auto", False),
     ("engine", "memory_limit"): ("auto",),
     ("engine", "processes"): ("auto", 1),
     ("engine", "parallel"): ("auto",),
 }
+_DPO_LOSSES_THAT_READ = {"label_smoothing": ("robust", "udpo", "exo_pair"), "discopop_tau": ("discopop",)}
 
 
 def spelled(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def refuse_unbuilt_keys(draft: Draft) -> None:
-    """Refuse reserved keys, and take them out so that the schema does not also call them unknown."""
-    method = draft.get("method") or "sft"
+def refuse_idle_keys(draft: Draft) -> None:
+    """Refuse keys that would do nothing, and take them out so that the schema does not complain of them too."""
     for key in UNBUILT_KEYS:
         block = draft.get(*key[:-1])
-        if not isinstance(block, dict) or key[-1] not in block:
-            continue
-        value = block.pop(key[-1])
-        if key[0] in METHOD_BLOCKS and key[0] != method:
-            fix = f"remove the block, or set `method: {key[0]}`"
-            draft.refuse(key, f"this block would have no effect under `method: {method}`", fix)
-        elif value != []:  # an empty list asks for nothing
+        if isinstance(block, dict) and block.pop(key[-1], []) != []:  # an empty list asks for nothing
             draft.refuse(key, "this key is not built yet", "remove it")
+    method = draft.get("method") or "sft"
+    for name in METHOD_BLOCKS:
+        if name in draft.values and name != method and method in ("sft", *METHOD_BLOCKS):
+            del draft.values[name]
+            fix = f"remove the block, or set `method: {name}`"
+            draft.refuse((name,), f"this block would have no effect under `method: {method}`", fix)
+    for name in list(trl) if isinstance(trl := draft.get("trl"), dict) else []:
+        if name in Trl.model_fields and (needed := _trl_key_needs(name, draft)):
+            del trl[name]
+            draft.refuse(("trl", name), f"this would have no effect without {needed}", "remove it")
 
 
-def refuse_unbuilt_values(draft: Draft, invalid: set[Key], *, training: bool) -> None:
+def _trl_key_needs(name: str, draft: Draft) -> str | None:
+    if name.startswith("adam_"):
+        return "an AdamW optimizer" if draft.get("train", "optimizer") in ("adafactor", "sgd") else None
+    if losses := _DPO_LOSSES_THAT_READ.get(name):
+        return None if draft.get("dpo", "loss") in losses else f"`dpo.loss: {losses[0]}`"
+    if draft.get("method") != "grpo":
+        return "`method: grpo`"
+    return "`trl.use_vllm: true`" if name.startswith("vllm_") and not draft.get("trl", "use_vllm") else None
+
+
+def refuse_unbuilt_values(draft: Draft, invalid: set[Key]) -> None:
     for key, built in BUILT_VALUES.items():
         value = draft.get(*key)
-        if value is not None and value not in built and key not in invalid and (training or key != ("method",)):
+        if value is not None and value not in built and key not in invalid:
             fix = "use " + " or ".join(f"`{spelled(choice)}`" for choice in built)
             draft.refuse(key, f"`{spelled(value)}` is not built yet", fix)
 
@@ -61,10 +73,17 @@ def refuse_conflicts(draft: Draft) -> None:
             draft.refuse(("engine", "share_prefixes"), "`padded` rows cannot share a prefix", fix)
         if (backend := draft.get("engine", "attention")) in ("flash", "varlen", "xformers"):
             draft.refuse(("engine", "attention"), f"`{backend}` serves flat rows, not `padded` ones", fix)
-    if draft.get("train", "optimizer") in ("adafactor", "sgd") and isinstance(draft.get("trl"), dict):
-        for name in draft.get("trl"):
-            if str(name).startswith("adam_"):
-                draft.refuse(("trl", name), "this optimizer has no such setting", "remove it, or use `adamw`")
+    if draft.get("dpo", "loss") == "exo_pair" and not draft.get("trl", "label_smoothing"):
+        draft.refuse(("dpo", "loss"), "`exo_pair` needs smoothed labels", "add `trl: {label_smoothing: 0.001}`")
+    if draft.get("trl", "use_vllm") and draft.get("grpo", "top_p") not in (None, 1):
+        draft.refuse(
+            ("grpo", "top_p"), "ft cannot learn from vLLM which tokens were kept", "remove it or `trl.use_vllm`"
+        )
+    if draft.get("engine", "cuda_graphs") is True and (draft.get("method") != "grpo" or draft.get("trl", "use_vllm")):
+        cause = "graphs serve ft's sampler; for the training step they are not built yet"
+        draft.refuse(("engine", "cuda_graphs"), cause, "use `auto`")
+    if draft.get("method") in METHOD_BLOCKS and draft.get("data", "train_on") == "all":
+        draft.refuse(("data", "train_on"), "only `method: sft` can learn the prompt too", "remove it")
     if isinstance(sources := draft.get("data", "eval"), list | dict):
         for index, source in enumerate(sources if isinstance(sources, list) else [sources]):
             if isinstance(source, dict) and source.get("weight", 1) != 1:

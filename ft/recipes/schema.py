@@ -1,8 +1,10 @@
 """The recipe: every key, with its type, default and meaning."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic.json_schema import SkipJsonSchema
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -141,11 +143,11 @@ class Train(Block):
     max_steps: Count | None = None
     """Optimizer steps. Wins over `epochs`."""
     batch_size: Count = 8
-    """Rows per optimizer step."""
+    """Rows per optimizer step: pairs for DPO, prompts for GRPO."""
     batch_tokens: Count | None = None
     """Fill each step with whole rows up to this many tokens. Wins over `batch_size`."""
     learning_rate: NotNegative | None = None
-    """The peak rate. `null` is 2e-4 with LoRA and 2e-5 without."""
+    """The peak rate. `null` is 2e-4 for SFT and 2e-5 for the other methods; without LoRA, a tenth of that."""
     scheduler: Literal["constant", "linear", "cosine"] = "cosine"
     """How the rate falls after the warm-up."""
     warmup: Annotated[int, Field(ge=0)] | Annotated[float, Field(ge=0, lt=1)] = 0.03
@@ -157,7 +159,7 @@ class Train(Block):
     optimizer: Literal["adamw", "adamw_8bit", "adafactor", "sgd"] = "adamw"
     """`adamw` is PyTorch's, with its default betas and eps. `adamw_8bit` needs the `quantize` extra."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Seeds the adapter, the order of rows, the held-out share and dropout."""
+    """Seeds the adapter, the order of rows, the held-out share, dropout and sampling."""
     shuffle: bool = True
     """`false` takes rows in file order."""
     eval_every: Count | None = None
@@ -178,7 +180,7 @@ class Engine(Block):
     kernels: Literal["auto", "triton", "torch", "off"] = "auto"
     """Fused layers in Triton, their PyTorch twins, or the model's own layers."""
     cuda_graphs: Auto | bool = "auto"
-    """Replay steps as CUDA graphs."""
+    """Replay the steps of GRPO's sampler as CUDA graphs."""
     recompute: Literal["auto", "none", "all"] | Annotated[int, Field(ge=0)] = "auto"
     """How many layers recompute their activations in the backward pass, to save memory."""
     micro_batch_tokens: Auto | Count = "auto"
@@ -196,8 +198,68 @@ class Engine(Block):
         return "off" if value is False else value  # YAML 1.1 tools read a bare `off` as false
 
 
+class Dpo(Block):
+    """For `method: dpo`."""
+
+    beta: Positive = 0.1
+    """How strongly the model is held to the reference."""
+    loss: Literal[
+        "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust",
+        "bco_pair", "sppo_hard", "apo_zero", "apo_down", "discopop", "udpo", "sft",
+    ] = "sigmoid"  # fmt: skip
+    """TRL's loss of that name. `sft` is the mean over the step's chosen tokens."""
+
+
+class Kto(Block):
+    """For `method: kto`."""
+
+    beta: Positive = 0.1
+    """How strongly the model is held to the reference."""
+    desirable_weight: NotNegative = 1.0
+    """The weight of rows labelled true."""
+    undesirable_weight: NotNegative = 1.0
+    """The weight of rows labelled false."""
+
+
+BUILT_IN_REWARDS = ("exact_match", "final_number", "regex", "valid_json", "length")
+
+
+class Reward(Block):
+    """One entry of `grpo.rewards`. A bare string stands for `name`."""
+
+    name: Name | SkipJsonSchema[Callable[..., Any]]
+    """A built-in reward, or `file.py:function`. In Python, also any callable."""
+    weight: float = 1.0
+    """What its scores are multiplied by before they are summed."""
+    args: dict[str, Any] = {}
+    """Handed to it as keyword arguments."""
+
+
+def _rewards(value: Any) -> Any:
+    if not isinstance(value, list):
+        value = [value]
+    return [{"name": entry} if isinstance(entry, str) or callable(entry) else entry for entry in value]
+
+
+class Grpo(Block):
+    """For `method: grpo`."""
+
+    rewards: Annotated[list[Reward], BeforeValidator(_rewards)] = []
+    """What scores a completion."""
+    generations: Annotated[int, Field(ge=2)] = 8
+    """Completions per prompt."""
+    max_new_tokens: Count = 256
+    """A completion is cut off at this length."""
+    temperature: Positive = 1.0
+    """Used for sampling and for scoring. The model's own generation settings are not."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that make up this share. Scoring renormalises over the same tokens."""
+    beta: NotNegative = 0.0
+    """The weight of the KL divergence from the reference. At 0 the reference is never run."""
+
+
 class Trl(Block):
-    """Handed to TRL's config. Its other keys are either owned by ft or would have no effect on ft's step."""
+    """Keys of TRL's configs. Their other keys are either owned by ft or would have no effect on ft's step."""
 
     adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """AdamW's first beta."""
@@ -205,6 +267,48 @@ class Trl(Block):
     """AdamW's second beta."""
     adam_epsilon: Positive = 1e-8
     """AdamW's eps."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """DPO's `robust`, `udpo` and `exo_pair` losses: the share of pairs taken to be the wrong way round."""
+    discopop_tau: Positive = 0.05
+    """DPO's `discopop` loss: its temperature."""
+    loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+    """GRPO: a mean over the step's tokens, a mean of each completion's mean, or a sum over a constant."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """GRPO: whose standard deviation divides the advantages."""
+    mask_truncated_completions: bool = False
+    """GRPO: completions that were cut off leave the loss and its divisor."""
+    use_vllm: bool = False
+    """GRPO: sample through TRL's vLLM mode, which the keys below set up."""
+    vllm_mode: Literal["colocate", "server"] = "colocate"
+    """On the training GPU, or on a server started with `trl vllm-serve`."""
+    vllm_server_base_url: Name | None = None
+    """The server's address. It wins over host and port."""
+    vllm_server_host: Name = "127.0.0.1"
+    """The server's host."""
+    vllm_server_port: Count = 8000
+    """The server's port."""
+    vllm_server_timeout: Positive = 240.0
+    """Seconds to wait for the server."""
+    vllm_group_port: Count = 51216
+    """The port over which weights are sent to the server."""
+    vllm_model_impl: Literal["vllm", "transformers"] = "vllm"
+    """Whose implementation of the model vLLM uses."""
+    vllm_gpu_memory_utilization: Share = 0.3
+    """The share of the training GPU that vLLM takes."""
+    vllm_max_model_length: Count | None = None
+    """vLLM's context."""
+    vllm_enable_sleep_mode: bool = False
+    """Free vLLM's memory during the training pass."""
+    vllm_importance_sampling_correction: bool = True
+    """Weigh the loss by the ratio of the policy's probabilities to vLLM's."""
+    vllm_importance_sampling_mode: Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate"] = (
+        "sequence_mask"
+    )
+    """What that ratio is taken over, and whether one out of bounds is dropped or clipped."""
+    vllm_importance_sampling_clip_min: Positive | None = None
+    """The ratio's lower bound."""
+    vllm_importance_sampling_clip_max: Positive | None = 3.0
+    """The ratio's upper bound."""
 
 
 class Recipe(Block):
@@ -217,6 +321,9 @@ class Recipe(Block):
     lora: Lora | Literal[False] = Lora()
     train: Train = Train()
     engine: Engine = Engine()
+    dpo: Dpo = Dpo()
+    kto: Kto = Kto()
+    grpo: Grpo = Grpo()
     trl: Trl = Trl()
     output: Name | None = None
     """The run folder. `null` is `runs/<recipe name>` in the working folder."""
@@ -226,7 +333,7 @@ class Recipe(Block):
     def _expand_bare_string(cls, value: Any, info: Any) -> Any:
         return {BARE_STRING[info.field_name]: value} if isinstance(value, str | list) else value
 
-    @field_validator("lora", "train", "engine", "trl", mode="before")
+    @field_validator("lora", "train", "engine", "dpo", "kto", "grpo", "trl", mode="before")
     @classmethod
     def _empty_block_is_default(cls, value: Any, info: Any) -> Any:
         return {} if value is None or (value is True and info.field_name == "lora") else value
@@ -236,4 +343,9 @@ def learning_rate(recipe: Recipe) -> float:
     """The recipe's peak learning rate, or the default for its kind of training."""
     if recipe.train.learning_rate is not None:
         return recipe.train.learning_rate
-    return 2e-4 if recipe.lora else 2e-5
+    with_lora, without = (2e-4, 2e-5) if recipe.method == "sft" else (2e-5, 2e-6)
+    return with_lora if recipe.lora else without
+
+
+def needs_reference(recipe: Recipe) -> bool:
+    return recipe.method in ("dpo", "kto") or (recipe.method == "grpo" and recipe.grpo.beta > 0)

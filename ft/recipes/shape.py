@@ -86,9 +86,15 @@ def _phrases(shape: Shape) -> list[str]:
         case "string":
             return ["text"]
         case "array":
-            return ["a path", "a list of sources"] if "$ref" in shape["items"] else ["a list of names"]
+            entries = shape["items"].get("$ref", "name").rpartition("/")[2].lower()
+            return ["a path"] * (entries == "source") + [f"a list of {entries}s"]
         case "integer" | "number" as kind:
-            bounds = {"minimum": "from", "exclusiveMinimum": "above", "exclusiveMaximum": "and below"}
+            bounds = {
+                "minimum": "from",
+                "exclusiveMinimum": "above",
+                "exclusiveMaximum": "and below",
+                "maximum": "up to",
+            }
             limits = [f"{word} {shape[bound]}" for bound, word in bounds.items() if bound in shape]
             return [" ".join(["a whole number" if kind == "integer" else "a number", *limits])]
         case _:

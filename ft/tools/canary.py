@@ -1,19 +1,23 @@
-"""`ft canary`: two real optimizer steps of each method, held against a plain PyTorch loop."""
+"""`ft canary`: two real optimizer steps of each method."""
 
 import json
 import math
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ft.engine.events import Event, Stepped
-from ft.engine.store.cache import versions
+from ft.engine.store.cache import scratch_cache, versions
 from ft.errors import brief
 from ft.recipes.load import load_recipe
+from ft.recipes.schema import Method
 
 _STEPS = 2
 _RATE = 0.01
+# At first the policy is the reference, and a group's advantages sum to 0.
+_FIRST_LOSSES = {"dpo": math.log(2), "kto": 0.5, "grpo": 0.0}
 _SYSTEM = "Answer with one word."
 _ROWS = [("The sky?", "blue"), ("Grass?", "green"), ("Is snow warm?", "no"), ("2 + 2?", "four")]
 
@@ -29,17 +33,18 @@ class _Broken(Exception):
     pass
 
 
-def run_canary(device: str) -> dict[str, Verdict]:
-    verdict = Verdict()
-    with tempfile.TemporaryDirectory(prefix="ft-canary-") as folder:
-        try:
-            _check_seams()
-            _check_sft(Path(folder), device, verdict)
-            verdict.ok, verdict.detail = True, "ft's trainer and loss ran, matched plain PyTorch and moved the weights"
-        except Exception as error:  # the canary's job is to name whatever broke
-            found = ", ".join(f"{name} {versions().get(name)}" for name in ("trl", "transformers", "peft", "torch"))
-            verdict.detail = f"{error if isinstance(error, _Broken) else _located(error)} (with {found})"
-    return {"sft": verdict}
+def run_canary(device: str, methods: Sequence[str] = get_args(Method)) -> dict[str, Verdict]:
+    verdicts = {method: Verdict() for method in methods}
+    with tempfile.TemporaryDirectory(prefix="ft-canary-") as folder, scratch_cache(Path(folder, "cache")):
+        for method, verdict in verdicts.items():
+            try:
+                _check_seams(method)
+                _check_training(method, Path(folder), device, verdict)
+                verdict.ok, verdict.detail = True, "ft's trainer and loss ran as they should, and the weights moved"
+            except Exception as error:  # the canary's job is to name whatever broke
+                found = ", ".join(f"{name} {versions().get(name)}" for name in ("trl", "transformers", "peft", "torch"))
+                verdict.detail = f"{error if isinstance(error, _Broken) else _located(error)} (with {found})"
+    return verdicts
 
 
 def _located(error: Exception) -> str:
@@ -50,69 +55,80 @@ def _located(error: Exception) -> str:
     return brief(error) + place
 
 
-def _check_seams() -> None:
-    from trl import SFTTrainer
+def _check_seams(method: str) -> None:
+    from ft.engine.trainers.by_method import trainer_class
 
-    from ft.engine.trainers.stepping import SEAMS
+    ours = trainer_class(method)
+    theirs = ours.__bases__[-1]
+    if missing := [name for name in ours.seams if not callable(getattr(theirs, name, None))]:
+        raise _Broken(f"{theirs.__name__} no longer has `{missing[0]}`, which ft relies on")
 
-    if missing := [name for name in SEAMS if not callable(getattr(SFTTrainer, name, None))]:
-        raise _Broken(f"SFTTrainer no longer has `{missing[0]}`, which ft overrides")
 
-
-def _check_sft(folder: Path, device: str, verdict: Verdict) -> None:
-    from peft import LoraConfig, get_peft_model
+def _check_training(method: str, folder: Path, device: str, verdict: Verdict) -> None:
     from safetensors.torch import load_file
-    from transformers import AutoModelForCausalLM
 
     from ft.engine.run import run_recipe
-    from ft.engine.store.cache import scratch_cache
-    from ft.tools.tiny import save_tiny_model
 
-    base = save_tiny_model(folder / "base")
-    plain = get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(r=4, target_modules="all-linear"))
-    plain.save_pretrained(folder / "start", save_embedding_layers=False)
-    (folder / "rows.jsonl").write_text("".join(json.dumps({"prompt": p, "completion": c}) + "\n" for p, c in _ROWS))
-    train = {
-        "max_steps": _STEPS,
-        "batch_size": len(_ROWS),
-        "learning_rate": _RATE,
-        "scheduler": "constant",
-        "warmup": 0,
-    }
-    recipe = {
-        "model": {"name": base, "dtype": "float32"},
-        "data": {"train": folder / "rows.jsonl", "system": _SYSTEM},
-        "lora": {"start_from": folder / "start"},
-        "train": train,
-        "engine": {"device": device},
-        "output": folder / "run",
-    }
-    routes = []
+    plain, steps = _save_start(folder), []
 
     def watch(event: Event) -> None:
         if isinstance(event, Stepped):
             verdict.losses.append(event.loss)
-            routes.append(event.computed_tokens < event.tokens)
+            steps.append(event)
 
-    with scratch_cache(folder / "cache"):
-        summary = run_recipe(load_recipe(recipe), overwrite=False, report=watch)
-    if len(verdict.losses) != _STEPS:
-        raise _Broken(
-            f"the Trainer ran ft's `training_step` and callback {len(verdict.losses)} times in {_STEPS} steps"
-        )
+    summary = run_recipe(load_recipe(_recipe(method, folder, device)), overwrite=False, report=watch)
+    if len(steps) != _STEPS:
+        raise _Broken(f"the Trainer ran ft's `training_step` and callback {len(steps)} times in {_STEPS} steps")
     if not all(map(math.isfinite, verdict.losses)):
         raise _Broken("a loss is not finite")
     before, after = (load_file(path / "adapter_model.safetensors") for path in (folder / "start", summary.model))
     if unmoved := [name for name in before if before[name].equal(after[name])]:
         raise _Broken(f"the optimizer did not move {len(unmoved)} of {len(before)} weights, such as {unmoved[0]}")
-    expected = _plain_losses(plain, base)
-    if not all(math.isclose(*pair, rel_tol=1e-3) for pair in zip(verdict.losses, expected, strict=True)):
-        raise _Broken(f"the losses differ from those of a plain PyTorch loop, {expected}")
-    if not all(routes):
-        plan = json.loads((summary.output / "run.json").read_text())["plan"]
-        raise _Broken(
-            f"the fast path no longer serves Llama: {plan['packing']['reason']}; {plan['share_prefixes']['reason']}"
-        )
+    expected = _plain_losses(plain, folder / "base") if method == "sft" else [_FIRST_LOSSES[method]]
+    if not all(math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-4) for pair in zip(verdict.losses, expected, strict=False)):
+        raise _Broken(f"the losses differ from those of plain PyTorch, which begin {expected}")
+    plan = json.loads((summary.output / "run.json").read_text())["plan"]
+    for key, fast in {"packing": "padding_free", "share_prefixes": True, "sampler": "ft"}.items():
+        if key in plan and plan[key]["choice"] != fast:
+            raise _Broken(f"the fast path no longer serves Llama: {plan[key]['reason']}")
+
+
+def _save_start(folder: Path) -> Any:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    from ft.tools.tiny import save_tiny_model
+
+    base = AutoModelForCausalLM.from_pretrained(save_tiny_model(folder / "base"))
+    model = get_peft_model(base, LoraConfig(r=4, target_modules="all-linear"))
+    model.save_pretrained(folder / "start", save_embedding_layers=False)
+    return model
+
+
+def _recipe(method: str, folder: Path, device: str) -> dict[str, Any]:
+    answers = {"dpo": "chosen"}.get(method, "completion")
+    rows = [{"prompt": question, answers: answer} for question, answer in _ROWS]
+    for index, row in enumerate(rows):
+        row |= {"dpo": {"rejected": "what?"}, "kto": {"label": str(index % 2)}}.get(method, {})
+    (folder / f"{method}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    train = {"max_steps": _STEPS, "batch_size": len(rows), "learning_rate": _RATE, "scheduler": "constant", "warmup": 0}
+    recipe = {
+        "model": {"name": folder / "base", "dtype": "float32"},
+        "method": method,
+        "data": {"train": folder / f"{method}.jsonl", "system": _SYSTEM},
+        "lora": {"start_from": folder / "start"},
+        "train": train,
+        "engine": {"device": device},
+        "output": folder / method,
+    }
+    if method == "grpo":
+        recipe["grpo"] = {"rewards": [_first_token], "generations": 4, "max_new_tokens": 4}
+        recipe["trl"] = {"loss_type": "grpo"}
+    return recipe
+
+
+def _first_token(completion_ids: list[list[int]]) -> list[int]:
+    return [tokens[0] for tokens in completion_ids]
 
 
 def _plain_losses(model: Any, base: Path) -> list[float]:

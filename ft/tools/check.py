@@ -18,6 +18,7 @@ from ft.errors import UserError
 
 _SAMPLED_STEPS = 100
 _HISTOGRAM_BINS = 8
+_SIDE_NAMES = {"dpo": ("chosen", "rejected"), "kto": ("good", "bad")}
 
 
 def summarise(job: Job) -> dict[str, Any]:
@@ -74,14 +75,11 @@ def show_rows(job: Job, count: int) -> Iterator[dict[str, Any]]:
     """The first rows' sequences, each as runs of text that are supervised or not."""
     rows, method = job.corpus.train, job.recipe.method
     for index in range(min(count, len(rows))):
-        for side, examples in enumerate(rows.sides(index)):
-            kind = {"dpo": ("chosen", "rejected")[side], "kto": "good" if rows.column("labels")[index] else "bad"}.get(
-                method
-            )
+        for examples in rows.sides(index):
             for example in examples:
                 yield {
                     "where": rows.where(index),
-                    "side": kind,
+                    "side": _SIDE_NAMES[method][example.side] if method in _SIDE_NAMES else None,
                     "tokens": len(example),
                     "parts": _runs(job.base.tokenizer, example),
                 }

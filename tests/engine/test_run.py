@@ -170,7 +170,7 @@ def test_python_takes_a_recipe_object(tiny):
     summary = ft.run(recipe)
     assert (summary.status, summary.steps, summary.model) == ("finished", 1, Path("runs/recipe/model").absolute())
     with pytest.raises(ft.UserError, match="not built yet"):
-        ft.run(recipe.model_copy(update={"method": "dpo"}))
+        ft.run(recipe.model_copy(update={"engine": Engine(processes=2)}))
 
 
 def test_no_telemetry_is_sent(tiny, monkeypatch):

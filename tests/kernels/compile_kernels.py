@@ -14,15 +14,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import ft.kernels.triton
-from ft.kernels.head import LogitTransform
-from ft.kernels.triton import gated, head, rms_norm, rope
+from ft.kernels.logprobs import LogitTransform
+from ft.kernels.triton import gated, head, logprobs, rms_norm, rope
 
 _POINTERS = {
     torch.float32: "*fp32",
     torch.bfloat16: "*bf16",
     torch.float16: "*fp16",
     torch.int64: "*i64",
-    torch.bool: "*i1",
+    torch.uint8: "*u8",
 }
 
 
@@ -59,9 +59,10 @@ def launch_all(dtype):
     for activation in ("silu", "gelu_tanh"):
         gated.backward(*[gated.forward(empty(4, 1536), empty(4, 1536), activation)] * 3, activation)
     targets, grad = empty(2, dtype=torch.int64), empty(2, dtype=torch.float32)
-    head.cross_entropy_(empty(2, 151_936), targets, LogitTransform(), grad)
-    head.cross_entropy_(empty(2, 65_537), targets, LogitTransform(0.5, 30.0), grad)
-    head.cross_entropy_(empty(2, 49_152), targets, LogitTransform(), None)
+    head.cross_entropy_(empty(2, 151_936), targets, None, LogitTransform(), grad)
+    head.cross_entropy_(empty(2, 65_537), targets, None, LogitTransform(0.5, 30.0), grad)
+    row = empty(2, 49_152), targets, empty(2, 49_152, dtype=torch.bool), LogitTransform()
+    logprobs.row_gradient(*row, logprobs.row_sums(*row, with_entropy=True), grad, grad, empty(2, 49_152))
 
 
 def main(capability):

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from ft.kernels.gated import gated
-from ft.kernels.head import LogitTransform, head_log_probs
+from ft.kernels.head import head_log_probs
+from ft.kernels.logprobs import LogitTransform
 from ft.kernels.projections import Projection, Remake, project
 from ft.kernels.rms_norm import rms_norm
 from ft.kernels.rope import rope
@@ -137,7 +138,7 @@ def test_the_head_kernel_reaches_logits_beyond_2_to_the_31():
     logits.copy_(torch.randn(3, 100))
     targets = torch.tensor([1, 2, 99], device=DEVICE)
     expected = -F.cross_entropy(logits.float(), targets, reduction="none")
-    torch.testing.assert_close(cross_entropy_(logits, targets, LogitTransform(), None), expected)
+    torch.testing.assert_close(cross_entropy_(logits, targets, None, LogitTransform(), None), expected)
 
 
 def test_the_head_keeps_nothing_of_the_vocabularys_size():

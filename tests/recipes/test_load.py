@@ -66,6 +66,14 @@ def test_off_is_a_word_for_kernels_and_false_for_a_switch():
         ("engine: {packing: padded, share_prefixes: true}", ["engine.share_prefixes", "cannot share"]),
         ("engine: {packing: padded, attention: flash}", ["engine.attention", "flat rows"]),
         ("trl: {max_length: 5}", ["trl.max_length", "`data.max_length`"]),
+        ("method: dpo\ndpo: {loss: aot}", ["dpo.loss", "sorts across a batch"]),
+        ("method: dpo\ndpo: {loss: exo_pair}", ["label_smoothing"]),
+        ("method: dpo\ntrl: {label_smoothing: 0.1}", ["no effect without `dpo.loss: robust`"]),
+        ("trl: {use_vllm: true}", ["no effect without `method: grpo`"]),
+        ("method: grpo\ntrl: {vllm_mode: server}", ["no effect without `trl.use_vllm"]),
+        ("method: grpo\ngrpo: {rewards: [exact_mach]}", ["recipe.yaml:4", "`exact_match`"]),
+        ("method: grpo\ngrpo: {rewards: ['none.py:f']}", ["there is no file"]),
+        ("method: grpo\ngrpo: {generations: 1}", ["grpo.generations", "from 2"]),
         ("train: {epochs: [1", ["not valid YAML"]),
         ("train: &a {epochs: *a}", ["without end"]),
     ],
@@ -77,7 +85,7 @@ def test_a_mistake_is_named_with_its_place_and_fix(lines, expected):
 
 @pytest.mark.parametrize(
     "override",
-    ["method=dpo", "report_to=[wandb]", "train.save_every=5", "train.keep_checkpoints=1", "engine.attention=triton",
+    ["report_to=[wandb]", "train.save_every=5", "train.keep_checkpoints=1", "engine.attention=triton",
      "engine.cuda_graphs=true", "engine.memory_limit=6GB", "engine.processes=2", "engine.parallel=ddp"],
 )  # fmt: skip
 def test_what_is_not_built_is_refused_as_such(override):

@@ -12,8 +12,10 @@ from tests.support import ft_command
 
 def test_it_passes_offline_and_prints_only_json():
     result = ft_command("canary", "--cpu", "--json")
-    verdict = json.loads(result.stdout)["methods"]["sft"]
-    assert (result.returncode, verdict["ok"], len(verdict["losses"])) == (0, True, 2)
+    verdicts = {
+        method: (each["ok"], len(each["losses"])) for method, each in json.loads(result.stdout)["methods"].items()
+    }
+    assert (result.returncode, verdicts) == (0, dict.fromkeys(("sft", "dpo", "kto", "grpo"), (True, 2)))
 
 
 def refuse(*arguments, **options):
@@ -43,7 +45,7 @@ def refuse(*arguments, **options):
 )
 def test_it_names_a_broken_seam(monkeypatch, owner, name, replacement, cause):
     monkeypatch.setattr(owner, name, replacement)
-    verdict = run_canary("cpu")["sft"]
+    verdict = run_canary("cpu", ["sft"])["sft"]
     assert not verdict.ok
     assert cause in verdict.detail
     assert "with trl" in verdict.detail

@@ -1,7 +1,7 @@
 """Connects the backends to transformers, through its registry of attention functions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,16 @@ IMPLEMENTATIONS: dict[str, Callable[[Segments, int | None, torch.device, torch.d
 }
 _REGISTERED_NAME = "ft_segments"  # transformers treats any name that holds "flash" as FlashAttention
 _UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi", "head_mask")
+
+
+class Attention(Protocol):
+    """One forward pass's attention. Each layer calls it once, in order, with [tokens, heads, size] tensors."""
+
+    calls: int
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
+    ) -> Tensor: ...
 
 
 class SegmentAttention:
@@ -56,7 +66,7 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    ft_attention: SegmentAttention | None = None,
+    ft_attention: Attention | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,

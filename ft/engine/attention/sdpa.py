@@ -45,7 +45,7 @@ class SdpaAttention:
         # One split has one backward copy; slices would each fill a tensor of the whole row's size.
         parts = query.split(self.query_counts), key.split(self.key_counts), value.split(self.key_counts)
         outputs = [
-            _attend(_heads_first(q), _heads_first(k), _heads_first(v), mask, scale, softcap).squeeze(0).transpose(0, 1)
+            attend(_heads_first(q), _heads_first(k), _heads_first(v), mask, scale, softcap).squeeze(0).transpose(0, 1)
             for q, k, v, mask in zip(*parts, self.masks, strict=True)
         ]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
@@ -55,7 +55,7 @@ def _heads_first(x: Tensor) -> Tensor:
     return x.transpose(0, 1)[None]
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None) -> Tensor:
     if not softcap:
         return F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]

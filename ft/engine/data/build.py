@@ -157,7 +157,7 @@ class SourceBuilder:
                         number=pending.number,
                         input_index=pending.input_index,
                         place=pending.place,
-                        label=row.label,
+                        row=row,
                     )
 
     def _refuse(self, pending: _Pending, problem: BadRow) -> None:

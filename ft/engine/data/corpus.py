@@ -57,6 +57,10 @@ class Rows:
         part, row = self._locate(index)
         return part.tokens.sides(row)
 
+    def original(self, index: int) -> dict[str, Any]:
+        part, row = self._locate(index)
+        return part.tokens.original(row)
+
     def where(self, index: int) -> str:
         part, row = self._locate(index)
         return part.inputs[part.tokens.table["inputs"][row]].where(int(part.tokens.table["places"][row]))
@@ -100,9 +104,9 @@ class Corpus:
     def parts(self) -> list[Part]:
         return self.train.parts + (self.eval.parts if self.eval else [])
 
-    @property
-    def longest(self) -> int:
-        return max(int(rows.longest.max()) for rows in (self.train, self.eval) if rows)
+    def longest(self, *, whole_rows: bool = False) -> int:
+        """The most tokens in one sequence, or in all the sequences of one row."""
+        return max(int((rows.tokens if whole_rows else rows.longest).max()) for rows in (self.train, self.eval) if rows)
 
     @property
     def digest(self) -> str:

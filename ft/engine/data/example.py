@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,13 @@ class Example:
 
     tokens: np.ndarray
     supervised: np.ndarray
+    side: int = 0  # 1 for a rejected or undesirable answer
+    kept: Sequence[np.ndarray] | None = None  # under top-p, the candidates that each supervised token was drawn from
+
+    @classmethod
+    def of(cls, prompt: np.ndarray, answer: Sequence[int]) -> "Example":
+        tokens = np.concatenate([prompt, np.array(answer, dtype=np.int32)])
+        return cls(tokens, np.arange(len(tokens)) >= len(prompt))
 
     def __len__(self) -> int:
         return len(self.tokens)

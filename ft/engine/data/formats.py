@@ -46,6 +46,7 @@ class Row:
 
     samples: list[Sample]
     label: bool = True
+    original: dict[str, Any] | None = None  # what rewards get to see
 
     @property
     def is_chat(self) -> bool:
@@ -79,7 +80,8 @@ class RowFormat:
             prompt, answers = [], [prompt]
         else:
             prompt, answers = _split_last_answer(prompt, keep=self.method == "kto")
-        return Row([self._sample(prompt, answer, cells) for answer in answers], _label(cells))
+        original = {"prompt": prompt, "columns": fields} if self.method == "grpo" else None
+        return Row([self._sample(prompt, answer, cells) for answer in answers], _label(cells), original)
 
     def _sample(self, prompt: Any, answer: Any, cells: "_Cells") -> Chat | Completion:
         system = cells.text("system") if cells.has("system") else None

@@ -56,8 +56,9 @@ def _flat_rows(groups: Sequence[Group], route: Route) -> Iterator[Batch]:
     for load in _best_fit(_subtrees(branches, budget), budget):
         members = sorted(load.groups)
         size = packed_size(load.tokens, budget) if route.packing == "packed" else load.tokens
-        examples = [example for index in members for example in groups[index]]
-        yield _flat_batch(examples, [branch for index in members for branch in branches[index]], size)
+        yield _flat_batch(
+            [groups[index] for index in members], [branch for index in members for branch in branches[index]], size
+        )
 
 
 def _subtrees(branches: list[list[Branch]], budget: int) -> list[_Load]:
@@ -90,7 +91,7 @@ def _best_fit(subtrees: list[_Load], budget: int) -> list[_Load]:
     return loads
 
 
-def _flat_batch(examples: Sequence[Example], branches: Sequence[Branch], size: int) -> Batch:
+def _flat_batch(groups: Sequence[Group], branches: Sequence[Branch], size: int) -> Batch:
     below: dict[Node | None, dict[Node, None]] = {}
     for branch in branches:
         for parent, node in zip((None, *branch), branch, strict=False):
@@ -116,32 +117,33 @@ def _flat_batch(examples: Sequence[Example], branches: Sequence[Branch], size: i
     positions[size - filler :] = 0  # filler may be longer than the model's table of positions
     input_ids = np.concatenate([*tokens, np.zeros(filler, dtype=np.int64)])
     places = [segments.keys[segment_of[branch[-1]]] for branch in branches]
-    return _batch(examples, places, input_ids[None], positions[None], segments, None)
+    return _batch(groups, places, input_ids[None], positions[None], segments, None)
 
 
 def _rectangles(groups: Sequence[Group], route: Route) -> Iterator[Batch]:
-    examples: list[Example] = []
+    together: list[Group] = []
     for group in sorted(groups, key=_longest, reverse=True):
-        if examples and (len(examples) + len(group)) * _longest(examples) > route.micro_batch_tokens:
-            yield _rectangle(examples)
-            examples = []
-        examples += group
-    yield _rectangle(examples)
+        if together and sum(map(len, [*together, group])) * _longest(together[0]) > route.micro_batch_tokens:
+            yield _rectangle(together)
+            together = []
+        together.append(group)
+    yield _rectangle(together)
 
 
-def _rectangle(examples: Sequence[Example]) -> Batch:
+def _rectangle(groups: Sequence[Group]) -> Batch:
     """Padded on the right, where a causal model cannot see it. So any token will do, and no pad token is needed."""
+    examples = [example for group in groups for example in group]
     width = _longest(examples)
     input_ids, mask = np.zeros((2, len(examples), width), dtype=np.int64)
     for index, example in enumerate(examples):
         input_ids[index, : len(example)] = example.tokens
         mask[index, : len(example)] = 1
     places = np.arange(input_ids.size).reshape(input_ids.shape)
-    return _batch(examples, list(places), input_ids, places % width, None, torch.from_numpy(mask))
+    return _batch(groups, list(places), input_ids, places % width, None, torch.from_numpy(mask))
 
 
 def _batch(
-    examples: Sequence[Example],
+    groups: Sequence[Group],
     places: Sequence[np.ndarray],
     input_ids: np.ndarray,
     positions: np.ndarray,
@@ -149,10 +151,11 @@ def _batch(
     mask: torch.Tensor | None,
 ) -> Batch:
     """`places[i][n]` is the flat place of token n of example i."""
+    examples = [example for group in groups for example in group]
     supervised = [np.flatnonzero(example.supervised) for example in examples]
     sources = np.concatenate([place[indices - 1] for place, indices in zip(places, supervised, strict=True)])
     targets = np.concatenate([example.tokens[example.supervised] for example in examples])
-    return Batch(_long(input_ids), _long(positions), segments, mask, _long(sources), _long(targets), tuple(examples))
+    return Batch(_long(input_ids), _long(positions), segments, mask, _long(sources), _long(targets), tuple(groups))
 
 
 def _long(array: np.ndarray) -> torch.Tensor:

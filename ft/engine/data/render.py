@@ -78,7 +78,8 @@ class Renderer:
             return [sides], False
         if self.overflow == "error":
             fix = "set `data.overflow` to `drop` or `truncate`, or raise `data.max_length` if the model allows"
-            raise TooLong(f"the row has {longest:,} tokens, more than the limit of {self.max_length:,}", fix)
+            what = "prompt" if only_prompt else "row"
+            raise TooLong(f"the {what} has {longest:,} tokens, more than the limit of {self.max_length:,}", fix)
         if self.overflow == "drop" or only_prompt:
             raise LeftOut(f"they are longer than {self.max_length:,} tokens")
         limit = self.max_length

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ft.engine.batch import Step
+from ft.engine.batch import Step, StepRow
 from ft.engine.data.corpus import Rows
 from ft.recipes.schema import Train
 
@@ -64,5 +64,5 @@ class Schedule:
 
 
 def make_step(rows: Rows, number: int, indices: Sequence[int]) -> Step:
-    groups = tuple((example,) for index in indices for side in rows.sides(index) for example in side)
-    return Step(number, tuple(indices), groups)
+    groups = tuple(tuple(example for side in rows.sides(index) for example in side) for index in indices)
+    return Step(number, tuple(StepRow(index, rows.where(index), rows.original(index)) for index in indices), groups)

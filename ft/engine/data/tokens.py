@@ -11,19 +11,21 @@ from typing import Any
 import numpy as np
 
 from ft.engine.data.example import Example
+from ft.engine.data.formats import Row
 from ft.engine.data.render import Sides
 
 _PER_TOKEN = {"tokens": np.int32, "supervised": np.bool_}
 # Per sequence: where it ends, its side, and its supervised tokens. The rest are per row.
-_TABLES = ("ends", "sides", "counts", "row_ends", "numbers", "inputs", "places", "labels", "digests")
+_TABLES = ("ends", "sides", "counts", "row_ends", "numbers", "inputs", "places", "labels", "digests", "original_ends")
+_FILES = (*_PER_TOKEN, "originals")
 
 
 class TokenWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._files = {name: (folder / name).open("wb") for name in _PER_TOKEN}
+        self._files = {name: (folder / name).open("wb") for name in _FILES}
         self._tables = {name: array("q") for name in _TABLES}
-        self._written = 0
+        self._written = self._original_bytes = 0
 
     def __enter__(self) -> "TokenWriter":
         return self
@@ -36,7 +38,7 @@ class TokenWriter:
     def rows(self) -> int:
         return len(self._tables["row_ends"])
 
-    def add(self, sides: Sides, *, number: int, input_index: int, place: int, label: bool) -> None:
+    def add(self, sides: Sides, *, number: int, input_index: int, place: int, row: Row) -> None:
         """`number` counts the source's rows from 0. `place` is the line or row in its input."""
         tables, digest = self._tables, hashlib.blake2b(digest_size=8)
         for side, examples in enumerate(sides):
@@ -53,7 +55,11 @@ class TokenWriter:
         tables["numbers"].append(number)
         tables["inputs"].append(input_index)
         tables["places"].append(place)
-        tables["labels"].append(label)
+        tables["labels"].append(row.label)
+        if row.original:
+            self._files["originals"].write(original := json.dumps(row.original, default=str).encode())
+            self._original_bytes += len(original)
+        tables["original_ends"].append(self._original_bytes)
         tables["digests"].append(int.from_bytes(digest.digest(), signed=True))
 
     def finish(self, report: dict[str, Any]) -> None:
@@ -61,7 +67,7 @@ class TokenWriter:
             file.close()
         for name, table in self._tables.items():
             (self.folder / name).write_bytes(table.tobytes())
-        sizes = {name: (self.folder / name).stat().st_size for name in (*_PER_TOKEN, *_TABLES)}
+        sizes = {name: (self.folder / name).stat().st_size for name in (*_FILES, *_TABLES)}
         (self.folder / "index.json").write_text(json.dumps({"sizes": sizes, "report": report}))
 
 
@@ -74,6 +80,7 @@ class Tokens:
             raise ValueError(f"{folder} is damaged")
         self.report: dict[str, Any] = index["report"]
         self._tokens, self._supervised = (np.memmap(folder / name, kind, "r") for name, kind in _PER_TOKEN.items())
+        self._originals = np.memmap(folder / "originals", np.uint8, "r") if index["sizes"]["originals"] else np.empty(0)
         self.table = {name: np.fromfile(folder / name, np.int64) for name in _TABLES}
 
     def __len__(self) -> int:
@@ -86,8 +93,13 @@ class Tokens:
             span = slice(ends[sequence - 1] if sequence else 0, ends[sequence])
             if self.table["sides"][sequence] == len(sides):
                 sides.append([])
-            sides[-1].append(Example(np.array(self._tokens[span]), np.array(self._supervised[span])))
+            side = len(sides) - 1 if self.table["labels"][row] else 1
+            sides[-1].append(Example(np.array(self._tokens[span]), np.array(self._supervised[span]), side))
         return sides
+
+    def original(self, row: int) -> dict[str, Any]:
+        start, end = self.table["original_ends"][row - 1] if row else 0, self.table["original_ends"][row]
+        return json.loads(self._originals[start:end].tobytes()) if end > start else {}
 
     @cached_property
     def row_tokens(self) -> np.ndarray:

@@ -55,6 +55,8 @@ class Base:
         rope = getattr(config, "rope_parameters", None) or {}
         kinds = set(getattr(config, "layer_types", None) or ())
         intermediate = getattr(config, "intermediate_size", None)
+        head_size = getattr(config, "head_dim", None) or (hidden // heads if isinstance(heads, int) else 64)
+        key_heads = getattr(config, "num_key_value_heads", None)
         return ModelFacts(
             kind=config.model_type,
             parameters=sum(parameter.numel() for parameter in self.skeleton.parameters()),
@@ -62,7 +64,8 @@ class Base:
             hidden=hidden,
             intermediate=intermediate if isinstance(intermediate, int) else 4 * hidden,
             vocabulary=self.vocabulary,
-            head_size=getattr(config, "head_dim", None) or (hidden // heads if isinstance(heads, int) else 64),
+            head_size=head_size,
+            key_size=key_heads * head_size if isinstance(key_heads, int) else hidden,
             sliding_window=bool(getattr(config, "sliding_window", None)) and kinds != {"full_attention"},
             softcap=bool(getattr(config, "attn_logit_softcapping", None)),
             other_layers=tuple(sorted(kinds - _ATTENTION_LAYERS)),

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 from ft.engine.model.adapter import adapts_embeddings, add_adapter, brings_embeddings, never_learned
 from ft.engine.model.base import Base, hub_options, loading
 from ft.engine.model.linear import linear_forward
-from ft.engine.model.model import Model
+from ft.engine.model.model import Model, stop_tokens
 from ft.errors import UserError
 from ft.recipes.schema import Lora, Recipe
 
@@ -19,7 +19,7 @@ def load_model(recipe: Recipe, base: Base, device: str, dtype_name: str, end_of_
     # Full training keeps float32 master weights, and autocast does the arithmetic in `dtype`.
     module = _load_weights(base, device, dtype if recipe.lora else torch.float32)
     _make_room(module, base)
-    _stop_at(module, end_of_turn)
+    _stop_at(module, base.tokenizer.eos_token_id, end_of_turn)
     tokens: list[int] = []
     set_seed(recipe.train.seed)
     if recipe.lora:
@@ -73,12 +73,10 @@ def _make_room(module: Any, base: Base) -> None:
             )
 
 
-def _stop_at(module: Any, end_of_turn: int | None) -> None:
-    generation = module.generation_config
-    stops = generation.eos_token_id
-    stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
-    if end_of_turn is not None and end_of_turn not in stops:
-        generation.eos_token_id = [*stops, end_of_turn]
+def _stop_at(module: Any, *tokens: int | None) -> None:
+    stops = stop_tokens(module)
+    if missing := [token for token in dict.fromkeys(tokens) if token is not None and token not in stops]:
+        module.generation_config.eos_token_id = stops + missing
 
 
 def _tokens_to_train(lora: Lora, base: Base, module: Any, end_of_turn: int | None) -> list[int]:

@@ -16,6 +16,11 @@ from ft.engine.model.layers import fused_forward, recomputed_forward, replaced_f
 from ft.engine.plan.plan import PLAIN_ROUTE, Route
 
 
+def stop_tokens(network: Any) -> list[int]:
+    stops = network.generation_config.eos_token_id
+    return [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
+
+
 @dataclass
 class Model:
     """`module` stays in evaluation mode, which turns off every kind of dropout that the base model has."""
@@ -29,6 +34,7 @@ class Model:
 
     def __post_init__(self) -> None:
         self.module.eval()
+        self._reference: list[torch.Tensor] = []
 
     @property
     def has_adapter(self) -> bool:
@@ -42,6 +48,28 @@ class Model:
     @cached_property
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        return frozenset(stop_tokens(self.network))
+
+    def keep_reference(self) -> None:
+        """Remember the trainable weights as they are now. With an adapter, that is no copy of the base."""
+        self._reference = [weight.detach().clone() for weight in self.trainable.values()]
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """Inside the block, the model is as `keep_reference` found it, with no gradient and no dropout."""
+        weights = list(self.trainable.values())
+        own = [weight.data for weight in weights]
+        try:
+            for weight, kept in zip(weights, self._reference, strict=True):
+                weight.data = kept
+            with torch.no_grad(), self.adapter_dropout(active=False):
+                yield
+        finally:
+            for weight, data in zip(weights, own, strict=True):
+                weight.data = data
 
     def autocast(self) -> torch.autocast:
         is_narrow = self.dtype != torch.float32
@@ -65,14 +93,15 @@ class Model:
             yield
 
     @contextmanager
-    def adapter_dropout(self) -> Iterator[None]:
+    def adapter_dropout(self, *, active: bool = True) -> Iterator[None]:
+        was_active = any(dropout.training for dropout in self._adapter_dropouts)
         for dropout in self._adapter_dropouts:
-            dropout.train()
+            dropout.train(active)
         try:
             yield
         finally:
             for dropout in self._adapter_dropouts:
-                dropout.eval()
+                dropout.train(was_active)
 
     @cached_property
     def _adapter_dropouts(self) -> list[nn.Module]:

@@ -1,17 +1,19 @@
 """`score`: the one forward pass that every loss and every evaluation is built on."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ft.engine.attention.hook import SegmentAttention
+from ft.engine.attention.hook import Attention, SegmentAttention
 from ft.engine.batch import Batch
 from ft.engine.model.model import Model
 from ft.engine.plan.memory import head_chunk_tokens
-from ft.kernels.head import LogitTransform, head_log_probs
+from ft.kernels.head import head_log_probs
+from ft.kernels.logprobs import LogitTransform
 
 
 @dataclass(frozen=True)
@@ -21,26 +23,33 @@ class Scores:
     log_probs: Tensor
 
 
-def score(model: Model, batch: Batch) -> Scores:
+def score(model: Model, batch: Batch, temperature: float = 1.0) -> Scores:
     """The log-probability of each supervised token. The full logits never exist, unless only the model's own
     forward pass gives the right ones."""
     batch = batch.to(model.device)
-    inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
     attention = SegmentAttention(model.route.attention, batch.segments) if batch.segments else None
-    if attention:
-        inputs |= {"position_ids": batch.position_ids, "ft_attention": attention}
-    else:
-        inputs["attention_mask"] = batch.attention_mask
+    inputs = _flat_inputs(batch.position_ids, attention) if attention else {"attention_mask": batch.attention_mask}
     with model.autocast():
-        if model.route.chunked_head:
-            hidden = model.network.base_model(**inputs).last_hidden_state
-            log_probs = _head(model, hidden.flatten(0, 1).index_select(0, batch.sources), batch.targets)
-        else:
-            logits = model.network(**inputs).logits
-            log_probs = _picked(logits.flatten(0, 1).index_select(0, batch.sources), batch.targets)
+        features = _features(model, batch.input_ids, inputs).index_select(0, batch.sources)
+        log_probs = _log_probs(model, features, batch, temperature)
     if attention and not attention.calls:
         raise NotImplementedError("the model has no attention that ft can replace")
     return Scores(log_probs)
+
+
+def score_reference(model: Model, batch: Batch, temperature: float = 1.0) -> Scores:
+    """The same for the model as the run found it."""
+    with model.as_reference():
+        return score(model, batch, temperature)
+
+
+def flat_logits(
+    model: Model, input_ids: Tensor, position_ids: Tensor, attention: Attention, places: Tensor | None = None
+) -> Tensor:
+    """The logits at some places of a flat row, or at all of them, for sampling."""
+    with model.autocast():
+        features = _features(model, input_ids, _flat_inputs(position_ids, attention))
+        return _logits(model, features if places is None else features[places])
 
 
 def logit_transform(config: Any) -> LogitTransform:
@@ -55,19 +64,39 @@ def logit_transform(config: Any) -> LogitTransform:
     return LogitTransform(scale, setting("final_logit_softcapping", "logits_soft_cap") or 0.0)
 
 
-def _head(model: Model, hidden: Tensor, targets: Tensor) -> Tensor:
-    head, config = model.network.get_output_embeddings(), model.network.config.get_text_config()
-    transform, chunk = logit_transform(config), head_chunk_tokens(model.device.type, config.vocab_size)
-    if model.route.kernels != "off" and type(head) is nn.Linear:
-        return head_log_probs(hidden, head.weight, head.bias, targets, transform, chunk, model.route.kernels)
+def _flat_inputs(position_ids: Tensor, attention: Attention) -> dict[str, Any]:
+    return {"position_ids": position_ids, "ft_attention": attention}
+
+
+def _features(model: Model, input_ids: Tensor, inputs: dict[str, Any]) -> Tensor:
+    """For each flat place, the last hidden state; or the logits, on a route without the chunked head."""
+    if model.route.chunked_head:
+        return model.network.base_model(input_ids=input_ids, use_cache=False, **inputs).last_hidden_state.flatten(0, 1)
+    return model.network(input_ids=input_ids, use_cache=False, **inputs).logits.flatten(0, 1)
+
+
+def _logits(model: Model, features: Tensor) -> Tensor:
+    if not model.route.chunked_head:
+        return features.float()
+    transform = logit_transform(model.network.config.get_text_config())
+    return transform(model.network.get_output_embeddings()(features).float())
+
+
+def _log_probs(model: Model, features: Tensor, batch: Batch, temperature: float) -> Tensor:
+    head, config, route = model.network.get_output_embeddings(), model.network.config.get_text_config(), model.route
+    chunk = head_chunk_tokens(model.device.type, config.vocab_size)
+    if route.chunked_head and route.kernels != "off" and type(head) is nn.Linear:
+        transform = logit_transform(config).at_temperature(temperature)
+        keep = partial(batch.keep_mask, vocabulary=len(head.weight))
+        return head_log_probs(features, head.weight, head.bias, batch.targets, transform, chunk, route.kernels, keep)
 
     # An adapter, trained tokens or quantization wrap the head, so call it as it is.
-    def through_module(part: Tensor, part_targets: Tensor) -> Tensor:
-        return _picked(transform(head(part).float()), part_targets)
+    def through_module(part: Tensor, rows: slice) -> Tensor:
+        logits = _logits(model, part) / temperature
+        if (keep := batch.keep_mask(rows, logits.shape[1])) is not None:
+            logits = logits.masked_fill(~keep, -torch.inf)
+        return -nn.functional.cross_entropy(logits, batch.targets[rows], reduction="none")
 
-    parts = zip(hidden.split(chunk), targets.split(chunk), strict=True)
+    runs = (slice(start, start + chunk) for start in range(0, len(features), chunk))
+    parts = zip(features.split(chunk), runs, strict=True)
     return torch.cat([checkpoint(through_module, *part, use_reentrant=False) for part in parts])
-
-
-def _picked(logits: Tensor, targets: Tensor) -> Tensor:
-    return -nn.functional.cross_entropy(logits.float(), targets, reduction="none")

@@ -15,7 +15,7 @@ from ft.recipes.schema import Engine, Recipe
 # Compares a route with plain PyTorch on the real weights. Returns how it differs, or None.
 Compare = Callable[[Route], str | None]
 _ASKED = "set in the recipe"
-_COMPARED_KEYS = ("packing", "share_prefixes", "attention", "kernels", "recompute")
+_COMPARED_KEYS = ("packing", "share_prefixes", "attention", "kernels", "recompute", "sampler")
 _OVERFLOW_IN_FLOAT16 = ("gemma3", "gemma3_text", "gemma3n_text")
 _FASTEST = {
     "padding_free": "rows go end to end, so no token is padding",
@@ -82,7 +82,7 @@ class Planner:
             "dtype": self.dtype,
             **layout,
             "kernels": kernels,
-            "cuda_graphs": Choice(False, "not built yet" if self.engine.cuda_graphs == "auto" else _ASKED),
+            **self._sampling(route),
             "recompute": recompute,
             "micro_batch_tokens": size,
             "memory_limit": Choice(gigabytes(hardware.free_memory).replace(" ", ""), "what the device has free"),
@@ -92,6 +92,26 @@ class Planner:
             "parallel": Choice("none", "one process"),
         }
         return Plan(choices, route)
+
+    def _sampling(self, route: Route) -> dict[str, Choice]:
+        if self.recipe.method != "grpo":
+            return {"cuda_graphs": Choice(False, "they serve only GRPO's sampler")}
+        if self.recipe.trl.use_vllm:
+            sampler = Choice("vllm", _ASKED)
+        elif route.packing == "padded":
+            sampler = Choice("generate", "ft's sampler needs flat rows")
+        elif route.apart_above and self.longest_row > route.apart_above:
+            sampler = Choice("generate", "the model's rotary frequencies change as a completion grows")
+        else:
+            sampler = Choice("ft", f"each prompt is computed once; {self.memory.sampler_slots} completions at a time")
+        problem = (
+            "needs a CUDA GPU" if self.hardware.device != "cuda" else sampler.choice != "ft" and "needs ft's sampler"
+        )
+        if problem and self.engine.cuda_graphs is True:
+            raise _cannot("cuda_graphs", "true", problem)
+        graphs = Choice(not problem, problem or "the sampler's steps are replayed")
+        asked = self.engine.cuda_graphs
+        return {"sampler": sampler, "cuda_graphs": graphs if asked == "auto" else Choice(asked, _ASKED)}
 
     def _layout(self, route: Route, compare: Compare) -> tuple[Route, dict[str, Choice]]:
         engine = self.engine

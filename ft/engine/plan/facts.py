@@ -12,6 +12,7 @@ class ModelFacts:
     intermediate: int
     vocabulary: int
     head_size: int
+    key_size: int  # one token's keys in one layer
     sliding_window: bool = False
     softcap: bool = False
     other_layers: tuple[str, ...] = ()  # kinds of layer that mix tokens by other means than causal attention

@@ -3,13 +3,15 @@
 from ft.engine.plan.facts import ModelFacts
 from ft.engine.plan.hardware import Hardware
 from ft.engine.plan.plan import Choice
-from ft.recipes.schema import Recipe
+from ft.recipes.schema import Recipe, needs_reference
 
 # Past these sizes, matrix products get no faster and only memory grows.
 _FASTEST_MICRO_BATCH = {"cpu": 768, "mps": 2048, "cuda": 16384}
 _SMALLEST_MICRO_BATCH = 512
 _HEAD_CHUNK_LOGITS = {"cpu": 1 << 24, "mps": 1 << 25, "cuda": 1 << 28}
 _USABLE_SHARE = 0.85
+_CACHE_SHARE = 0.5  # of the room that the weights leave
+_MOST_SLOTS = 256
 _WEIGHT_BYTES = {"4bit": 0.8, "8bit": 1.2}  # embeddings and scales stay wider
 _ADAPTER_SHARE_PER_RANK = 0.0025  # of the model's parameters; small models have the largest share
 
@@ -31,8 +33,15 @@ class MemoryPlanner:
             per_parameter += 16 * _ADAPTER_SHARE_PER_RANK * recipe.lora.r * min(1.0, 600 / model.hidden)
         else:
             per_parameter = 16 + (width if width < 4 else 0)  # weight, gradient, two moments, and autocast's copy
+            per_parameter += 4 * needs_reference(recipe)
         logits = 8 * head_chunk_tokens(hardware.device, model.vocabulary) * model.vocabulary
         self.room = _USABLE_SHARE * hardware.free_memory - per_parameter * model.parameters - logits
+        self.sampler_slots = 0
+        if recipe.method == "grpo":
+            slot_bytes = 2 * width * model.key_size * model.layers * longest_row
+            wanted = _MOST_SLOTS if recipe.train.batch_tokens else recipe.train.batch_size * recipe.grpo.generations
+            self.sampler_slots = max(1, min(wanted, _MOST_SLOTS, int(_CACHE_SHARE * self.room / max(1, slot_bytes))))
+            self.room -= self.sampler_slots * slot_bytes
         self.layer_bytes = width * (12 * model.hidden + 4 * model.intermediate)
         self.boundary_bytes = 4 * model.hidden
 

@@ -134,7 +134,7 @@ def _short_rows(vocabulary: int) -> Step:
     random = np.random.RandomState(0)
     first, prefix, left, right = (random.randint(vocabulary // 20, vocabulary // 2, size) for size in (7, 9, 6, 3))
     rows = [first, np.concatenate([prefix, left]), np.concatenate([prefix, right])]
-    return Step(0, (), tuple((Example(row.astype(np.int32), np.arange(len(row)) > 0),) for row in rows))
+    return Step.of(Example(row.astype(np.int32), np.arange(len(row)) > 0) for row in rows)
 
 
 def _sample(weight: Tensor) -> Tensor:
@@ -151,6 +151,13 @@ def _sensitive(model: Model) -> Iterator[None]:
             if ("lora_B" in name or "lora_embedding_A" in name) and not weight.any():
                 undo.callback(weight.data.zero_)
                 weight.data.copy_(torch.randn(weight.shape, generator=generator) * 0.01)
+        undo.enter_context(shrunk_windows(model))
+        yield
+
+
+@contextmanager
+def shrunk_windows(model: Model) -> Iterator[None]:
+    with ExitStack() as undo:
         for holder in (model.network.config.get_text_config(), *model.network.modules()):
             for name in _WINDOW_SETTINGS:
                 if isinstance(window := vars(holder).get(name), int) and window > _WINDOW:

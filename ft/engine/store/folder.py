@@ -19,7 +19,7 @@ from ft.recipes.load import dump_recipe
 from ft.recipes.schema import Recipe
 
 FORMAT = 1
-_OWN = ("model", "metrics.jsonl", "recipe.yaml", "run.json")  # run.json goes last: it marks the rest as ours
+_OWN = ("model", "metrics.jsonl", "samples.jsonl", "recipe.yaml", "run.json")
 _WAYS_OUT = "add `--overwrite` to replace it, or `output=FOLDER` to keep it"
 
 
@@ -107,12 +107,17 @@ class RunFolder:
             self.model.unlink()
         elif self.model.exists():
             shutil.rmtree(self.model)
+        (self.path / "samples.jsonl").unlink(missing_ok=True)
         atomic.write_text(self.path / "metrics.jsonl", "")
         atomic.write_text(self.path / "recipe.yaml", dump_recipe(recipe))
 
     def append(self, line: Stepped | Evaluated) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(asdict(line)) + "\n")
+        fields = asdict(line)
+        more = fields.pop("more")
+        self._append("metrics.jsonl", fields | more)
+
+    def append_sample(self, sample: dict[str, Any]) -> None:
+        self._append("samples.jsonl", sample)
 
     @contextmanager
     def recording_the_end(self) -> Iterator[None]:
@@ -127,6 +132,10 @@ class RunFolder:
         finally:
             steps = max((line["step"] for line in self.metrics()), default=0)
             self._write({**(self.record() or {}), "status": status, "steps": steps})
+
+    def _append(self, name: str, fields: dict[str, Any]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(fields, default=str) + "\n")
 
     def _write(self, record: dict[str, Any]) -> None:
         atomic.write_text(self.path / "run.json", json.dumps(record, indent=2) + "\n")

@@ -31,8 +31,24 @@ def learning_arguments(recipe: Recipe, steps: int) -> dict[str, Any]:
         "weight_decay": train.weight_decay,
         "optim": _OPTIMIZERS[train.optimizer],
         "seed": train.seed,
-        **recipe.trl.model_dump(),
+        **recipe.trl.model_dump(include={"adam_beta1", "adam_beta2", "adam_epsilon"}),
+        **_method_arguments(recipe),
     }
+
+
+def _method_arguments(recipe: Recipe) -> dict[str, Any]:
+    if recipe.method == "dpo":
+        own = {"beta": recipe.dpo.beta, "loss_type": [recipe.dpo.loss]}
+        return own | recipe.trl.model_dump(include={"label_smoothing", "discopop_tau"})
+    if recipe.method == "kto":
+        return recipe.kto.model_dump()
+    if recipe.method == "grpo":
+        grpo, trl = recipe.grpo, recipe.trl.model_dump()
+        own = {"num_generations": grpo.generations, "max_completion_length": grpo.max_new_tokens}
+        own |= grpo.model_dump(include={"temperature", "top_p", "beta"})
+        shaping = ("loss_type", "scale_rewards", "mask_truncated_completions")
+        return own | {name: value for name, value in trl.items() if name in shaping or "vllm" in name}
+    return {}
 
 
 def step_arguments(recipe: Recipe, steps: int, device: str) -> dict[str, Any]:

@@ -9,17 +9,18 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from ft.engine.data.example import Example
-from ft.engine.events import Notice, Report, Working
+from ft.engine.events import Report, Working
 from ft.engine.job import prepare
 from ft.engine.model.adapter import lora_arguments
 from ft.engine.model.base import hub_options
 from ft.engine.store.cache import scratch_cache
+from ft.engine.store.folder import RunFolder
 from ft.engine.trainers.arguments import RECOMPUTE_ARGUMENT, learning_arguments
 from ft.errors import RunError
 from ft.recipes.load import dump_recipe
-from ft.recipes.schema import Recipe, Source
+from ft.recipes.schema import Recipe
 from ft.tools.bench.child import run_child
+from ft.tools.bench.rows import even_steps, peer_rows
 
 _OURS, _PEER = "ft.tools.bench.ours", "ft.tools.bench.peer"
 _MICRO_BATCHES_TRIED = 5
@@ -44,8 +45,8 @@ def run_contest(recipe: Recipe, steps: int, rounds: int, report: Report) -> dict
             for side in ("ft", "trl") if number % 2 else ("trl", "ft"):
                 report(Working(f"Round {number} of {rounds}: {side}"))
                 laps[side].append(contest.our_lap() if side == "ft" else contest.peer_lap(settings))
-        plan = json.loads((contest.folder / "run" / "run.json").read_text())["plan"]
-    tokens = mean(sum(map(len, step)) for step in contest.steps[1:])
+        run = RunFolder(contest.folder / "run")
+        plan, tokens = (run.record() or {})["plan"], mean(line["tokens"] for line in run.metrics()[1:])
     ours, theirs = (_figures(laps[side], tokens) for side in ("ft", "trl"))
     times = ([seconds for lap in laps[side] for seconds in lap.step_seconds] for side in ("trl", "ft"))
     ratios = [slow / fast for slow, fast in zip(*times, strict=True)]
@@ -69,13 +70,11 @@ class _Contest:
         self.job = prepare(
             recipe.model_copy(update={"train": train, "data": data, "output": str(folder / "run")}), report
         )
-        self.steps = [step.examples for step in self.job.schedule]
-        self.recipe = self.job.recipe if len(set(map(len, self.steps))) == 1 else self._with_even_steps()
+        self.recipe, self.steps = even_steps(self.job, folder, report)
         (folder / "recipe.yaml").write_text(dump_recipe(self.recipe), encoding="utf-8")
-        # The peer gets its rows already tokenized, and sorted within each step so that it pads as little as it can.
-        ordered = [example for step in self.steps for example in sorted(step, key=len)]
-        rows = {"input_ids": [each.tokens.tolist() for each in ordered], "labels": [each.labels for each in ordered]}
-        (folder / "rows.json").write_text(json.dumps(rows))
+        (folder / "rows.json").write_text(json.dumps(peer_rows(self.job, self.steps)))
+        # What TRL counts as the samples of a step.
+        self.samples = len(self.steps[0].groups) * (recipe.grpo.generations if recipe.method == "grpo" else 1)
 
     def our_lap(self) -> Lap:
         task = {"recipe": str(self.folder / "recipe.yaml"), "device": self.job.planner.hardware.device}
@@ -99,10 +98,10 @@ class _Contest:
         raise RunError(f"Plain TRL cannot train this recipe here ({failure or 'out of memory'}).")
 
     def _candidates(self, recompute: bool) -> Iterator[dict[str, Any]]:
-        rows = len(self.steps[0])
-        sizes = [size for size in range(1, rows + 1) if rows % size == 0]
+        smallest = 2 if self.recipe.method == "kto" else 1  # TRL's KL estimate needs two rows
+        sizes = [size for size in range(smallest, self.samples + 1) if self.samples % size == 0]
         spread = {round(index * (len(sizes) - 1) / (_MICRO_BATCHES_TRIED - 1)) for index in range(_MICRO_BATCHES_TRIED)}
-        can_pack = self.job.provisional_plan.route.packing != "padded"
+        can_pack = self.job.provisional_plan.route.packing != "padded" and self.recipe.method == "sft"
         for size in (sizes[index] for index in sorted(spread)):  # small first: a large one may get the process killed
             for padding_free in (False, True) if size > 1 and can_pack else (False,):
                 yield {"micro_batch": size, "padding_free": padding_free, "recompute": recompute}
@@ -114,21 +113,6 @@ class _Contest:
             raise RunError(f"{side} did not finish its steps ({failure or 'out of memory'}).")
         seconds = [later["at"] - earlier["at"] for earlier, later in pairwise(ends)]
         return Lap(ends[0]["at"], seconds, [end["loss"] for end in ends], ends[-1]["memory"])
-
-    def _with_even_steps(self) -> Recipe:
-        """TRL takes the same number of sequences in every step, so both sides get these sequences regrouped."""
-        size, examples = len(self.steps[0]), [example for step in self.steps for example in step]
-        self.steps = [
-            [examples[(number * size + index) % len(examples)] for index in range(size)]
-            for number in range(len(self.steps))
-        ]
-        self.report(Notice(f"TRL needs steps of equal size, so both sides take {size} sequences a step."))
-        path = self.folder / "even.jsonl"
-        path.write_text("".join(_as_line(example) for step in self.steps for example in step))
-        recipe = self.job.recipe
-        data = recipe.data.model_copy(update={"train": [Source(path=str(path))], "columns": None, "system": None})
-        train = recipe.train.model_copy(update={"batch_size": size, "batch_tokens": None, "shuffle": False})
-        return recipe.model_copy(update={"data": data, "train": train})
 
     def _peer_task(self, steps: int, settings: list[dict[str, Any]]) -> dict[str, Any]:
         job, recipe = self.job, self.recipe
@@ -144,15 +128,14 @@ class _Contest:
             "lora": lora_arguments(recipe.lora) if recipe.lora and not recipe.lora.start_from else None,
             "start_from": recipe.lora and recipe.lora.start_from,
             "rows": str(self.folder / "rows.json"),
-            "rows_per_step": len(self.steps[0]),
+            "rows_per_step": self.samples,
+            "method": recipe.method,
+            "recipe": str(self.folder / "recipe.yaml"),
+            "stop_tokens": [token for token in (job.base.tokenizer.eos_token_id, job.end_of_turn) if token is not None],
             "arguments": learning_arguments(recipe, steps) | arguments,
             "recompute_argument": RECOMPUTE_ARGUMENT,
             "settings": settings,
         }
-
-
-def _as_line(example: Example) -> str:
-    return json.dumps({"input_ids": example.tokens.tolist(), "labels": example.labels}) + "\n"
 
 
 def _figures(laps: list[Lap], tokens_per_step: float) -> dict[str, Any]:

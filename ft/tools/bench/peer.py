@@ -1,4 +1,4 @@
-"""The benchmark's peer: TRL's unchanged `SFTTrainer`, as its own documentation uses it."""
+"""The benchmark's peer: TRL's own trainers, with their steps unchanged."""
 
 import gc
 import json
@@ -30,11 +30,11 @@ def train(task: dict[str, Any]) -> None:
             torch.cuda.empty_cache()
 
 
-def _train(task: dict[str, Any], rows: dict[str, list[list[int]]], settings: dict[str, Any]) -> float:
+def _train(task: dict[str, Any], rows: dict[str, list[Any]], settings: dict[str, Any]) -> float:
+    import trl
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoTokenizer, TrainerCallback
-    from trl import SFTConfig, SFTTrainer
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *unused: Any, **also_unused: Any) -> None:
@@ -44,32 +44,67 @@ def _train(task: dict[str, Any], rows: dict[str, list[list[int]]], settings: dic
             if "loss" in logs:
                 tell_step(task["device"], float(logs["loss"]))
 
-    config = SFTConfig(
+    method = task["method"]
+    arguments = {
         **task["arguments"],
-        **{task["recompute_argument"]: settings["recompute"]},
-        per_device_train_batch_size=settings["micro_batch"],
-        gradient_accumulation_steps=task["rows_per_step"] // settings["micro_batch"],
-        padding_free=settings["padding_free"],
-        use_cpu=task["device"] == "cpu",
-        bf16=task["dtype"] == "bfloat16",
-        fp16=task["dtype"] == "float16" and task["device"] == "cuda",
-        train_sampling_strategy="sequential",
-        max_length=None,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-    )
+        task["recompute_argument"]: settings["recompute"],
+        "per_device_train_batch_size": settings["micro_batch"],
+        "gradient_accumulation_steps": task["rows_per_step"] // settings["micro_batch"],
+        "use_cpu": task["device"] == "cpu",
+        "bf16": task["dtype"] == "bfloat16",
+        "fp16": task["dtype"] == "float16" and task["device"] == "cuda",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    tokenizer = AutoTokenizer.from_pretrained(task["model"], **task["hub_options"])
+    trainer_class, options = getattr(trl, f"{method.upper()}Trainer"), {}
+    if method == "grpo":
+        arguments["shuffle_dataset"], tokenizer.padding_side = False, "left"
+        options["reward_funcs"] = _reward(task, tokenizer)
+    else:
+        arguments |= {"train_sampling_strategy": "sequential", "max_length": None}
+    if method == "sft":
+        arguments["padding_free"] = settings["padding_free"]
+    if method in ("dpo", "kto"):  # their rows are tokenized already, which only SFTTrainer notices by itself
+        trainer_class = type("Tokenized", (trainer_class,), {"_prepare_dataset": lambda self, dataset, *_: dataset})
+    if method == "kto":
+        rows = with_kl_completions(rows, settings["micro_batch"])
+    config = getattr(trl, f"{method.upper()}Config")(**arguments)
     config._n_gpu = min(1, config.n_gpu)
-    trainer = SFTTrainer(
+    trainer = trainer_class(
         _model(task),
-        config,
+        args=config,
         train_dataset=Dataset.from_dict(rows),
-        processing_class=AutoTokenizer.from_pretrained(task["model"], **task["hub_options"]),
+        processing_class=tokenizer,
         peft_config=LoraConfig(**task["lora"]) if task["lora"] else None,
         callbacks=[Clock()],
+        **options,
     )
     return trainer.train().metrics["train_runtime"]
+
+
+def with_kl_completions(rows: dict[str, list[Any]], size: int) -> dict[str, list[Any]]:
+    """As TRL prepares them: within each micro-batch, every row gets the completion of the row before."""
+    own = rows["completion_ids"]
+    return {**rows, "KL_completion_ids": [own[at - at % size + (at - 1) % size] for at in range(len(own))]}
+
+
+def _reward(task: dict[str, Any], tokenizer: Any) -> Any:
+    """The recipe's rewards, given what they get under ft."""
+    from ft.engine.rewards.functions import Attempt, Rewards
+    from ft.recipes.load import load_recipe
+
+    rewards, stops = Rewards(load_recipe(task["recipe"]).grpo.rewards), frozenset(task["stop_tokens"])
+
+    def reward(completion_ids: list[list[int]], original: list[str], **hooks: Any) -> list[float]:
+        rows = zip(map(json.loads, original), completion_ids, strict=True)
+        attempts = [Attempt.of("TRL", row, tokens, tokenizer, stops) for row, tokens in rows]
+        passed_on = {name: hooks[name] for name in ("trainer_state", "log_metric", "log_extra")}
+        return rewards.total(rewards(attempts, passed_on)).tolist()
+
+    return reward
 
 
 def _model(task: dict[str, Any]) -> Any:
@@ -89,6 +124,7 @@ def _model(task: dict[str, Any]) -> Any:
     if task["vocabulary"] > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(task["vocabulary"])
     disable_dropout_in_model(model)
+    model.generation_config.eos_token_id = list(dict.fromkeys(task["stop_tokens"]))
     return PeftModel.from_pretrained(model, task["start_from"], is_trainable=True) if task["start_from"] else model
 
 

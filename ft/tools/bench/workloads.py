@@ -1,36 +1,50 @@
-"""Built-in workloads: generated text in the shape of two common jobs. Only lengths and shared prefixes matter."""
+"""Built-in workloads: generated text in the shape of common jobs. Only lengths and shared prefixes matter."""
 
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ft.recipes.load import load_recipe
 from ft.recipes.schema import Recipe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ROWS = 2000
 _WORDS = "the a of to and in has buys each more than total so then costs hours boxes left many how per week twice"
 _THINGS = "card transfer payment account refund deposit statement address limit password order"
 _TROUBLES = "not_working still_pending declined wrong_fee missing change how_to_cancel"
 
 
-def built_in_workloads(folder: Path) -> Iterator[tuple[str, Recipe]]:
+def built_in_workloads(folder: Path) -> dict[str, Recipe]:
     """`chat` has rows of about 215 tokens, most of them supervised. `intent` has a system prompt that lists
-    77 labels, a short question and a label."""
+    77 labels, a short question and a label. The other methods have prompts and answers like those of `chat`."""
     generator = random.Random(0)
+    labels = [f"{thing}_{trouble}" for thing in _THINGS.split() for trouble in _TROUBLES.split()]
 
     def words(typical: int) -> str:
-        return " ".join(generator.choices(_WORDS.split(), k=max(3, round(typical * generator.lognormvariate(0, 0.4)))))
+        count = max(3, round(typical * generator.lognormvariate(0, 0.4)))
+        return " ".join(generator.choices(_WORDS.split(), k=count))
 
-    labels = [f"{thing}_{trouble}" for thing in _THINGS.split() for trouble in _TROUBLES.split()]
-    workloads = {
-        "chat": ([(words(55), words(115)) for _ in range(2000)], None),
-        "intent": (
-            [(words(12), generator.choice(labels)) for _ in range(2000)],
-            "Reply with one of: " + ", ".join(labels),
-        ),
-    }
-    for name, (rows, system) in workloads.items():
+    def workload(name: str, row: Callable[[], dict[str, Any]], system: str | None = None, **keys: Any) -> Recipe:
         path = folder / f"{name}.jsonl"
-        path.write_text("".join(json.dumps({"prompt": prompt, "completion": answer}) + "\n" for prompt, answer in rows))
-        yield name, load_recipe({"model": MODEL, "data": {"train": path, "system": system}})
+        path.write_text("".join(json.dumps(row()) + "\n" for _ in range(_ROWS)))
+        return load_recipe({"model": MODEL, "data": {"train": path, "system": system}, **keys})
+
+    def chat() -> dict[str, Any]:
+        return {"prompt": words(55), "completion": words(115)}
+
+    def intent() -> dict[str, Any]:
+        return {"prompt": words(12), "completion": generator.choice(labels)}
+
+    def pair() -> dict[str, Any]:
+        return {"prompt": words(55), "chosen": words(115), "rejected": words(115)}
+
+    grpo = {"rewards": ["length"], "max_new_tokens": 64}  # lengths differ within a group, so none is skipped
+    return {
+        "chat": workload("chat", chat),
+        "intent": workload("intent", intent, "Reply with one of: " + ", ".join(labels)),
+        "dpo": workload("dpo", pair, method="dpo", train={"batch_size": 4}),
+        "kto": workload("kto", lambda: {**chat(), "label": generator.random() < 0.5}, method="kto"),
+        "grpo": workload("grpo", lambda: {"prompt": words(55)}, method="grpo", grpo=grpo, train={"batch_size": 2}),
+    }

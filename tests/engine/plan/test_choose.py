@@ -11,9 +11,18 @@ from ft.engine.plan.hardware import detect
 from ft.recipes.schema import Engine
 from tests.machines import LAPTOP, FakeProbe, card
 
-SMALL = ModelFacts("llama", 135_000_000, layers=30, hidden=576, intermediate=1536, vocabulary=49_152, head_size=64)
+SMALL = ModelFacts(
+    "llama", 135_000_000, layers=30, hidden=576, intermediate=1536, vocabulary=49_152, head_size=64, key_size=192
+)
 LARGE = ModelFacts(
-    "llama", 8_000_000_000, layers=32, hidden=4096, intermediate=14_336, vocabulary=128_256, head_size=128
+    "llama",
+    8_000_000_000,
+    layers=32,
+    hidden=4096,
+    intermediate=14_336,
+    vocabulary=128_256,
+    head_size=128,
+    key_size=1024,
 )
 
 

@@ -1,0 +1,113 @@
+"""Replays a function as CUDA graphs, one for each of a few sizes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ft.errors import brief
+
+Outputs = tuple[Tensor, ...]
+Axes = Sequence[tuple[int, ...]]
+# Records a call. Returns its outputs, and a function that runs the same work again on the same memory.
+Capture = Callable[[Callable[[], Outputs]], tuple[Outputs, Callable[[], None]]]
+_WARM_UP_CALLS = 2
+
+
+class CudaCapture:
+    """Its graphs share one pool of memory, which is safe because outputs are copied out before the next replay."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+
+    def __call__(self, call: Callable[[], Outputs]) -> tuple[Outputs, Callable[[], None]]:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        # The outer block puts the current stream back even if the capture fails as it ends.
+        with torch.cuda.stream(self._stream):
+            for _ in range(_WARM_UP_CALLS):  # libraries set themselves up on first use, which cannot be captured
+                call()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+                outputs = call()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return outputs, graph.replay
+
+
+@dataclass(frozen=True)
+class _Graph:
+    inputs: tuple[Tensor, ...]
+    outputs: Outputs
+    replay: Callable[[], None]
+
+
+class BucketedGraphs:
+    """Calls `function`, through a graph where there is one and eagerly elsewhere.
+
+    `input_axes` and `output_axes` name, for each tensor, the axes that have the bucketed size: none for a constant,
+    two for a square mask. Inputs are padded with zeros up to the smallest bucket that holds them.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Outputs],
+        buckets: Sequence[int],
+        input_axes: Axes,
+        output_axes: Axes,
+        *,
+        enabled: bool = True,
+    ) -> None:
+        self.function, self.buckets, self.enabled = function, sorted(set(buckets)), enabled
+        self.input_axes, self.output_axes = input_axes, output_axes
+        self.problem: str | None = None
+        self._graphs: dict[int, _Graph] = {}
+
+    @torch.no_grad()
+    def warm_up(self, *examples: Tensor, capture: Capture | None = None) -> None:
+        """Captures every bucket, on zeros of the examples' types and shapes. A failure is kept in `problem`."""
+        self._graphs = {}
+        if not self.enabled or not (capture or all(example.is_cuda for example in examples)):
+            return
+        try:
+            capture = capture or CudaCapture()
+            for bucket in reversed(self.buckets):  # largest first, so that the others fit in its memory
+                self._graphs[bucket] = self._captured(capture, examples, bucket)
+        except Exception as error:
+            self._graphs, self.problem = {}, brief(error)
+
+    @torch.no_grad()
+    def __call__(self, *inputs: Tensor) -> Outputs:
+        size = next(x.shape[axes[0]] for x, axes in zip(inputs, self.input_axes, strict=True) if axes)
+        graph = self._graphs.get(self.bucket_for(size) or 0) if self.enabled else None
+        windows = [_cut(x, axes, size) for x, axes in zip(graph.inputs, self.input_axes, strict=True)] if graph else []
+        if graph is None or list(map(_kind, windows)) != list(map(_kind, inputs)):
+            return self.function(*inputs)
+        for buffer, window, x in zip(graph.inputs, windows, inputs, strict=True):
+            if window.shape != buffer.shape:
+                buffer.zero_()
+            window.copy_(x)
+        graph.replay()
+        return tuple(_cut(x, axes, size).clone() for x, axes in zip(graph.outputs, self.output_axes, strict=True))
+
+    def bucket_for(self, size: int) -> int | None:
+        return next((bucket for bucket in self.buckets if bucket >= size), None)
+
+    def _captured(self, capture: Capture, examples: Sequence[Tensor], bucket: int) -> _Graph:
+        inputs = tuple(
+            x.new_zeros(
+                [bucket if axis in axes or axis - x.ndim in axes else size for axis, size in enumerate(x.shape)]
+            )
+            for x, axes in zip(examples, self.input_axes, strict=True)
+        )
+        return _Graph(inputs, *capture(lambda: self.function(*inputs)))
+
+
+def _cut(x: Tensor, axes: tuple[int, ...], size: int) -> Tensor:
+    for axis in axes:
+        x = x.narrow(axis, 0, size)
+    return x
+
+
+def _kind(x: Tensor) -> tuple[object, ...]:
+    return x.shape, x.dtype, x.device

@@ -1,0 +1,32 @@
+"""Makes the recipe's method for a loaded model."""
+
+from ft.engine.job import Job
+from ft.engine.methods.dpo import DpoMethod
+from ft.engine.methods.grpo import GrpoMethod
+from ft.engine.methods.kto import KtoMethod
+from ft.engine.methods.objective import Method
+from ft.engine.methods.sft import SftMethod
+from ft.engine.model.model import Model
+from ft.engine.plan.plan import Plan
+from ft.engine.rollout.choice import Sampling
+from ft.engine.rollout.select import SamplerNeeds, select_sampler
+from ft.engine.store.folder import RunFolder
+from ft.recipes.schema import needs_reference
+
+
+def build_method(job: Job, model: Model, plan: Plan, folder: RunFolder) -> tuple[Method, Plan]:
+    """The plan comes back with what trying the sampler found."""
+    recipe = job.recipe
+    if needs_reference(recipe):
+        model.keep_reference()
+    if recipe.method == "sft":
+        return SftMethod(model), plan
+    if recipe.method == "dpo":
+        return DpoMethod(model, recipe.dpo, recipe.trl), plan
+    if recipe.method == "kto":
+        return KtoMethod(model, recipe.kto, recipe.data.max_length or job.base.context), plan
+    assert job.rewards is not None
+    sampling = Sampling(recipe.grpo.max_new_tokens, model.stop_tokens, recipe.grpo.temperature, recipe.grpo.top_p)
+    slots, insists_on_graphs = job.planner.memory.sampler_slots, recipe.engine.cuda_graphs is True
+    sampler, plan = select_sampler(model, plan, SamplerNeeds(sampling, slots, job.corpus.longest(), insists_on_graphs))
+    return GrpoMethod(model, recipe, job.base.tokenizer, job.rewards, sampler, folder.append_sample), plan
