@@ -16,7 +16,7 @@ from ft.recipes.rules import spelled
 def bench(
     recipe: Annotated[Path | None, typer.Argument(help="A YAML recipe. Without one, built-in workloads run.")] = None,
     overrides: Overrides = None,
-    steps: Annotated[int, typer.Option(min=1, help="Timed steps in each round, after one that warms up.")] = 3,
+    steps: Annotated[int, typer.Option(min=1, help="Timed steps in each round, after one that warms up.")] = 2,
     rounds: Annotated[int, typer.Option(min=1, help="How often each side runs, in a new process.")] = 2,
     only: Annotated[list[str] | None, typer.Option("--workload", help="Run only this built-in workload.")] = None,
     as_json: Json = False,

@@ -37,10 +37,11 @@ def run_recipe(recipe: Recipe, *, overwrite: bool, report: Report) -> Summary:
     folder = RunFolder(Path(str(recipe.output)))
     folder.check_usable(overwrite=overwrite)
     job = prepare(recipe, report)
+    if not overwrite and folder.holds_finished(job.recipe, job.corpus.digest):
+        report(Notice(f"This run has already finished in {folder.path}. Add --overwrite to train it again."))
+        return folder.summary()
     with folder.locked():
-        if not overwrite and folder.holds_finished(job.recipe, job.corpus.digest):
-            report(Notice(f"This run has already finished in {folder.path}. Add --overwrite to train it again."))
-            return folder.summary()
+        folder.check_usable(overwrite=overwrite)  # another run may have used it while the data was read
         try:
             model, plan = _load_and_compare(job, report)
             with model.taking(plan.route):

@@ -139,7 +139,7 @@ def test_a_loss_that_is_not_finite_fails_the_run_and_saves_nothing(tiny):
 
 def test_a_finished_run_is_left_alone(tiny):
     first = Run(tiny())
-    times = {path: path.stat().st_mtime_ns for path in first.folder.rglob("*") if path.name != ".lock"}
+    times = {path: path.stat().st_mtime_ns for path in first.folder.rglob("*")}
     with pytest.warns(UserWarning, match="already finished"):
         assert ft.run(recipe_for(tiny(), engine={"packing": "padded"})) == first.summary
     with pytest.raises(ft.UserError, match=r"(?s)differs in `train.seed`.*--overwrite"):

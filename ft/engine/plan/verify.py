@@ -1,6 +1,6 @@
 """Compares a route with plain PyTorch, on the user's own device and weights, forward and backward."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ft.engine.batch import Step
@@ -26,6 +28,7 @@ _GRADIENT_SAMPLE = 4096  # values of each gradient that are kept, so that compar
 # What float32 rounding may explain. In 16 bits, twice the reference's own error against float32 comes on top.
 _LOG_PROB_ERROR = 1e-4
 _GRADIENT_ERROR = 1e-3
+_Pass = tuple[tuple[Example, ...], Tensor]  # some rows, and their log-probabilities
 
 
 @dataclass(frozen=True)
@@ -76,12 +79,12 @@ class Comparison:
 
     @cached_property
     def _references(self) -> tuple[_Outcome, _Outcome]:
-        """Row by row through the unchanged model with eager attention: in float32, and in the run's dtype."""
+        """The unchanged model with eager attention: in float32, and row by row in the run's dtype."""
         with self.model.taking(PLAIN_ROUTE):
-            truth = reference = self._outcome(self._plain(self.model.autocast))
+            truth = reference = self._outcome(self._row_by_row())
             if self.model.dtype != torch.float32:
                 with _in_float32(self.model):
-                    truth = self._outcome(self._plain(ExitStack))
+                    truth = self._outcome(self._all_at_once())
         if not truth.is_finite:
             raise RunError(
                 "The model gives values that are not finite before any training. Its weights may be damaged."
@@ -90,17 +93,26 @@ class Comparison:
             raise UserError("model.dtype", f"the model overflows in {self.model.dtype}", "use float32 or bfloat16")
         return truth, reference
 
-    def _plain(self, precision: Callable[[], Any]) -> Iterator[tuple[tuple[Example, ...], Tensor]]:
+    def _row_by_row(self) -> Iterator[_Pass]:
         for example in self.step.examples:
-            tokens = torch.tensor(example.tokens, dtype=torch.long, device=self.model.device)
-            with precision():
-                logits = self.model.network(input_ids=tokens[None], use_cache=False).logits[0, :-1]
-            yield (example,), logits.float().log_softmax(dim=-1).gather(1, tokens[1:, None])[:, 0]
+            with self.model.autocast():
+                log_probs = self._plain([example])
+            yield (example,), log_probs
 
-    def _on_route(self, route: Route) -> Iterator[tuple[tuple[Example, ...], Tensor]]:
+    def _all_at_once(self) -> Iterator[_Pass]:
+        """Widening every weight is slow, and this pass only measures rounding, so it is made once."""
+        yield tuple(self.step.examples), self._plain(self.step.examples)
+
+    def _plain(self, examples: list[Example]) -> Tensor:
+        rows = [torch.tensor(example.tokens, dtype=torch.long, device=self.model.device) for example in examples]
+        logits = self.model.network(input_ids=pad_sequence(rows, batch_first=True), use_cache=False).logits
+        own = torch.cat([each[: len(row) - 1] for each, row in zip(logits, rows, strict=True)])
+        return -cross_entropy(own.float(), torch.cat([row[1:] for row in rows]), reduction="none")
+
+    def _on_route(self, route: Route) -> Iterator[_Pass]:
         return ((batch.examples, score(self.model, batch).log_probs) for batch in micro_batches(self.step, route))
 
-    def _outcome(self, passes: Iterator[tuple[tuple[Example, ...], Tensor]]) -> _Outcome:
+    def _outcome(self, passes: Iterator[_Pass]) -> _Outcome:
         log_probs: dict[Example, Tensor] = {}
         try:
             for examples, values in passes:

@@ -89,8 +89,10 @@ class _Contest:
         for recompute in (False, True):
             candidates = list(self._candidates(recompute))
             self.report(Working(f"Tuning TRL: up to {len(candidates)} settings"))
-            # The first setting runs twice, because a process's first step is slow.
-            messages, failure = run_child(_PEER, self._peer_task(1, candidates[:1] + candidates), self.folder)
+            # A process's first step is slow, so a short one goes before the trials.
+            fewest = self.recipe.grpo.generations if self.recipe.method == "grpo" else candidates[0]["micro_batch"]
+            warm_up = {**candidates[0], "rows_per_step": fewest}
+            messages, failure = run_child(_PEER, self._peer_task(1, [warm_up, *candidates]), self.folder)
             timed = [(began, ended) for began, ended in pairwise(messages) if "began" in began and "loss" in ended]
             if trials := [{**began["began"], "seconds": ended["at"] - began["at"]} for began, ended in timed[1:]]:
                 best = min(trials, key=lambda trial: trial["seconds"])

@@ -22,7 +22,9 @@ def train(task: dict[str, Any]) -> None:
         if size not in fastest and fastest and fastest[max(fastest)] > _CLEARLY_SLOWER * min(fastest.values()):
             return
         try:
-            fastest[size] = min(_train(task, rows, settings), fastest.get(size, math.inf))
+            seconds = _train(task, rows, settings)
+            if "rows_per_step" not in settings:  # a warm-up has fewer rows
+                fastest[size] = min(seconds, fastest.get(size, math.inf))
         except torch.OutOfMemoryError:
             tell(out_of_memory=True)
         gc.collect()
@@ -49,7 +51,7 @@ def _train(task: dict[str, Any], rows: dict[str, list[Any]], settings: dict[str,
         **task["arguments"],
         task["recompute_argument"]: settings["recompute"],
         "per_device_train_batch_size": settings["micro_batch"],
-        "gradient_accumulation_steps": task["rows_per_step"] // settings["micro_batch"],
+        "gradient_accumulation_steps": settings.get("rows_per_step", task["rows_per_step"]) // settings["micro_batch"],
         "use_cpu": task["device"] == "cpu",
         "bf16": task["dtype"] == "bfloat16",
         "fp16": task["dtype"] == "float16" and task["device"] == "cuda",

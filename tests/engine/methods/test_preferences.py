@@ -3,6 +3,7 @@ from typing import get_args
 
 import pytest
 import torch
+from datasets import Dataset
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 
 from ft.engine.batch import Step, StepRow
@@ -98,7 +99,10 @@ def test_every_dpo_loss_equals_trl(tiny, loss):
 @pytest.mark.parametrize("engine", ENGINES, ids=str)
 def test_kto_equals_trl_however_the_step_is_split(tiny, engine):
     adapter, kto = save_adapter(tiny()), {"beta": 0.2, "desirable_weight": 1.5, "undesirable_weight": 0.7}
-    run = train(tiny(), "kto", LABELLED, lora={"start_from": adapter}, kto=kto, train={"max_steps": 3}, engine=engine)
+    as_trl_shuffles = Dataset.from_list(LABELLED).shuffle(seed=42).to_list()
+    run = train(
+        tiny(), "kto", as_trl_shuffles, lora={"start_from": adapter}, kto=kto, train={"max_steps": 3}, engine=engine
+    )
     config = KTOConfig(**SAME_TRAINING, **kto, per_device_train_batch_size=4, max_steps=3)
     logs = trl_history(KTOTrainer, config, plain_model(tiny(), adapter), LABELLED)
     run.assert_equals(loss_and_norm(logs))
