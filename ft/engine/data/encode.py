@@ -2,15 +2,13 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, cycle
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ft.engine.data.example import Example
 from ft.engine.data.turns import Marked
-from ft.engine.data.words import WordCache, split_words, splits_at_words
 
 _BLOCK_CHARS = 1 << 18  # the tokenizer needs some 200 bytes for each character, so long text goes in blocks
 _OVERLAP_CHARS = 256
@@ -20,47 +18,20 @@ _WORD_END = re.compile(r"\S(?=\s)")
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
         # These calls also clear any truncation and padding that was saved with the tokenizer.
         marked, bare = tokenizer("a")["input_ids"], self._ids("a")
         self.opening_ids: list[int] = marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
-        self._words = WordCache(self._backend) if self._backend and splits_at_words(self._backend) else None
 
     def __call__(self, texts: Sequence[Marked]) -> list[Example]:
         """The tokens of each text, with no special token added."""
         if self._backend is None:
             return [self._without_offsets(each) for each in texts]
-        short = [each for each in texts if len(each.text) <= _BLOCK_CHARS]
-        examples = iter(self._by_words(short, self._words) if self._words else self._whole(short))
-        return [next(examples) if len(each.text) <= _BLOCK_CHARS else self._long(each) for each in texts]
-
-    def _whole(self, texts: Sequence[Marked]) -> list[Example]:
-        examples = []
-        for marked, encoding in zip(texts, self._encodings([each.text for each in texts]), strict=True):
-            spans = [(_first_after(encoding, start), _last_before(encoding, end)) for start, end in marked.spans]
-            examples.append(_example(np.array(encoding.ids, dtype=np.int32), spans))
-        return examples
-
-    def _by_words(self, texts: Sequence[Marked], cache: WordCache) -> list[Example]:
-        """Only a word in which a span starts or ends needs its tokens' offsets."""
-        split = [split_words(each.text) for each in texts]
-        cache.learn(chain.from_iterable(split))
-        edges = [_edges(marked, words) for marked, words in zip(texts, split, strict=True)]
-        cut = list({words[at] for words, own in zip(split, edges, strict=True) for at, inside in own if inside})
-        encodings = dict(zip(cut, self._encodings(cut), strict=True))
-        examples = []
-        for words, own in zip(split, edges, strict=True):
-            pieces = list(map(cache.tokens.__getitem__, words))
-            indices = [
-                sum(map(len, pieces[:at])) // 4 + (find(encodings[words[at]], inside) if inside else 0)
-                for (at, inside), find in zip(own, cycle((_first_after, _last_before)))
-            ]
-            tokens = np.frombuffer(b"".join(pieces), dtype=np.int32)
-            examples.append(_example(tokens, zip(indices[::2], indices[1::2], strict=True)))
-        return examples
-
-    def _encodings(self, texts: list[str]) -> list[Any]:
-        return self._backend.encode_batch(texts, add_special_tokens=False)
+        short = [each.text for each in texts if len(each.text) <= _BLOCK_CHARS]
+        encodings = iter(self._backend.encode_batch(short, add_special_tokens=False))
+        return [
+            _marked(next(encodings), each) if len(each.text) <= _BLOCK_CHARS else self._long(each) for each in texts
+        ]
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -72,7 +43,7 @@ class Encoder:
             cut = _WORD_END.search(marked.text, start + _BLOCK_CHARS)
             end = cut.end() if cut else len(marked.text)
             first = max(0, start - _OVERLAP_CHARS)
-            (encoding,) = self._encodings([marked.text[first : end + _OVERLAP_CHARS]])
+            encoding = self._backend.encode(marked.text[first : end + _OVERLAP_CHARS], add_special_tokens=False)  # type: ignore[union-attr]
             starts, ends = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T + first
             own = ((ends > start) | (start == 0)) & (ends <= end)
             inside = np.zeros(len(own), dtype=bool)
@@ -100,26 +71,13 @@ class Encoder:
         return Example(tokens, supervised)
 
 
-def _edges(marked: Marked, words: list[str]) -> list[tuple[int, int]]:
-    """For the start and the end of each span: the word that it falls in, and how far into it."""
-    starts = list(accumulate(map(len, words), initial=0))
-    found = [(bisect_right(starts, edge) - 1, edge) for span in marked.spans for edge in span]
-    return [(at, edge - starts[at]) for at, edge in found]
-
-
-def _first_after(encoding: Any, start: int) -> int:
-    """The index of the first token with a character at or after `start`."""
-    return bisect_right(range(len(encoding)), start, key=lambda index: encoding.token_to_chars(index)[1])
-
-
-def _last_before(encoding: Any, end: int) -> int:
-    """One past the index of the last token with a character before `end`."""
-    # Offsets may leave out a token's spaces, so that a token of only spaces starts where it ends.
-    return bisect_left(range(len(encoding)), (end, end + 1), key=encoding.token_to_chars)
-
-
-def _example(tokens: np.ndarray, spans: Iterable[tuple[int, int]]) -> Example:
+def _marked(encoding: Any, marked: Marked) -> Example:
+    tokens = np.array(encoding.ids, dtype=np.int32)
     supervised = np.zeros(len(tokens), dtype=bool)
-    for first, last in spans:
+    indices = range(len(tokens))
+    for start, end in marked.spans:
+        first = bisect_right(indices, start, key=lambda index: encoding.token_to_chars(index)[1])
+        # Offsets may leave out a token's spaces, so that a token of only spaces starts where it ends.
+        last = bisect_left(indices, (end, end + 1), key=encoding.token_to_chars)
         supervised[first:last] = True
     return Example(tokens, supervised)

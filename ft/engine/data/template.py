@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 from ft.engine.data.messages import Message
@@ -23,6 +24,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
         self.tokenizer, self.arguments = tokenizer, dict(arguments)
         self.source: str = tokenizer.get_chat_template()
+        self._render_plain: Callable[..., str] | None = None
         problems = []
         for self._takes_parts in (False, True):  # templates of multimodal models may read only lists of parts
             try:
@@ -31,6 +33,7 @@ class ChatTemplate:
                 problems.append(problem.cause)
                 continue
             if _ANSWERED in self._short_chat:
+                self._render_plain = self._shortcut()
                 return
             problems.append("the chat template does not write the answer")
         fix = "mend the template or `model.template_args`, or set `model.chat_template: chatml`"
@@ -41,6 +44,8 @@ class ChatTemplate:
         if self._takes_parts:
             messages = [{**each, "content": [{"type": "text", "text": each["content"] or ""}]} for each in messages]
         try:
+            if self._render_plain and not tools and all(len(message) == 2 for message in messages):
+                return self._render_plain(messages=messages, add_generation_prompt=prompt)
             return self.tokenizer.apply_chat_template(
                 messages, tools=tools, tokenize=False, add_generation_prompt=prompt, **self.arguments
             )
@@ -82,6 +87,23 @@ class ChatTemplate:
     def end_of_turn_id(self) -> int | None:
         """The token at which generation should stop, if the turn ends in one token."""
         return self.tokenizer.get_added_vocab().get(self.closing[-1]) if self.closing else None
+
+    def _shortcut(self) -> Callable[..., str] | None:
+        """The compiled template itself, if it gives the same. On messages of only a role and text, most of
+        `apply_chat_template`'s time goes on preparing what needs no preparing."""
+        with suppress(Exception):  # the name is internal to transformers
+            from transformers.utils.chat_template_utils import _compile_jinja_template
+
+            names = {"tools": None, "documents": None, **self.tokenizer.special_tokens_map, **self.arguments}
+            render = partial(_compile_jinja_template(self.source).render, **names)
+            chat = [_turn("user", f" {_ASKED}\n"), _turn("assistant", _ANSWERED), _turn("user", _ASKED_AGAIN)]
+            cases = ((chat[:2], False), (chat, True))
+            if all(
+                render(messages=each, add_generation_prompt=on) == self.render(each, None, prompt=on)
+                for each, on in cases
+            ):
+                return render
+        return None
 
     @property
     def _after_answer(self) -> str:

@@ -6,15 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trl
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from ft import UserError
 from ft.engine.data import encode
 from ft.engine.data.turns import Marked
-from ft.engine.data.words import split_words, splits_at_words
 from tests.engine.data.rows import Loaded, chatml, refusal, tokenizer_with, turns
 from tests.support import TOKENIZER
 
@@ -196,7 +195,6 @@ _WORDS = st.lists(
 def test_every_way_of_encoding_gives_the_tokenizers_own_tokens_and_one_mask(kind, monkeypatch):
     tokenizer = trained_tokenizer(kind)
     encoder = encode.Encoder(tokenizer)
-    assert bool(encoder._words) == (kind == "bytes")
     monkeypatch.setattr(encode, "_BLOCK_CHARS", 60)
 
     @given(_WORDS, _WORDS, _WORDS)
@@ -207,38 +205,6 @@ def test_every_way_of_encoding_gives_the_tokenizers_own_tokens_and_one_mask(kind
         encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         assert example.tokens.tolist() == encoding["input_ids"]
         assert example.supervised.tolist() == [start < token_end <= end for _, token_end in encoding["offset_mapping"]]
-
-    check()
-
-
-_LLAMA_3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_BARE_BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-_SPLITTERS = {
-    "gpt2": (pre_tokenizers.ByteLevel(add_prefix_space=False), True),
-    "smollm": (pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)]), True),
-    "llama3": (pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_LLAMA_3), "isolated"), _BARE_BYTES]), True),
-    "across words": (pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(r"\d+"), "isolated"), _BARE_BYTES]), False),
-    "prefix space": (pre_tokenizers.ByteLevel(add_prefix_space=True), False),
-}
-
-
-@pytest.mark.parametrize("name", _SPLITTERS)
-def test_words_are_cached_only_where_the_tokenizer_cuts_at_them(name):
-    backend = trained_tokenizer("bytes").backend_tokenizer
-    backend.pre_tokenizer, is_safe = _SPLITTERS[name]
-    assert splits_at_words(backend) == is_safe
-
-    def pieces(text):
-        return [piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
-
-    @settings(max_examples=500)
-    @given(st.text(st.sampled_from("aZs7'.é\u0301語   \n\r\t\xa0\x1c\x85\u3000"), max_size=14))
-    def check(text):
-        assert "".join(split_words(text)) == text
-        assert not is_safe or [piece for word in split_words(text) for piece in pieces(word)] == pieces(text)
 
     check()
 
