@@ -52,13 +52,17 @@ class Display:
                     plain(f"{self._counter(step)}  eval loss {loss:.4f}{_headline(more, 'eval_')}", "green")
                 )
 
+    @property
+    def last_step(self) -> str:
+        """What the last step showed of learning, or nothing if there was no step."""
+        return f"loss {self._recent[-1].loss:z.4f}{_headline(self._recent[-1].more)}" if self._recent else ""
+
     def _show_step(self, line: Stepped) -> None:
         self._recent.append(line)
         seconds = sum(each.seconds for each in self._recent)
         speed = sum(each.tokens for each in self._recent) / seconds
         left = timedelta(seconds=round((self._steps - line.step) * seconds / len(self._recent)))
-        learned = f"loss {line.loss:.4f}{_headline(line.more)}"
-        text = f"{self._counter(line.step)}  {learned}  {speed:,.0f} tokens/s  {left} left"
+        text = f"{self._counter(line.step)}  {self.last_step}  {speed:,.0f} tokens/s  {left} left"
         if self._progress:
             self._progress.update(self._progress.task_ids[0], completed=line.step, description=text)
             is_due = line.step % max(1, self._steps // _KEPT_LINES) == 0

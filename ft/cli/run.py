@@ -3,7 +3,6 @@ import sys
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from ft.cli.display import Display
 from ft.cli.options import Overrides, RecipePath
@@ -32,12 +31,13 @@ def run(
 
     with Display() as display:
         summary = run_recipe(valid, overwrite=overwrite, report=display)
-    _print_ending(display.console, summary, valid)
+    _print_ending(display, summary, valid)
 
 
-def _print_ending(console: Console, summary: Summary, recipe: Recipe) -> None:
-    evaluation = "" if summary.eval_loss is None else f", eval loss {summary.eval_loss:.4f}"
-    console.print(plain(f"\nFinished {summary.steps} steps: loss {summary.loss:.4f}{evaluation}.", "bold green"))
+def _print_ending(display: Display, summary: Summary, recipe: Recipe) -> None:
+    console, last_step = display.console, display.last_step or f"loss {summary.loss:.4f}"
+    evaluation = "" if summary.eval_loss is None else f"  eval loss {summary.eval_loss:.4f}"
+    console.print(plain(f"\nFinished {summary.steps} steps: {last_step}{evaluation}.", "bold green"))
     console.print(plain(f"The {'adapter' if recipe.lora else 'model'} is in {summary.model}"), soft_wrap=True)
     code = _TRY_IT.format(model="peft.AutoPeftModelForCausalLM.from_pretrained(path)" if recipe.lora else "path")
     command = f'{shlex.quote(sys.executable)} -c "{code}" {shlex.quote(str(summary.model))} "Your question"'
