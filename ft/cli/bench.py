@@ -51,7 +51,7 @@ def _print_result(console: Console, name: str, result: dict[str, Any]) -> None:
             f"{side['tokens_per_second']:,.0f}",
             f"{side['peak_memory_bytes'] / 1e9:.2f} GB",
             f"{side['first_step_seconds']:.1f} s",
-            f"{side['losses'][0]:.4f}, {side['losses'][-1]:.4f}",
+            f"{side['losses'][0]:z.4f}, {side['losses'][-1]:z.4f}",
         ]
 
     names = ["step time", "tokens/s", "peak memory", "start to end of step 1", "first and last loss"]

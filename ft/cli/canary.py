@@ -24,7 +24,7 @@ def canary(
             (
                 method,
                 plain("ok", "green") if each.ok else plain("FAILED", "bold red"),
-                " ".join(f"{loss:.4f}" for loss in each.losses),
+                " ".join(f"{loss:z.4f}" for loss in each.losses),
                 each.detail,
             )
             for method, each in verdicts.items()

@@ -63,7 +63,7 @@ class SourceBuilder:
         self._mapped: dict[tuple[str, ...], Columns | BadRow] = {}
         self._mappings: Counter[tuple[str, ...]] = Counter()
         self._problems: dict[bool, list[Problem]] = {False: [], True: []}  # by whether they may be skipped
-        self._refused = 0
+        self._refused = self._too_long = 0
         self._left_out: dict[str, tuple[int, str]] = {}
 
     def build(self, writer: TokenWriter) -> None:
@@ -130,6 +130,8 @@ class SourceBuilder:
                 row = self.format.read(record.fields, columns)
                 pending.row, pending.texts = row, [self.renderer.texts(sample) for sample in row.samples]
                 self._found.uses_template |= row.is_chat
+                if self.format.system and not row.has_prompt:
+                    self._note("`data.system` is not added to plain text or tokenized rows, which have no prompt.")
             except BadRow as problem:
                 pending.row = problem.with_traceback(None)
         return pending
@@ -164,24 +166,24 @@ class SourceBuilder:
         skips = self.skip_bad_rows and not isinstance(problem, TooLong)
         self._found.skipped += skips
         self._refused += not skips
+        self._too_long += isinstance(problem, TooLong)
         if len(shown := self._problems[skips]) < _SHOWN_PROBLEMS:
             is_new_fix = all(earlier.fix != problem.fix for earlier in shown)
             shown.append(Problem(self._where(pending), problem.cause, problem.fix if is_new_fix else ""))
 
+    def _refusal(self) -> UserError:
+        read, skipped = self._found.read, not self._refused
+        count, shown = self._refused or self._found.skipped, self._problems[skipped]
+        more = f" ({count - len(shown):,} more than are shown)" if count > len(shown) else ""
+        skipping_helps = self._too_long < count < read and not self.skip_bad_rows
+        fix = "mend them, or set `data.bad_rows: skip` to go on without them" if skipping_helps else ""
+        total = Problem(self.inputs[0].source.path, f"{count:,} of {read:,} rows cannot be used{more}", fix)
+        return UserError.of([*shown, total])
+
     def _conclude(self, rows: int) -> None:
         found, path = self._found, self.inputs[0].source.path
         if self._refused or (found.skipped and not rows):
-            count, shown = (
-                (self._refused, self._problems[False]) if self._refused else (found.skipped, self._problems[True])
-            )
-            more = f" ({count - len(shown):,} more than are shown)" if count > len(shown) else ""
-            can_skip = (
-                count < found.read
-                and not self.skip_bad_rows
-                and any("`data.overflow`" not in each.fix and each.fix for each in shown)
-            )
-            fix = "mend them, or set `data.bad_rows: skip` to go on without them" if can_skip else ""
-            raise UserError.of([*shown, Problem(path, f"{count:,} of {found.read:,} rows cannot be used{more}", fix)])
+            raise self._refusal()
         reasons = [
             f"{count:,} of {found.read:,} rows were left out because {reason} (first: {first})."
             for reason, (count, first) in self._left_out.items()

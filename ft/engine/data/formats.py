@@ -52,6 +52,10 @@ class Row:
     def is_chat(self) -> bool:
         return isinstance(self.samples[0], Chat)
 
+    @property
+    def has_prompt(self) -> bool:
+        return isinstance(self.samples[0], Chat | Completion)
+
 
 @dataclass(frozen=True)
 class RowFormat:

@@ -126,7 +126,9 @@ def _model(task: dict[str, Any]) -> Any:
     if task["vocabulary"] > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(task["vocabulary"])
     disable_dropout_in_model(model)
-    model.generation_config.eos_token_id = list(dict.fromkeys(task["stop_tokens"]))
+    own = model.generation_config.eos_token_id
+    stops = {*task["stop_tokens"], *(own if isinstance(own, list) else [own])} - {None}
+    model.generation_config.eos_token_id = sorted(stops)
     return PeftModel.from_pretrained(model, task["start_from"], is_trainable=True) if task["start_from"] else model
 
 

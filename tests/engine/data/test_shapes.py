@@ -98,6 +98,12 @@ def test_the_system_prompt_goes_only_to_rows_without_one():
     assert Loaded(rows, system="Usual").texts == [chatml(f"S: {system}", "U: Q", "A: A") for system in ("Own", "Usual")]
 
 
+def test_a_system_prompt_that_plain_text_cannot_take_is_said_to_be_unused():
+    loaded = Loaded([{"text": "abc"}], system="Usual")
+    assert loaded.texts == ["a«bc<|im_end|>»"]
+    assert "`data.system` is not added" in loaded.notes
+
+
 def test_each_source_has_its_own_settings():
     Loaded([{"a": "Q", "b": "A"}], columns={"text": "a"})
     sources = [
