@@ -152,6 +152,12 @@ def test_files_as_people_save_them(name, content):
     assert Loaded(saved(name, content)).texts == expected()
 
 
+def test_spaces_after_separators_where_quoted_cells_have_none():
+    loaded = Loaded(saved("rows.csv", 'id, prompt, completion\n1,"a, b", c\n2, d, 007\n'))
+    assert loaded.texts == expected([("a, b", "c"), ("d", "007")])
+    assert "space after each separator" in loaded.notes
+
+
 def test_guesses_about_a_file_are_said():
     notes = Loaded(saved("old.csv", ("Export\n" + as_csv()).encode("cp1252"))).notes
     assert all(part in notes for part in ("Windows-1252", "Café", "'Export'"))

@@ -39,7 +39,8 @@ def _has_spaces_after_separators(rows: Iterator[NumberedCells]) -> bool:
     """Judged by the header and the first row together, so that a cell's own leading space is kept."""
     wide = (cells for _, cells in islice(rows, HEAD_ROWS) if isinstance(cells, list) and len(cells) > 1)
     first = list(islice(wide, 2))
-    return bool(first) and all(len(cell) > 1 and cell[0] == " " for cell in first[0][1:] + first[-1][1:2])
+    spaced = [[len(cell) > 1 and cell[0] == " " for cell in cells[1:]] for cells in first]
+    return bool(spaced) and all(spaced[0]) and any(spaced[-1])  # a quoted cell may have no space before it
 
 
 def _is_unquoted(with_quotes: Iterator[NumberedCells], without: Iterator[NumberedCells]) -> bool:
