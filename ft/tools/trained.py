@@ -1,7 +1,7 @@
 """A run's two models, the one that it found and the one that it made, with the tokenizer that it trained with."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +9,7 @@ from typing import Any, Literal
 from ft.backends.hardware import Hardware
 from ft.engine.core.events import Notice, Report, Working
 from ft.engine.core.plan import Route
+from ft.engine.core.task import Task
 from ft.engine.data.calls import CallReader
 from ft.engine.data.template import ChatTemplate
 from ft.engine.device.detect import detect
@@ -94,6 +95,17 @@ class Trained:
         framing = training_framing(self.recipe, has_template=bool(self.template), report=self.report)
         tools = (self._run.record() or {}).get("tools") or None
         return replace(framing, is_chat=True, tools=tools, uses_tools=True) if self.recipe.grpo.has_tools else framing
+
+    @cached_property
+    def task(self) -> Task:
+        return Task(
+            **asdict(self.framing),
+            choices=self.closed_answers or [],
+            stop_tokens=self.stop_tokens,
+            template_args=self.recipe.model.template_args,
+            control_tokens=self.recipe.data.control_tokens,
+            json_as_text=self.recipe.data.json_as_text,
+        )
 
     @cached_property
     def prompter(self) -> Prompter:

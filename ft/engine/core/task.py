@@ -1,0 +1,24 @@
+"""What a model was trained to answer, and how it is asked."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Task:
+    """Found in the training rows and stored in run.json, so that no command reads those rows to ask the model."""
+
+    # For each layout of the training rows: from a role of the prompt to its column, or to text with {column}s.
+    # Empty for a model that is not a run, whose columns are detected.
+    columns: list[dict[str, str]] = field(default_factory=list)
+    is_chat: bool = False
+    system: str | None = None  # the system prompt that all rows share, or else `data.system`
+    tools: list[dict[str, Any]] | None = None  # those that all rows share
+    uses_tools: bool = False  # also where the rows differ in their tools
+    question: str | None = None  # what was asked of every picture, which may be nothing
+    choices: list[str] = field(default_factory=list)  # the closed set of answers; empty if they are free text
+    stop_tokens: list[int] = field(default_factory=list)  # the end of a turn is first, as some programs read only one
+    template_args: dict[str, Any] = field(default_factory=dict)
+    control_tokens: str = "auto"
+    json_as_text: bool = False
+    reset_columns: dict[str, Any] = field(default_factory=dict)  # the first row's, to reset an environment for a chat
