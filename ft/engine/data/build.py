@@ -8,7 +8,7 @@ from itertools import islice
 from ft.engine.core.events import Report, Working
 from ft.engine.core.example import Example
 from ft.engine.data.answers import Counts, count_answers
-from ft.engine.data.formats import Chat, Row, RowFormat
+from ft.engine.data.formats import Row, RowFormat
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.records import MappedRecord, mapped_records
@@ -33,7 +33,7 @@ class SourceReport:
     """`read` = `skipped` + `left_out` + the rows that are trained. `cut` counts those of them that were truncated.
 
     A template may not write a turn after its own generation prompt. `rebuilt` counts the rows where ft put it there,
-    and `off_prompt` those where it could not. `corrected` counts those that the first release read otherwise.
+    and `off_prompt` those where it could not.
     """
 
     read: int = 0
@@ -42,7 +42,6 @@ class SourceReport:
     cut: int = 0
     rebuilt: int = 0
     off_prompt: int = 0
-    corrected: int = 0
     mappings: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     uses_template: bool = False
@@ -128,17 +127,12 @@ class SourceBuilder:
             pending.row = problem.with_traceback(None)
             return pending
         found.uses_template |= row.is_chat
-        found.corrected += row.reading.is_corrected or self._has_marks_under_all(row)
         if self.format.system and not row.has_prompt:
             self._note("`data.system` is not added to plain text or tokenized rows, which have no prompt.")
         for remark in row.reading.remarks:
             is_listed = remark in self._remarks or len(self._remarks) < _MOST_REMARKS
             self._count(self._remarks, remark if is_listed else "there is more of that kind", pending)
         return pending
-
-    def _has_marks_under_all(self, row: Row) -> bool:
-        chats = [sample for sample in row.samples if isinstance(sample, Chat)] if self.data.train_on == "all" else []
-        return any(turn.get("weight") == 0 for chat in chats for turn in chat.messages)
 
     def _count(self, counts: dict[str, tuple[int, str]], reason: str, pending: _Pending) -> None:
         count, first = counts.get(reason) or (0, self._where(pending))

@@ -49,12 +49,10 @@ class Cells:
     def system(self) -> str | None:
         if not self.has("system"):
             return None
-        self.reading.is_corrected |= "instruction" in self.name("system").lower()
         value = parsed(self.value("system"))
         messages = [] if self.reading.json_as_text else conversation_in(value) or []
         if len(messages) != 1:
             return self.text("system") or None
-        self.reading.is_corrected = True
         return read_messages(messages, self.name("system"), self.reading)[0]["content"] or None
 
     @cached_property
@@ -63,7 +61,7 @@ class Cells:
 
     def tools(self) -> list[Tool] | None:
         value = self.value("tools")
-        return read_tools(self._envelope.get("tools") if is_empty(value) else value, self.name("tools"), self.reading)
+        return read_tools(self._envelope.get("tools") if is_empty(value) else value, self.name("tools"))
 
     def messages(self, role: str) -> list[Message]:
         value = parsed(self.needed(role))
@@ -78,12 +76,10 @@ class Cells:
         if self.reading.json_as_text and not isinstance(written, list):
             return self.text(role)
         if conversation_in(value := parsed(written)):
-            was_read = isinstance(written, list) or str(written).startswith(('[{"role"', '[{"from"', '[{"content"'))
-            self.reading.is_corrected |= not was_read and not (role in ("chosen", "rejected") and len(written) == 2)
             return self.messages(role)
         if self.reading.json_as_text or not (parts := parts_in(value)):
             return self.text(role)
-        speaker, self.reading.is_corrected = "user" if role == "prompt" else "assistant", True
+        speaker = "user" if role == "prompt" else "assistant"
         turns = read_messages([{"role": speaker, "parts": parts}], name, self.reading)
         return turns[0]["content"] if len(turns) == 1 and len(turns[0]) == 2 else turns
 

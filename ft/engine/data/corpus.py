@@ -128,11 +128,6 @@ class Corpus:
     def closed_answers(self) -> list[str] | None:
         return closed_answers(part.report.answers for part in self.train.parts)
 
-    @property
-    def is_corrected(self) -> bool:
-        """Whether the first release, which stored no digest, made other tokens or masks from some row."""
-        return any(part.report.rebuilt or part.report.corrected for part in self.parts)
-
 
 @dataclass
 class CorpusLoader:

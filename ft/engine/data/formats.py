@@ -220,7 +220,6 @@ def _split_transcript(prompt: str, answers: list[Any], cells: Cells) -> tuple[Tu
     if not (turns := read_transcript(prompt)):
         return prompt, answers
     cells.reading.remark("the prompt's `Human:` and `Assistant:` are read as the turns of a chat")
-    cells.reading.is_corrected = True
     answers = [answer.removeprefix(" ") if isinstance(answer, str) else answer for answer in answers]
     return read_messages(turns[:-1], cells.name("prompt"), cells.reading), answers
 
@@ -258,9 +257,9 @@ def _follow_marks(row: Row, unused: Mapping[str, Any], *, is_chat: bool) -> None
         kind, mark = fold(name), as_label(value) if isinstance(value, str | int | float) else None
         if kind == "only_last" and mark and isinstance(chat := row.samples[0], Chat):
             last = max((at for at, turn in enumerate(chat.messages) if turn["role"] == "assistant"), default=0)
-            chat.prompt_turns, row.reading.is_corrected = max(chat.prompt_turns, last), True
+            chat.prompt_turns = max(chat.prompt_turns, last)
         elif kind in (*MARK_KEYS, "sample_weight") and not is_empty(value) and mark is not (kind != "masked"):
             if is_chat and mark is not None:
-                row.is_weightless = row.reading.is_corrected = True
+                row.is_weightless = True
             elif not (kind == "loss_mask" and isinstance(row.samples[0], list)):
                 row.reading.remark(f"the column `{name}` is not followed, and the row counts like any other")

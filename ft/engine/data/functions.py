@@ -14,18 +14,18 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _ID_KEYS = ("call_id", "tool_use_id", "id")
 
 
-def read_tools(value: Any, name: str, reading: Reading) -> list[Tool] | None:
+def read_tools(value: Any, name: str) -> list[Tool] | None:
     tools = None if is_empty(value) else as_structure(parsed(value), name)
     if isinstance(tools, dict) and (fields := fields_of(tools)).keys() & {"tools", "function_calling_config"}:
-        tools, reading.is_corrected = fields.get("tools"), True
+        tools = fields.get("tools")
     if not tools:
         return None
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in map(parsed, tools)):
         raise BadRow(f"`{name}` is not a list of tools", 'write each like {"type": "function", "function": {...}}')
-    return [each for tool in tools for each in _functions(parsed(tool), reading)]
+    return [each for tool in tools for each in _functions(parsed(tool))]
 
 
-def _functions(tool: Tool, reading: Reading) -> list[Tool]:
+def _functions(tool: Tool) -> list[Tool]:
     fields = fields_of(tool)
     if isinstance(declared := fields.get("function_declarations"), list):
         functions = [_with_json_types(each) for each in declared]
@@ -37,7 +37,6 @@ def _functions(tool: Tool, reading: Reading) -> list[Tool]:
         functions = [{key: entry for key, entry in tool.items() if key != "type"}]
     if not all(isinstance(each, dict) for each in functions):
         raise BadRow("a tool is not an object", 'write it like {"name": "...", "parameters": {...}}')
-    reading.is_corrected |= "name" not in tool or any(key in tool for key in _SCHEMA_KEYS)
     return [{"type": "function", "function": _with_parameters(each)} for each in functions]
 
 
@@ -73,7 +72,6 @@ def _call(written: Any, reading: Reading) -> dict[str, Any]:
     arguments = {} if is_empty(function.get(key)) else as_structure(parsed(function[key]), key)
     if not isinstance(arguments, dict):
         raise BadRow("a tool call's arguments are not an object", 'write them like {"name": "value"}')
-    reading.is_corrected |= key in ("args", "input")
     reading.unknown_keys(call | function, ("type", "function", "name", "index", key, *_ID_KEYS), "a tool call")
     identity = {} if call_id(call) is None else {"id": call_id(call)}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

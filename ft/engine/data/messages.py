@@ -47,7 +47,7 @@ def read_messages(value: Any, name: str, reading: Reading) -> list[Message]:
             for message in _messages(written, reading):
                 is_call = "tool_calls" in message and not (message["content"] or "reasoning_content" in message)
                 if messages and (is_call or is_open) and message["role"] == messages[-1]["role"]:
-                    messages[-1], reading.is_corrected = _joined(messages[-1], message), True
+                    messages[-1] = _joined(messages[-1], message)
                 else:
                     messages.append(message)
         except BadRow as problem:
@@ -93,13 +93,13 @@ def _messages(written: Any, reading: Reading) -> list[Message]:
     spelled = role_of(fields) or ("user" if "parts" in fields else None)
     if spelled is None and fields.get("type") in _ITEM_TYPES:
         marks = {key: fields[key] for key in MARK_KEYS if key in fields}
-        return _turns("assistant", read_parts([fields], reading), marks, reading)
+        return _turns("assistant", read_parts([fields], reading), marks)
     if spelled is None:
         raise BadRow("it has no role", "add `role`: system, user, assistant or tool")
     if spelled not in ROLES:
         fix = suggest(spelled, ("system", "user", "assistant", "tool"))
         raise BadRow(f"the role {quoted(spelled)} is unknown", fix)
-    return _turns(ROLES[spelled], _content(spelled, fields, reading), fields, reading)
+    return _turns(ROLES[spelled], _content(spelled, fields, reading), fields)
 
 
 def _content(spelled: str, fields: dict[str, Any], reading: Reading) -> Content:
@@ -126,9 +126,9 @@ def _content(spelled: str, fields: dict[str, Any], reading: Reading) -> Content:
     return content
 
 
-def _turns(role: str, content: Content, fields: dict[str, Any], reading: Reading) -> list[Message]:
+def _turns(role: str, content: Content, fields: dict[str, Any]) -> list[Message]:
     """The message, after the tools' replies that it carries."""
-    marks = _marks(role, content, fields, reading)
+    marks = _marks(role, content, fields)
     if content.replies and not (content.text or content.calls or content.reasoning):
         return [reply | marks for reply in content.replies]
     message: Message = {"role": role, "content": content.text}
@@ -151,7 +151,7 @@ def _turns(role: str, content: Content, fields: dict[str, Any], reading: Reading
     return [*content.replies, message | {key: as_text(fields[key], key) for key in _NAMES if key in fields} | marks]
 
 
-def _marks(role: str, content: Content, fields: dict[str, Any], reading: Reading) -> dict[str, Any]:
+def _marks(role: str, content: Content, fields: dict[str, Any]) -> dict[str, Any]:
     mark, learned = read_mark(fields), read_detail(fields, len(content.text))
     usual = role == "assistant" if mark is None else mark
     if content.other_marks - {usual}:
@@ -162,5 +162,4 @@ def _marks(role: str, content: Content, fields: dict[str, Any], reading: Reading
         mark = bool(learned) or (usual and bool(content.calls or content.reasoning))
     if mark is None:
         return {}
-    reading.is_corrected |= learned is not None or (mark != (role == "assistant") and (mark or "weight" not in fields))
     return {"weight": int(mark)} | ({"learned": learned} if mark and learned is not None else {})

@@ -37,7 +37,6 @@ def read_content(value: Any, name: str, reading: Reading, *, is_parts: bool = Fa
         value = parsed(value)
         return read_parts(parts_in(value) or (value if isinstance(value, list) else [value]), reading)
     if not reading.json_as_text and (parts := parts_in(parsed(value))):
-        reading.is_corrected = True
         return read_parts(parts, reading)
     return Content(reading.text(value, name))
 
@@ -46,7 +45,7 @@ def text_of(value: Any, name: str, reading: Reading) -> str:
     """A value that can only be text, such as a system prompt. Text parts are joined."""
     if reading.json_as_text or not (parts := parts_in(parsed(value))):
         return reading.text(value, name)
-    content, reading.is_corrected = read_parts(parts, reading), True
+    content = read_parts(parts, reading)
     has_more = content.reasoning or content.calls or content.replies or content.pictures
     if has_more or any(mark is False for *_, mark in content.pieces):
         raise BadRow(f"`{name}` has parts that are more than text", f"move them to a message; {KEEP_AS_TEXT}")
@@ -67,7 +66,6 @@ def read_parts(parts: list[Any], reading: Reading) -> Content:
         fields = {"text": part} if isinstance(part, str) else fields_of(part)
         mark, start = read_mark(fields), len(content.text)
         kind = str(fields.get("type", next((key for key in _TYPES if key in fields), ""))).lower()
-        reading.is_corrected |= "type" not in fields
         fields = {key: value for key, value in fields.items() if key not in ("type", *MARK_KEYS)}
         if kind in _CALL_TYPES:
             content.calls += read_calls(_body(fields, (kind, "value"), reading) or fields, reading)

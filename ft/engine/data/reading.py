@@ -19,7 +19,6 @@ class Reading:
     json_as_text: bool = False
     folder: Path | None = None  # that pictures' paths are relative to; without one, no file is read
     remarks: list[str] = field(default_factory=list)
-    is_corrected: bool = False  # the first release read this row otherwise
 
     def remark(self, text: str) -> None:
         if text not in self.remarks:

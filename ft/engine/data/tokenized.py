@@ -37,11 +37,9 @@ def read_tokenized(cells: Cells, others: Sequence[str], vocabulary: int) -> list
             raise BadRow(f"`{name}` has {len(values)} entries for {len(tokens)} tokens", "give one for each token")
         if kind == "position_ids":
             is_start |= values == 0
-            cells.reading.is_corrected |= bool((values[1:] == 0).any())
         elif kind == "attention_mask":
             is_real = _without_padding(values)
             is_start[1:] |= values[1:] != values[:-1]  # packed documents may be numbered in it
-            cells.reading.is_corrected |= bool(values.max() > 1)
         elif kind in _LOSS_MASKS and np.isin(values, (0, 1)).all():
             supervised &= values == 1
         elif not values.all():

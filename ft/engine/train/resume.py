@@ -114,7 +114,7 @@ def _refuse_changes(job: Job, folder: RunFolder, record: dict[str, Any], planned
 
 def _check_tokens(job: Job, folder: RunFolder, record: dict[str, Any], is_accepted: bool, report: Report) -> None:
     """The same files give other tokens or masks once ft, or a library, has been corrected."""
-    has_changed = record["tokens"] != job.corpus.token_digest if "tokens" in record else job.corpus.is_corrected
+    has_changed = "tokens" in record and record["tokens"] != job.corpus.token_digest
     if not has_changed:
         return
     cause = "this version of ft or of its libraries makes other tokens or masks from the data than the run began with"

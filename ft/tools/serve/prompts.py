@@ -69,7 +69,7 @@ def _chat_prompt(request: ChatRequest, served: Served) -> tuple[list[dict[str, A
         raise BadRow(
             f"a request may hold {most} pictures" if most else "this model was trained on text, and takes no pictures"
         )
-    tools = None if request.tool_choice == "none" else read_tools(request.tools, "tools", reading)
+    tools = None if request.tool_choice == "none" else read_tools(request.tools, "tools")
     if trained.framing.system and messages[0]["role"] not in ("system", "developer"):
         messages = [{"role": "system", "content": trained.framing.system}, *messages]
     if trained.framing.is_chat:

@@ -68,7 +68,7 @@ def test_gpt_oss_writes_the_answers_channel_after_its_own_reasoning():
     loaded = assert_follows_prompts("gptoss", messages, TOOLS, {})
     (text,) = loaded.texts
     assert text.endswith("<|start|>assistant«<|channel|>final<|message|>Answer1<|return|>»")
-    assert (loaded.corpus.is_corrected, "in 1 of 1 rows" in loaded.notes) == (True, True)
+    assert "in 1 of 1 rows" in loaded.notes
 
 
 @pytest.mark.parametrize(

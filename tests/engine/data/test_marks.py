@@ -27,7 +27,7 @@ def test_a_turn_that_is_marked_off_is_context(key, value):
 def test_a_user_turn_that_is_marked_on_is_trained_with_a_note():
     loaded = Loaded([{"messages": turns("S: S", {"role": "user", "content": "Q", "train": True}, "A: A")}])
     assert loaded.texts == [chatml("S: S", "U: Q", "A: A").replace("Q<|im_end|>", "«Q<|im_end|>»")]
-    assert "not the assistant's is marked as trained" in loaded.notes and loaded.corpus.is_corrected
+    assert "not the assistant's is marked as trained" in loaded.notes
 
 
 def test_marks_hold_under_train_on_all():

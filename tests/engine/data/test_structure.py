@@ -97,7 +97,6 @@ def test_any_other_object_is_json_text_with_a_note(answer):
         loaded = Loaded([{"prompt": "Q", "completion": answer, "unused": [ANSWER]}], columns=columns)
         assert loaded.texts == [chatml("U: Q", f"A: {json.dumps(answer)}")]
         assert "In 1 of 1 rows `completion` is a list or an object" in loaded.notes
-        assert not loaded.corpus.is_corrected
 
 
 @pytest.mark.parametrize("answer", [json.dumps([ANSWER]), json.dumps({"log": [ANSWER]}), json.dumps([PART])])
