@@ -10,8 +10,9 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+from ft.cache import scratch_cache
 from ft.engine.core.events import Event, Stepped
-from ft.engine.store.cache import scratch_cache, versions
+from ft.engine.store.cache import versions
 from ft.errors import brief
 from ft.recipes.load import load_recipe
 from ft.recipes.methods import METHODS, PAIRS, PROMPTS, RATED, MethodSpec, usual_method

@@ -111,3 +111,25 @@ def test_a_compiler_that_fails_or_is_missing_says_why():
     for name, cause in ((Path("cc").absolute(), "stdint"), ("no-such-cc", "no-such-cc")):
         with pytest.raises(CompileError, match=cause):
             build(name)
+
+
+def test_a_build_is_kept_for_its_chip_and_source(monkeypatch):
+    Path("source").mkdir()
+    monkeypatch.setattr("ft.kernels.c.library._FOLDER", Path("source").absolute())
+    Path("cc").write_text(f'#!/bin/sh\ncase "$*" in *-dM*) ;; *) echo >> compiled;; esac\nexec {compiler()} "$@"\n')
+    Path("cc").chmod(0o755)
+
+    def answer_and_builds(answer, *flags, folder="kept"):
+        Path("source/answer.c").write_text(f"int answer(void) {{ return {answer}; }}")
+        return build("./cc", flags, Path(folder).absolute()).answer(), len(Path("compiled").read_text())
+
+    assert answer_and_builds(1) == (1, 1)
+    (first,) = Path("kept").iterdir()
+    assert answer_and_builds(1) == (1, 1)
+    assert answer_and_builds(2) == (2, 2)
+    assert answer_and_builds(2, "-mno-avx2") == (2, 3)
+    Path("damaged").mkdir()
+    Path("damaged", first.name).write_text("not a library")
+    assert answer_and_builds(1, folder="damaged") == (1, 4)
+    assert answer_and_builds(1, folder="damaged") == (1, 4)
+    assert answer_and_builds(1, folder="cc/no-such-folder") == (1, 5)

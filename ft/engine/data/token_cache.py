@@ -8,11 +8,11 @@ from pathlib import Path
 
 import filelock
 
+from ft.cache import cache_folder
 from ft.engine.data.pictures.stored import have_changed
 from ft.engine.data.pictures.table import PictureTable
 from ft.engine.data.tokens import Tokens
 from ft.engine.store import atomic
-from ft.engine.store.cache import cache_folder
 from ft.engine.store.checksums import damage, write_checksums
 from ft.errors import RunError
 

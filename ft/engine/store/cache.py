@@ -1,34 +1,17 @@
-"""The cache folder: what is kept there can always be made again."""
+"""Keys for the cache, and the results of checks that are kept in it."""
 
 import hashlib
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from ft.cache import cache_folder
+
 _PACKAGE = Path(__file__).parents[2]
 _TRITONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton", "triton-windows")
-_scratch: ContextVar[Path | None] = ContextVar("scratch", default=None)
-
-
-def cache_folder(name: str) -> Path:
-    root = os.environ.get("FT_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ft"
-    return Path(_scratch.get() or root) / name
-
-
-@contextmanager
-def scratch_cache(folder: Path) -> Iterator[None]:
-    """An empty cache inside the block, for work that must not be skipped and need not be kept."""
-    token = _scratch.set(folder)
-    try:
-        yield
-    finally:
-        _scratch.reset(token)
 
 
 def digest(*parts: object) -> str:

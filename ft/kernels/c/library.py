@@ -1,18 +1,22 @@
-"""Compiles the C files for this chip, and calls them. That takes a second or two, so nothing is kept on disk."""
+"""Compiles the C files for this chip, and calls them."""
 
 import ctypes
+import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from ft.cache import cache_folder
 
 _FOLDER = Path(__file__).parent
 # Not -ffast-math, which would hide values that are not finite.
@@ -44,24 +48,54 @@ def compiler() -> str:
     return os.environ.get("CC") or ("gcc" if shutil.which("gcc") else "clang")
 
 
-def build(compiler: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
-    sources = [word for file in sorted(_FOLDER.glob("*.c")) for word in ("-include", str(file))]  # as one unit
+def build(compiler: str, flags: Sequence[str] = (), folder: Path | None = None) -> ctypes.CDLL:
+    """Loads the kernels. A `folder` keeps each build, by chip, compiler and source."""
+    options = [*_FLAGS, *_TARGET, *flags]
     try:
-        with tempfile.TemporaryDirectory(prefix="ft-kernels-") as folder:
-            file = str(Path(folder, "kernels.so"))
-            command = [compiler, *_FLAGS, *_TARGET, *flags, *sources, "-x", "c", os.devnull, "-lm", "-o", file]
-            compiled = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_SECONDS)
-            if compiled.returncode:
-                lines = compiled.stderr.decode(errors="replace").splitlines()
-                raise CompileError(next((line for line in lines if "error" in line), f"{compiler} failed"))
-            return ctypes.CDLL(file)
+        kept = folder and folder / f"{_build_key(compiler, options)}.so"
+        if kept:
+            with suppress(OSError):
+                return ctypes.CDLL(str(kept))
+        with tempfile.TemporaryDirectory(prefix="ft-kernels-") as scratch:
+            file = Path(scratch, "kernels.so")
+            sources = [word for each in sorted(_FOLDER.glob("*.c")) for word in ("-include", str(each))]  # as one unit
+            _run(compiler, *options, *sources, "-x", "c", os.devnull, "-lm", "-o", str(file))
+            if kept:
+                _keep(file, kept)
+            return ctypes.CDLL(str(file))
     except (OSError, subprocess.SubprocessError) as error:
         raise CompileError(str(error)) from None
 
 
+def _build_key(compiler: str, options: Sequence[str]) -> str:
+    """The compiler's own macros name its version, and the chip's instructions and tuning."""
+    macros = _run(compiler, *options, "-dM", "-E", "-x", "c", os.devnull)
+    sources = [file.read_bytes() for file in sorted(_FOLDER.glob("*.[ch]"))]
+    return hashlib.sha256(repr((macros, options, sources, platform.libc_ver())).encode()).hexdigest()[:32]
+
+
+def _run(compiler: str, *arguments: str) -> bytes:
+    ran = subprocess.run([compiler, *arguments], capture_output=True, timeout=_TIMEOUT_SECONDS)
+    if ran.returncode:
+        lines = ran.stderr.decode(errors="replace").splitlines()
+        raise CompileError(next((line for line in lines if "error" in line), f"{compiler} failed"))
+    return ran.stdout
+
+
+def _keep(file: Path, kept: Path) -> None:
+    """It is whole on disk before it gets its name, since loading a part of a library would crash."""
+    with suppress(OSError):  # the next start then compiles again
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=kept.parent, delete=False) as copy:
+            copy.write(file.read_bytes())
+            copy.flush()
+            os.fsync(copy.fileno())
+        Path(copy.name).replace(kept)
+
+
 @cache
 def library() -> ctypes.CDLL:
-    return build(compiler())
+    return build(compiler(), folder=cache_folder("kernels"))
 
 
 @cache

@@ -17,12 +17,12 @@ import torch
 
 from ft.backends.attention import backend_problem
 from ft.backends.hardware import Hardware
+from ft.cache import scratch_cache
 from ft.engine.core.events import Report, Working
 from ft.engine.device.memory import free_memory
 from ft.engine.methods.method import method_class
 from ft.engine.model.adapter import lora_arguments, targets_of
 from ft.engine.model.base import Base, hub_options
-from ft.engine.store.cache import scratch_cache
 from ft.engine.store.folder import RunFolder
 from ft.engine.train.arguments import RECOMPUTE_ARGUMENT, learning_arguments
 from ft.engine.train.job import prepare

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
+from ft.cache import cache_folder
 from ft.engine.core.batch import to_device
 from ft.engine.core.facts import RECENT_FEATURE_BYTES
-from ft.engine.store.cache import cache_folder
 from ft.errors import UserError, quoted
 from ft.recipes.units import size_in_bytes
 
