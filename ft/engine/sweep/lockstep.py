@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from ft.engine.core.batch import Batch, Step
 from ft.engine.core.plan import Choice, Plan
 from ft.engine.core.stop import StopRequest
@@ -22,7 +20,7 @@ from ft.engine.sweep.groups import takes_shared_passes
 from ft.engine.train.disk import check_disk
 from ft.engine.train.job import Job
 from ft.engine.train.resume import find_start
-from ft.engine.train.step import StepResult, Totals, add_to_totals
+from ft.engine.train.step import Losses, StepResult, run_passes
 from ft.engine.train.training import Training, comparison_setting, load_and_compare
 
 _Steps = Generator[Step, StepResult | None, None]
@@ -101,22 +99,21 @@ class Lockstep:
         shared.refresh()
         steppers = {trial: self._trainings[trial].stepper for trial in self._next}
         prepared = {trial: stepper.prepared(self._next[trial]) for trial, stepper in steppers.items()}
-        totals: dict[TrialModel, Totals] = {trial: {} for trial in steppers}
-        shared.flat.clear()
-        for batches in _passes(
-            {trial: each.batches for trial, each in prepared.items()}, shared.route.micro_batch_tokens
-        ):
-            losses = []
+
+        def losses(batches: list[tuple[TrialModel, Batch]]) -> Losses:
+            found = []
             for (trial, batch), scores in zip(batches, shared.scores(batches), strict=True):
                 with trial.given(scores):
-                    part = prepared[trial].objective.micro_batch_loss(batch)
-                add_to_totals(totals[trial], part)
-                losses.append(part.loss if (scale := steppers[trial].loss_scale) == 1 else part.loss * scale)
-            torch.stack(losses).sum().backward()
+                    found.append((steppers[trial], prepared[trial].objective.micro_batch_loss(batch)))
+            return found
+
+        shared.flat.clear()
+        passes = _passes({trial: each.batches for trial, each in prepared.items()}, shared.route.micro_batch_tokens)
+        totals = run_passes(steppers.values(), map(losses, passes))
         queued = {}
         for trial, stepper in steppers.items():
             trial.flat.used.update(trial.flat.starts)
-            queued[trial] = stepper.clipped(prepared[trial], totals[trial])
+            queued[trial] = stepper.clipped(prepared[trial], totals[stepper])
         results = {trial: each.result() for trial, each in queued.items()}
         if not all(math.isfinite(each.loss + each.grad_norm) for each in results.values()):
             return None

@@ -22,6 +22,7 @@ from ft.recipes.schema import Train
 _FIRST_LOSS_SCALE = 2.0**12
 _STEPS_BEFORE_SCALE_GROWS = 1000
 Totals = dict[str, torch.Tensor]
+Losses = list[tuple["Stepper", MicroBatchLoss]]  # of one pass, which several trials of a sweep may share
 
 
 class StepTooLarge(MemoryError):
@@ -203,7 +204,7 @@ class Stepper:
         return norm
 
     def accepted(self, step: Step, prepared: PreparedStep, result: StepResult) -> StepResult:
-        """The last word on a step, which stops the run if it is not finite."""
+        """Raises if the step is not finite."""
         if not math.isfinite(result.loss + result.grad_norm):
             self.model.module.zero_grad(set_to_none=True)
             self.model.parallelism.process_group.on_main(lambda: self._fail(step, result))
@@ -238,16 +239,8 @@ class Stepper:
 
     def _run(self, prepared: PreparedStep, after_each: Callable[[], None] = lambda: None) -> Totals:
         """Runs the micro-batches and sums their losses and metrics. With gradients on, it also runs backward."""
-        totals = {"loss": torch.zeros((), device=self.model.device)}
-        for batch in prepared.batches:
-            micro_batch_loss = prepared.objective.micro_batch_loss(batch)
-            if torch.is_grad_enabled():
-                (
-                    micro_batch_loss.loss * (self.loss_scale * self.model.parallelism.data_parallel_size)
-                ).backward()  # processes' gradients are averaged
-            add_to_totals(totals, micro_batch_loss)
-            del micro_batch_loss  # its autograd nodes know their stream, which would spoil a capture in the next pass
-            after_each()
+        passes = ([(self, prepared.objective.micro_batch_loss(batch))] for batch in prepared.batches)
+        totals = run_passes([self], passes, after_each)[self]
         self.model.parallelism.finish_passes()
         return totals
 
@@ -267,9 +260,27 @@ class Stepper:
         )
 
 
-def add_to_totals(totals: Totals, part: MicroBatchLoss) -> None:
-    for name, value in {"loss": part.loss, **part.metrics}.items():
-        totals[name] = totals[name] + value.detach() if name in totals else value.detach()
+def run_passes(
+    steppers: Iterable[Stepper], passes: Iterable[Losses], after_each: Callable[[], None] = lambda: None
+) -> dict[Stepper, Totals]:
+    """Sums each stepper's losses and metrics over the passes. With gradients on, each pass also goes backward."""
+    totals = {stepper: {"loss": torch.zeros((), device=stepper.model.device)} for stepper in steppers}
+    for losses in passes:
+        _finish_pass(losses, totals)
+        del losses  # their autograd nodes know their stream, which would spoil a capture in the next pass
+        after_each()
+    return totals
+
+
+def _finish_pass(losses: Losses, totals: dict[Stepper, Totals]) -> None:
+    if torch.is_grad_enabled():
+        # The processes' gradients are averaged later.
+        scaled = [part.loss * (own.loss_scale * own.model.parallelism.data_parallel_size) for own, part in losses]
+        torch.autograd.backward(scaled)
+    for stepper, part in losses:
+        sums = totals[stepper]
+        for name, value in {"loss": part.loss, **part.metrics}.items():
+            sums[name] = sums[name] + value.detach() if name in sums else value.detach()
 
 
 def _copy_to_host(totals: Totals) -> Callable[[], dict[str, float]]:
