@@ -55,7 +55,7 @@ def _print_ending(display: Display, summary: Summary, recipe: Recipe) -> None:
         f"ft chat {folder}": "# talk to it",
         f"ft export {folder} --format merged": "# or gguf",
     }
-    if method_of(recipe).scores_rows:
+    if not method_of(recipe).writes_text:
         del commands[f"ft chat {folder}"]
         commands[f"ft export {folder} --format merged"] = "# for transformers"
         commands[f"ft predict {folder} --data FILE --out FILE"] = "# score rows"

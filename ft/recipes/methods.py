@@ -33,6 +33,7 @@ RATED = RowKind(
     "Answers marked good or bad", (("prompt", "completion", "label"), ("messages", "label")), ("good", "bad")
 )
 PROMPTS = RowKind("Prompts to sample answers to", (("prompt",), ("messages",)))
+TOKENS = "tokens"  # the head of a language model
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,17 @@ class MethodSpec:
     # Whether it runs the model over a whole step before the loss. The result then depends on the step's size.
     runs_model_to_prepare: bool = False
     has_teacher: bool = False
-    scores_rows: bool = False  # its model gives a whole row one number, and writes no text
+    head: str = TOKENS  # of its model: the name of a file in engine/model/heads
     # A held-out figure, the higher the better, that keeps its meaning when the keys of the loss change.
     score: str | None = None
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def writes_text(self) -> bool:
+        """Otherwise its model reads each row whole, and gives its result at the last token."""
+        return self.head == TOKENS
 
     @property
     def generates(self) -> bool:
@@ -76,7 +82,7 @@ METHODS = {
             "grpo", PROMPTS, needs_reference=lambda block: block.beta > 0, runs_model_to_prepare=True, score="reward"
         ),
         MethodSpec("distill", ANSWERS, _SFT_RATES, has_teacher=True),
-        MethodSpec("reward", PAIRS, _SFT_RATES, scores_rows=True),
+        MethodSpec("reward", PAIRS, _SFT_RATES, head="score"),
     )
 }
 SCORING_METHOD = METHODS["reward"]

@@ -115,7 +115,7 @@ def _refuse_method_conflicts(draft: Draft) -> None:
         draft.refuse(("data", "train_on"), "only a method that imitates answers can learn the prompt too", "remove it")
     if method.has_teacher and draft.get("distill", "teacher") is None:
         draft.refuse(("distill", "teacher"), "this key is missing", "add `distill: {teacher: MODEL_OR_RUN}`")
-    if method.scores_rows and draft.get("data", "overflow") == "truncate":
+    if not method.writes_text and draft.get("data", "overflow") == "truncate":
         draft.refuse(
             ("data", "overflow"), "a score is read at the end of a row, which this would cut off", "use `drop`"
         )

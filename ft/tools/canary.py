@@ -142,10 +142,10 @@ def _save_start(kind: str, folder: Path, recipe: dict[str, Any], with_tool: bool
     new = load_recipe(recipe | {"lora": {"r": 4}})
     model = load_model(new, inspect_base(new), "cpu", "float32", None)
     # Behind a new head of scores, a new adapter's A would get its first gradient only in the third step.
-    for weight in (x for name, x in model.trainable.items() if spec.scores_rows and "lora_B" in name):
+    for weight in (x for name, x in model.trainable.items() if not spec.writes_text and "lora_B" in name):
         weight.data.fill_diagonal_(0.1)
     model.module.save_pretrained(folder / "start", save_embedding_layers=False)
-    if spec.scores_rows:
+    if not spec.writes_text:
         return None
     plain = AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
     return PeftModel.from_pretrained(plain, folder / "start", is_trainable=True).eval()

@@ -89,7 +89,7 @@ class StoredRun:
         return self.folder.model
 
     def refuse_reward_model(self, what: str) -> None:
-        if method_of(self.recipe).scores_rows:
+        if not method_of(self.recipe).writes_text:
             fix = "`ft predict` scores rows with it, and `ft export --format merged` writes it for transformers"
             raise UserError(
                 str(self.path), f"this is a reward model, which writes no text, so {what} cannot take it", fix

@@ -15,7 +15,7 @@ from ft.engine.data.template import ChatTemplate
 from ft.engine.device.detect import detect
 from ft.engine.methods.episodes.play import Player
 from ft.engine.methods.episodes.toolbox import Toolbox
-from ft.engine.model.base import Base, inspect_base, is_reward_model
+from ft.engine.model.base import Base, inspect_base, stored_head
 from ft.engine.model.legacy import report_differences, stored_adapter
 from ft.engine.model.lineage import Lineage, origin_of
 from ft.engine.model.load import load_model
@@ -28,7 +28,7 @@ from ft.engine.plan.frozen import inference_route
 from ft.engine.store.folder import RunFolder
 from ft.engine.train.job import episode_transcript, load_corpus
 from ft.errors import UserError
-from ft.recipes.methods import SCORING_METHOD
+from ft.recipes.methods import METHODS
 from ft.recipes.schema import Lora, Recipe
 from ft.tools.prompts import Framing, Prompter, training_framing
 from ft.tools.stored import StoredRun
@@ -246,5 +246,6 @@ def open_model(opened: StoredRun | Recipe, report: Report, *, loads_base: bool) 
         return Trained.of(opened, report, recipe), (opened.record.get("id"), opened.fingerprint)
     recipe = resolve_origin(opened, report)
     recipe = recipe if recipe.lora and recipe.lora.start_from else recipe.model_copy(update={"lora": False})
-    recipe = recipe.model_copy(update={"method": SCORING_METHOD.name}) if is_reward_model(recipe) else recipe
+    head = stored_head(recipe).name
+    recipe = recipe.model_copy(update={"method": next(x.name for x in METHODS.values() if x.head == head)})
     return Untrained(recipe, Path(opened.model.name), report), origin_of(recipe)

@@ -176,7 +176,7 @@ class CorpusLoader:
             normalizer = ChatNormalizer(self._template) if has_template else None
             limits = self.max_length, data.overflow, self.vocabulary
             renderer = Renderer(
-                self.encoder, normalizer, data.train_on, *limits, self.method.scores_rows, self.has_tower
+                self.encoder, normalizer, data.train_on, *limits, not self.method.writes_text, self.has_tower
             )
             with TokenWriter(folder, self.encoder.pictures) as writer:
                 SourceBuilder(inputs, data, row_format, renderer, self.report).build(writer)

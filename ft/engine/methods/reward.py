@@ -7,7 +7,7 @@ from torch.nn.functional import logsigmoid
 
 from ft.engine.core.batch import Batch, Step
 from ft.engine.methods.method import Likelihoods, Method, MicroBatchLoss, Objective
-from ft.engine.model.score import score_rows
+from ft.engine.model.score import score
 from ft.recipes.schema import Recipe
 
 
@@ -23,7 +23,7 @@ class RewardMethod(Method):
         count = len(step.groups)
 
         def micro_batch_loss(batch: Batch) -> MicroBatchLoss:
-            chosen, rejected = score_rows(self.model, batch).view(-1, 2).T
+            chosen, rejected = score(self.model, batch).view(-1, 2).T
             margins = chosen - rejected
             metrics = {"margin": margins, "accuracy": pair_hits(margins), "chosen_reward": chosen}
             metrics["rejected_reward"] = rejected

@@ -12,8 +12,8 @@ from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from ft.engine.core.events import Notice, Report
 from ft.engine.model.adapter_files import PREFIX, Outline, read_adapter
 from ft.engine.model.base import Base
+from ft.engine.model.heads.lookup import head_on, output_layer
 from ft.engine.model.quantize import experts_as_parameters
-from ft.engine.model.reward_head import SCORE_WEIGHT, head_of, is_scorer
 from ft.engine.model.start_from import fill, with_all_token_rows
 from ft.engine.model.targets import ALL_LINEAR, Targets, counted, embedding_names, expert_weights, matching
 from ft.errors import Problem, UserError, brief, suggest
@@ -107,11 +107,6 @@ def never_learned(model: Any, token: int) -> bool:
     nearest = distances.amin(dim=1)
     # Measured on SmolLM2-135M's <|im_end|>: 0.02 of the usual distance in the base, 0.23 once instruction-tuned.
     return bool(nearest[0] < 0.1 * nearest[1:].median())
-
-
-def task_type(model: Any) -> str:
-    """PEFT's name for the model's kind. It trains and saves the head of a `SEQ_CLS` model whole."""
-    return "SEQ_CLS" if is_scorer(model) else "CAUSAL_LM"
 
 
 def lora_arguments(lora: Lora) -> dict[str, Any]:
@@ -212,7 +207,7 @@ def _config(targets: Targets, lora: Lora, token_ids: list[int]) -> LoraConfig:
     if token_ids and (whole := matching(embeddings, saved)):
         saved += [name for name in embeddings if name not in whole]
     elif token_ids:
-        is_tied = model.get_input_embeddings().weight is head_of(model).weight
+        is_tied = model.get_input_embeddings().weight is output_layer(model).weight
         tokens = dict.fromkeys(embeddings[:1] if is_tied else embeddings, token_ids)
     own = {"modules_to_save": saved or None, "trainable_token_indices": tokens or None}
     return LoraConfig(**lora_arguments(lora) | targets.peft_arguments() | own)
@@ -222,11 +217,7 @@ def _load_adapter(model: Any, folder: Path, dropout: float, base: Base) -> Any:
     try:
         config, tensors = read_adapter(folder, base.own_class)
         config.lora_dropout, tensors = dropout, with_all_token_rows(tensors, model)
-        if is_scorer(model):  # a language model's adapter has a head for words, and none for the score
-            tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(f"{PREFIX}lm_head.")}
-            tensors.setdefault(PREFIX + SCORE_WEIGHT, head_of(model).weight.detach())
-            if isinstance(config.trainable_token_indices, dict):
-                config.trainable_token_indices.pop("lm_head", None)
+        tensors = _fitted_to_head(config, tensors, model)
         adapted = _inject(model, config, base.settings.revision)
         problem = fill(adapted, tensors)
     except (UserError, torch.OutOfMemoryError):
@@ -239,9 +230,19 @@ def _load_adapter(model: Any, folder: Path, dropout: float, base: Base) -> Any:
     raise UserError("lora.start_from", f"the adapter in {folder} does not load onto this model ({problem})", fix)
 
 
+def _fitted_to_head(config: LoraConfig, tensors: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
+    """Lets a language model's adapter start a model with another head. Changes `config` to match."""
+    head = head_on(model)
+    for layer in {name.rpartition(".")[0] for name in head.unused_weights}:
+        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(f"{PREFIX}{layer}.")}
+        if isinstance(config.trainable_token_indices, dict):
+            config.trainable_token_indices.pop(layer, None)
+    return {PREFIX + name: model.get_parameter(name).detach() for name in head.new_weights} | tensors
+
+
 def _inject(model: Any, config: LoraConfig, revision: str | None) -> Any:
     config.inference_mode, config.revision = False, revision
-    config.task_type = task_type(model)
+    config.task_type = head_on(model).peft_task
     targets, is_spelled_out = config.target_modules, bool(config.target_parameters)
     # PEFT refuses any dropout beside fused experts, so the other layers get theirs afterwards.
     dropout, config.lora_dropout = config.lora_dropout, 0.0 if is_spelled_out else config.lora_dropout

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from ft.engine.core.facts import ModelFacts
 from ft.engine.data.picture_text import USE_A_VISION_MODEL
@@ -19,12 +19,13 @@ from ft.engine.data.pictures.table import PictureTable
 from ft.engine.model.adapter_files import Outline
 from ft.engine.model.describe import describe_layer
 from ft.engine.model.families.lookup import family_of
+from ft.engine.model.heads.head import Head
+from ft.engine.model.heads.lookup import head_named, head_on, saved_head
 from ft.engine.model.hub import is_offline
-from ft.engine.model.origin import ADAPTER_WEIGHTS, is_scoring_adapter
+from ft.engine.model.origin import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config
 from ft.engine.model.published import stored_bits, take_dequantized_format, unquantized_share
-from ft.engine.model.reward_head import is_saved_scorer, is_scorer, scorer_skeleton, set_safe_padding
 from ft.engine.model.targets import embedding_names
-from ft.engine.model.towers import OwnClass, auto_class, own_class
+from ft.engine.model.towers import OwnClass, own_class
 from ft.engine.model.vision.parts import VisionParts
 from ft.engine.model.vision.processor import has_processor, has_tower, load_processor
 from ft.errors import UserError, brief
@@ -72,15 +73,13 @@ class Base:
             self.pictures.processor.save(folder)
 
     @property
-    def is_scorer(self) -> bool:
-        return is_scorer(self.skeleton)
+    def head(self) -> Head:
+        return head_on(self.skeleton)
 
     @property
     def auto_class(self) -> Any:
-        if self.is_scorer:
-            return AutoModelForSequenceClassification
-        is_whole = self.own_class and self.own_class.whole is self.skeleton
-        return AutoModelForImageTextToText if is_whole else auto_class(self.config)
+        is_whole = bool(self.own_class and self.own_class.whole is self.skeleton)
+        return self.head.auto_class(self.config, with_towers=is_whole)
 
     @property
     def quantizes_experts(self) -> bool:
@@ -141,13 +140,13 @@ def inspect_base(recipe: Recipe, *, with_pictures: bool = False) -> Base:
         raise UserError("model.name", f"{settings.name} has no tokenizer", "save the model's tokenizer in its folder")
     dequantized_from = take_dequantized_format(config, settings.name)
     known, adapter = len(tokenizer), recipe.lora and recipe.lora.start_from
-    if method_of(recipe).scores_rows:
-        skeleton, own = scorer_skeleton(config, settings.name, trust_remote_code=settings.trust_remote_code), None
-    elif is_saved_scorer(config) or (adapter and is_scoring_adapter(Path(adapter))):
-        cause = f"{adapter or settings.name} is a reward model, which gives scores and writes no text"
+    head = head_named(method_of(recipe).head)
+    stored = _saved_head(config, adapter or None)
+    if stored is not head and not stored.writes_text:
+        cause = f"{adapter or settings.name} is {stored.description}"
         raise UserError("model.name", cause, "choose a language model; GRPO takes this one as its `model` reward")
-    else:
-        own = own_class(config, skeleton := _causal_skeleton(config, settings))
+    skeleton = head.skeleton(config, settings)
+    own = own_class(config, skeleton)
     processor = _processor(settings, config, adapter or None) if with_pictures else None
     if own and processor:
         own = OwnClass(own.whole, own.whole)
@@ -160,8 +159,7 @@ def inspect_base(recipe: Recipe, *, with_pictures: bool = False) -> Base:
         tokenizer.chat_template = processor.own.chat_template
     inherited = len(tokenizer)
     _customise(tokenizer, settings)
-    if is_scorer(skeleton):
-        set_safe_padding(tokenizer, settings.template_args)
+    head.prepare_tokenizer(tokenizer, settings.template_args)
     if adapter and len(tokenizer) > inherited:
         fix = "remove `model.add_tokens` or `model.chat_template`, or start a new adapter"
         cause = "new tokens need trained embeddings, which this adapter has no place for"
@@ -184,23 +182,16 @@ def _processor(settings: Model, config: Any, adapter: str | None) -> Processor:
         return load_processor(settings.name, hub_options(settings), config, settings.max_image_pixels)
 
 
-def is_reward_model(recipe: Recipe) -> bool:
-    """Whether the model or adapter that a resolved recipe starts from has a trained head of scores."""
-    if recipe.lora and recipe.lora.start_from:
-        return is_scoring_adapter(Path(recipe.lora.start_from))
+def stored_head(recipe: Recipe) -> Head:
+    """The head of the model or adapter that a resolved recipe starts from."""
     with explaining_load_errors(recipe.model):
-        return is_saved_scorer(AutoConfig.from_pretrained(recipe.model.name, **hub_options(recipe.model)))
+        config = AutoConfig.from_pretrained(recipe.model.name, **hub_options(recipe.model))
+    return _saved_head(config, recipe.lora.start_from if recipe.lora else None)
 
 
-def _causal_skeleton(config: Any, settings: Model) -> Any:
-    try:
-        if config.is_encoder_decoder:
-            raise ValueError("it has an encoder")
-        with torch.device("meta"):
-            return auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
-    except ValueError:
-        cause = f"{settings.name} is a `{config.model_type}` model, not a causal language model"
-        raise UserError("model.name", cause, "choose a model that generates text from left to right") from None
+def _saved_head(config: Any, adapter: str | None) -> Head:
+    has_config = adapter and Path(adapter, ADAPTER_CONFIG).exists()
+    return saved_head(config, adapter_config(Path(str(adapter))) if has_config else None)
 
 
 def hub_options(settings: Model) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from ft.engine.model.adapter import adapts_embeddings, add_adapter, brings_embed
 from ft.engine.model.base import Base, explaining_load_errors, hub_options
 from ft.engine.model.dequantize import PlainWeights
 from ft.engine.model.flat import FlatWeights
+from ft.engine.model.heads.lookup import output_layer
 from ft.engine.model.libraries import bound_product_caches, keep_bitsandbytes_off_the_hub
 from ft.engine.model.linear import linear_forward
 from ft.engine.model.model import Model, stop_tokens
 from ft.engine.model.origin import adapter_config
 from ft.engine.model.quantize import quantization_config
-from ft.engine.model.reward_head import SCORE_WEIGHT, head_of
 from ft.engine.model.source import SourceModel
 from ft.engine.model.targets import expert_weights
 from ft.engine.model.towers import freeze_towers
@@ -55,8 +55,6 @@ def adapted(
 ) -> Model:
     _resize_embeddings(module, base)
     _add_stop_tokens(module, base.tokenizer.eos_token_id, end_of_turn)
-    if base.is_scorer:
-        head_of(module).float()
     tokens: list[int] = []
     set_seed(recipe.train.seed)
     if recipe.lora:
@@ -93,9 +91,9 @@ def load_weights(base: Base, device: str, dtype: torch.dtype | str) -> Any:
         config.llm_int8_skip_modules = base.unquantized_layers
     module, found = _load_dequantized(base, device, options) if base.dequantized_from else _load(base, options)
     missing = sorted(found["missing_keys"])
-    if base.is_scorer:
-        _prepare_scorer(module, base, is_new=SCORE_WEIGHT in missing)
-    if missing := [name for name in missing if name != SCORE_WEIGHT]:
+    base.head.prepare(module, base.config, missing)
+    module.saved_settings = base.head.saved_settings(base.config, base.tokenizer).text
+    if missing := [name for name in missing if name not in base.head.new_weights]:
         cause = f"{settings.name} lacks {len(missing)} of the model's weights, such as {missing[0]}"
         raise UserError("model.name", cause, "choose a checkpoint that was saved as a causal language model")
     for layer in module.modules():
@@ -106,7 +104,7 @@ def load_weights(base: Base, device: str, dtype: torch.dtype | str) -> Any:
 
 def sharing_weights(module: Any, *, with_embeddings: bool) -> Any:
     """A copy whose modules are its own, and whose matrices are not."""
-    own = set() if with_embeddings else {module.get_input_embeddings().weight, head_of(module).weight}
+    own = set() if with_embeddings else {module.get_input_embeddings().weight, output_layer(module).weight}
     shared = (each for each in chain(module.parameters(), module.buffers()) if each not in own and each.ndim > 1)
     return deepcopy(module, {id(each): each for each in shared})
 
@@ -119,16 +117,8 @@ def leaves_base_alone(lora: Lora, base: Base) -> bool:
     return starts_plainly and not brings_embeddings(lora, base)
 
 
-def _prepare_scorer(module: Any, base: Base, *, is_new: bool) -> None:
-    """A new head is zero, so that the first steps need not undo random scores."""
-    module.generation_config = GenerationConfig()  # it writes no text, but is saved like any other model
-    module.config.architectures, module.saved_padding = base.config.architectures, base.tokenizer.pad_token_id
-    if is_new:
-        torch.nn.init.zeros_(head_of(module).weight)
-
-
 def _load(base: Base, options: dict[str, Any]) -> Any:
-    options |= hub_options(base.settings) | ({"num_labels": 1} if base.is_scorer else {})
+    options |= hub_options(base.settings) | base.head.load_options
     if options.get("local_files_only"):  # transformers' search for an adapter has options of its own
         options["adapter_kwargs"] = {"local_files_only": True}
     with explaining_load_errors(base.settings):
@@ -175,6 +165,6 @@ def _tokens_to_train(lora: Lora, base: Base, module: Any, end_of_turn: int | Non
     if lora.train_tokens != "auto":
         named = base.tokenizer.convert_tokens_to_ids(lora.train_tokens)
     else:
-        is_unknown = end_of_turn is not None and not base.is_scorer and never_learned(module, end_of_turn)
+        is_unknown = end_of_turn is not None and base.head.writes_text and never_learned(module, end_of_turn)
         named = [end_of_turn] * is_unknown
     return sorted({*named, *base.added_token_ids})

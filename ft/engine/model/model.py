@@ -19,6 +19,8 @@ from ft.engine.model.base import decoder_layers
 from ft.engine.model.experts import experts_in
 from ft.engine.model.families.lookup import linears_of
 from ft.engine.model.flat import FlatWeights
+from ft.engine.model.heads.head import Head
+from ft.engine.model.heads.lookup import head_on
 from ft.engine.model.joined import JoinedBlocks
 from ft.engine.model.layers import Fused, mixer_forward, replaced_forward
 from ft.engine.model.linear import is_lora_linear
@@ -26,7 +28,6 @@ from ft.engine.model.mixers import mixer_of
 from ft.engine.model.parallelism import Parallelism
 from ft.engine.model.recompute import recomputed_forward
 from ft.engine.model.reference_scores import ReferenceScores
-from ft.engine.model.reward_head import is_scorer
 from ft.engine.model.row_adapters import RowAdapters
 from ft.engine.model.vision.vision import Vision
 from ft.kernels.dispatch import Implementation
@@ -52,7 +53,6 @@ class Model:
     replay: Callable[[Batch, torch.Tensor], torch.Tensor | None] | None = None  # the layers as CUDA graphs
     on_lost_graphs: Callable[[str], None] = lambda problem: None
     is_reference: bool = False
-    router_logits: list[torch.Tensor] | None = None  # while it is a list, each pass adds those of every router
     row_adapters: RowAdapters | None = None
     vision: Vision | None = None  # if it was opened for pictures
     base_copy: Any = None  # other modules over the same frozen weights, for a teacher on this base
@@ -78,8 +78,8 @@ class Model:
         return self.module.get_base_model() if self.has_adapter else self.module
 
     @cached_property
-    def is_scorer(self) -> bool:
-        return is_scorer(self.network)
+    def head(self) -> Head:
+        return head_on(self.network)
 
     @cached_property
     def trainable(self) -> dict[str, nn.Parameter]:

@@ -63,10 +63,6 @@ def adapter_config(folder: Path) -> dict[str, Any]:
         raise UserError(str(folder), f"there is no readable {ADAPTER_CONFIG} here ({brief(error)})", fix) from None
 
 
-def is_scoring_adapter(folder: Path) -> bool:
-    return (folder / ADAPTER_CONFIG).exists() and adapter_config(folder).get("task_type") == "SEQ_CLS"
-
-
 def _check_files(folder: Path, accept_changes: bool, report: Report) -> None:
     """Holds a folder that ft wrote against its checksums. People do edit configs, so only the weights are refused."""
     if not (_run_that_made(folder) and (folder / CHECKSUMS).exists()):

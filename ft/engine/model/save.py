@@ -27,8 +27,7 @@ def save_adapter_or_config(model: Model, folder: Path) -> None:
     generation.to_json_file(folder / "generation_config.json")
     if not model.has_adapter:
         config = deepcopy(model.network.config)
-        if model.is_scorer:  # only here, because the embedding of a pad token is not trained
-            config.get_text_config().pad_token_id = model.network.saved_padding
+        config.get_text_config().update(model.network.saved_settings)
         config.save_pretrained(folder)
         return
     # Trained tokens are saved with their values, so the base's own embeddings need not come along.

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ft.engine.model.reward_head import SCORE
+from ft.engine.model.heads.lookup import output_layer
 from ft.engine.model.towers import text_modules
 
 ALL_LINEAR = "all-linear"
@@ -63,8 +63,9 @@ class Targets:
         tower = {"the vision tower": list(self.tower)} if self.tower else {}
         if self.wanted != ALL_LINEAR:
             return {target: self._named(target) for target in self.wanted} | tower
-        left_out = {*embedding_names(self.model), SCORE, *self.routers, *self.read_by_mamba}
-        layers = (name for name, module in self.adaptable.items() if isinstance(module, _LINEAR))
+        left_out = {*self.routers, *self.read_by_mamba}
+        head = output_layer(self.model)
+        layers = (name for name, module in self.adaptable.items() if isinstance(module, _LINEAR) and module is not head)
         experts = () if self.is_dora else self._experts
         return {ALL_LINEAR: [*(name for name in layers if name not in left_out), *experts]} | tower
 

@@ -14,8 +14,9 @@ from ft.engine.core.example import Example
 from ft.engine.core.sharding import is_sharded
 from ft.engine.data.pack import micro_batches
 from ft.engine.model.base import Base
+from ft.engine.model.heads.tokens import head_logits, logit_transform
 from ft.engine.model.model import Model
-from ft.engine.model.score import head_logits, logit_transform, through_head
+from ft.engine.model.score import through_head
 from ft.errors import UserError, quoted
 from ft.kernels.dispatch import pick
 from ft.kernels.divergence import Divergence, divergence_, row_divergences
@@ -66,7 +67,8 @@ class Teacher:
             return head_loss(features, weight, bias, loss, route.head_tokens, route.kernels)
 
         def through_module(own: Tensor, taught: Tensor) -> Tensor:
-            return row_divergences(head_logits(student, own)[:, :width], self._logits(taught)[:, :width], kind)
+            logits = head_logits(student.network, route, own)
+            return row_divergences(logits[:, :width], self._logits(taught)[:, :width], kind)
 
         parts = zip(features.split(route.head_tokens), taught.split(route.head_tokens), strict=True)
         return torch.cat([checkpoint(through_module, *part, use_reentrant=False) for part in parts])
@@ -77,7 +79,7 @@ class Teacher:
         with model.autocast():
             if head := _plain_head(model):
                 return linear(features.to(head.weight.dtype), head.weight, head.bias, model.route.kernels)
-            return head_logits(model, features)
+            return head_logits(model.network, model.route, features)
 
     def _transform(self, model: Model) -> LogitTransform:
         """What is left to do to a model's logits. `head_logits` has applied the model's own already."""

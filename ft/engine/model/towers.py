@@ -9,14 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoModelForSequenceClassification,
 )
 
-from ft.engine.model.reward_head import head_of, is_saved_scorer
+from ft.engine.model.heads.lookup import output_layer, saved_head
 
 
 @dataclass(frozen=True)
@@ -51,22 +47,17 @@ class OwnClass:
 
 def auto_class(config: Any) -> Any:
     """The Auto class that loads a checkpoint for text."""
-    if is_saved_scorer(config):
-        return AutoModelForSequenceClassification
-    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-    is_multimodal = not is_causal and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    return saved_head(config).auto_class(config)
 
 
 def saved_class(config: Any) -> Any:
     """The Auto class of the model that ft had loaded when it saved this config."""
-    is_whole = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
-    return AutoModelForImageTextToText if is_whole and not is_saved_scorer(config) else auto_class(config)
+    return saved_head(config).auto_class(config, with_towers=True)
 
 
 def own_class(config: Any, skeleton: Any) -> OwnClass | None:
     """None if `AutoModelForCausalLM` gives the checkpoint's own class."""
-    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.get_text_config() is config:
+    if config.get_text_config() is config or saved_class(config) is not AutoModelForImageTextToText:
         return None
     if auto_class(config) is AutoModelForImageTextToText:
         return OwnClass(skeleton, skeleton)
@@ -80,7 +71,7 @@ def text_modules(model: Any) -> set[nn.Module]:
     """All modules but those of a vision or audio tower and its projector."""
     if model.config.get_text_config() is model.config:
         return set(model.modules())
-    return {*model.get_decoder().modules(), *head_of(model).modules()}
+    return {*model.get_decoder().modules(), *output_layer(model).modules()}
 
 
 def freeze_towers(model: Any, trained: Iterable[nn.Parameter] = ()) -> None:

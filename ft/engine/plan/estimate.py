@@ -216,7 +216,7 @@ class Estimator:
     def _head_bytes(self, route: Route, tokens: int) -> float:
         model, lora, kernels = self.model, self.recipe.lora, KERNELS[route.kernels]
         method = method_of(self.recipe)
-        if method.scores_rows:
+        if not method.writes_text:
             return 0
         if not route.chunked_head:
             return 3 * 4 * tokens * model.vocabulary

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -24,7 +23,6 @@ from ft.engine.model.comparison_inputs import short_rows, shrunk_windows
 from ft.engine.model.experts import experts_in
 from ft.engine.model.layers import replaced_forward
 from ft.engine.model.model import Model
-from ft.engine.model.reward_head import SCORE, head_scores
 from ft.engine.model.score import score
 from ft.engine.store import cache
 from ft.errors import RunError, UserError, brief
@@ -112,17 +110,13 @@ class Comparison:
 
     def _plain(self, examples: list[Example]) -> Tensor:
         rows = [torch.tensor(example.tokens, dtype=torch.long, device=self.model.device) for example in examples]
-        network, is_scorer = self.model.network, self.model.is_scorer
+        head = self.model.head
         inputs = {"input_ids": (ids := pad_sequence(rows, batch_first=True))}
         inputs |= self.model.vision.own_inputs([each.tokens for each in examples], ids) if self.model.vision else {}
         is_target = pad_sequence([ids.new_tensor(x.supervised, dtype=torch.bool) for x in examples], batch_first=True)
 
         def forward() -> Tensor:
-            outputs = (network.base_model if is_scorer else network)(**inputs, use_cache=False)
-            own = (outputs.last_hidden_state if is_scorer else outputs.logits)[:, :-1][is_target[:, 1:]]
-            if is_scorer:  # its own forward pass would give only each row's last score
-                return head_scores(network, own)
-            return -cross_entropy(own.float(), ids[is_target], reduction="none")
+            return head.plain_values(head.plain_outputs(self.model.network, inputs), ids, is_target)
 
         return self.model.parallelism.run(forward)
 
@@ -201,13 +195,13 @@ def _naming_library_errors(model: Model) -> Iterator[None]:
 
 @contextmanager
 def _exposing_faults(model: Model) -> Iterator[None]:
-    """Makes faults visible: a new B or head of scores is zero, and real windows outreach the rows."""
+    """Makes faults visible: a new B or head is zero, and real windows outreach the rows."""
     with ExitStack() as undo:
         generator = torch.Generator().manual_seed(0)
+        in_head = set(model.head.layer(model.network).parameters()) if model.head.new_weights else set()
         for name, weight in model.trainable.items():
-            if ("lora_B" in name or "lora_embedding_A" in name or SCORE in name.split(".")) and not full_tensor(
-                weight
-            ).any():
+            starts_at_zero = "lora_B" in name or "lora_embedding_A" in name or weight in in_head
+            if starts_at_zero and not full_tensor(weight).any():
                 undo.callback(local(weight).zero_)
                 copy_into(weight, torch.randn(weight.shape, generator=generator) * 0.01)
         undo.enter_context(shrunk_windows(model))

@@ -247,7 +247,7 @@ def _matched(target: str, counts: dict[str, int]) -> str:
 
 def _start_of(recipe: Recipe) -> object:
     """The keys that decide the model before the first step."""
-    return recipe.model.model_dump(), recipe.lora and recipe.lora.start_from, method_of(recipe).scores_rows
+    return recipe.model.model_dump(), recipe.lora and recipe.lora.start_from, method_of(recipe).head
 
 
 def _open_once(recipe: Recipe, is_legacy: bool, adapter: Outline | None, report: Report, common: Common) -> _Opened:
@@ -312,7 +312,7 @@ def _read(recipe: Recipe, base: Base, report: Report) -> tuple[Corpus, UserCode]
     corpus = load_corpus(recipe, base, report, code.toolbox)
     if code.rewards:
         _check_rewards(code, code.rewards, corpus, report)
-    if corpus.template and not corpus.template.closing and not base.is_scorer:
+    if corpus.template and not corpus.template.closing and base.head.writes_text:
         report(Notice("This chat template writes no end-of-turn token, so training does not teach the model to stop."))
     return corpus, code
 

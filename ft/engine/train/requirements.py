@@ -61,7 +61,7 @@ def picture_keys(recipe: Recipe) -> list[str]:
 
 def check_picture_support(recipe: Recipe) -> None:
     method = method_of(recipe)
-    if method.scores_rows or method.has_teacher:
+    if not method.writes_text or method.has_teacher:
         raise UserError("method", f"`{recipe.method}` takes no pictures", "choose SFT, DPO, KTO or GRPO")
     for key, is_set in {"grpo.tools": recipe.grpo.has_tools, "trl.use_vllm": recipe.trl.use_vllm}.items():
         if is_set:

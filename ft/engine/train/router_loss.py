@@ -8,6 +8,7 @@ no gradient, so once a first pass has counted them, the loss is a sum over micro
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from ft.engine.core.batch import Batch, to_device
 from ft.engine.methods.method import MicroBatchLoss, Objective, local_batches
 from ft.engine.model.model import Model
-from ft.engine.model.score import score
+from ft.engine.model.score import through_head
 
 
 def with_router_loss(model: Model, objective: Objective, weight: float) -> Objective:
@@ -43,7 +44,7 @@ def _count_choices(model: Model, objective: Objective) -> Tensor:
     chosen, counts = model.network.config.get_text_config().num_experts_per_tok, []
     for batch in local_batches(model, objective.scored):
         with _recording(model) as logits:
-            score(model, replace(batch, sources=batch.sources[:1], targets=batch.targets[:1], groups=()))
+            through_head(model, replace(batch, sources=batch.sources[:1]), lambda features, _: features)
         probabilities = _probabilities(logits, batch)
         choices = torch.zeros_like(probabilities).scatter_(2, probabilities.topk(chosen).indices, 1.0)
         counts.append((choices.mean(dim=0) * _rows_through(batch, model.device)[:, None]).sum(dim=0).cpu())
@@ -53,12 +54,22 @@ def _count_choices(model: Model, objective: Objective) -> Tensor:
 
 @contextmanager
 def _recording(model: Model) -> Iterator[list[Tensor]]:
+    """Collects the logits of every router at every token, in each pass but the reference's."""
     logits: list[Tensor] = []
-    model.router_logits = logits
-    try:
+
+    def ask(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if not model.is_reference:
+            kwargs.pop("ft_wanted", None)
+            kwargs["output_router_logits"] = True
+        return args, kwargs
+
+    def collect(module: Any, args: Any, output: Any) -> None:
+        if not model.is_reference:
+            logits.extend(output.router_logits)
+
+    body = model.network.base_model
+    with body.register_forward_pre_hook(ask, with_kwargs=True), body.register_forward_hook(collect):
         yield logits
-    finally:
-        model.router_logits = None
 
 
 def _probabilities(logits: list[Tensor], batch: Batch) -> Tensor:

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ft.engine.core.sharding import copy_into, full_tensor, local
 from ft.engine.model.model import Model
-from ft.engine.model.reward_head import head_of
 from ft.engine.model.save import save_adapter_or_config
 from ft.engine.store.checkpoint import OPTIMIZER, STATE, WEIGHTS, Checkpoint
 from ft.engine.store.folder import FORMAT
@@ -74,7 +73,7 @@ class TrainingState:
         """The tensors of `model/`: without an adapter the buffers too, and with one any embeddings it brought."""
         model = self.model
         weights: dict[str, Tensor] = dict(model.trainable)
-        ends = {*model.network.get_input_embeddings().parameters(), *head_of(model.network).parameters()}
+        ends = {*model.network.get_input_embeddings().parameters(), *model.head.layer(model.network).parameters()}
         seen: set[Tensor] = set(weights.values())
         for name, tensor in model.module.state_dict(keep_vars=True).items():
             if (tensor not in seen and not model.has_adapter) or (model.has_own_embeddings and tensor in ends):

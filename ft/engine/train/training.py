@@ -49,7 +49,7 @@ def comparison_setting(job: Job, model: Model) -> object:
     parallel = planner.parallel_plan.parallel, job.process_group.size
     device = planner.hardware.name, planner.hardware.triton_interpreter, *parallel
     quantized = recipe.model.quantize, job.base.quantizes_experts
-    weights = recipe.model.name, job.base.is_scorer, quantized, job.base.config.to_dict(), planner.needs.dtype
+    weights = recipe.model.name, job.base.head.name, quantized, job.base.config.to_dict(), planner.needs.dtype
     return device, weights, list(model.trainable), bool(model.vision)
 
 

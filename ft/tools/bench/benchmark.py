@@ -221,7 +221,6 @@ class _Benchmark:
             "model": recipe.model.name,
             "hub_options": hub_options(recipe.model),
             "tokenizer": str(self.folder / "tokenizer"),
-            "scores_rows": job.base.is_scorer,
             "vision": job.base.pictures and _vision_task(recipe, job.base),
             "teacher": job.teacher and _teacher_task(job.teacher.recipe),
             "quantize": None if job.base.is_quantized else recipe.model.quantize,

@@ -49,7 +49,7 @@ def step_arithmetic(
     if settings := generation_settings(recipe):
         answers = np.repeat(np.arange(settings.generations)[:, None], round(completion_tokens), axis=1)
         examples = [Example.of(prompt.tokens, answer) for prompt in examples for answer in answers]
-    model = replace(model, vocabulary=1) if method_of(recipe).scores_rows else model
+    model = replace(model, vocabulary=1) if not method_of(recipe).writes_text else model
     weights, adapter, attention = _forward(model, examples)
     taught = sum(_forward(teacher, examples)) if teacher else 0
     learning = (2 if recipe.lora else 3) * weights + 3 * (adapter + attention)

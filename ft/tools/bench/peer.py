@@ -92,7 +92,7 @@ def _lora_config(lora: dict[str, Any], model: Any, vision: dict[str, Any]) -> An
     """Adapts the same weights as ft, which PEFT's own reading of the targets does not on every family."""
     from peft import LoraConfig
 
-    from ft.engine.model.adapter import task_type
+    from ft.engine.model.heads.lookup import head_on
     from ft.engine.model.targets import Targets
 
     lora = lora | {"modules_to_save": vision.get("saved") or lora["modules_to_save"]}
@@ -100,7 +100,7 @@ def _lora_config(lora: dict[str, Any], model: Any, vision: dict[str, Any]) -> An
         model, lora["target_modules"], lora["modules_to_save"] or (), lora["use_dora"], vision.get("tower", ())
     )
     no_dropout = {"lora_dropout": 0.0} if targets.experts else {}  # PEFT would refuse it
-    return LoraConfig(**lora | targets.peft_arguments() | no_dropout | {"task_type": task_type(model)})
+    return LoraConfig(**lora | targets.peft_arguments() | no_dropout | {"task_type": head_on(model).peft_task})
 
 
 def _unsloth_model(task: dict[str, Any], recompute: bool) -> Any:
@@ -122,13 +122,14 @@ def _model(task: dict[str, Any]) -> Any:
     from transformers import (
         AutoConfig,
         AutoModelForImageTextToText,
-        AutoModelForSequenceClassification,
         BitsAndBytesConfig,
     )
     from trl.trainer.utils import disable_dropout_in_model
 
+    from ft.engine.model.heads.lookup import head_named
     from ft.engine.model.towers import auto_class, freeze_towers
     from ft.engine.model.vision.parts import VisionParts
+    from ft.recipes.methods import METHODS
 
     dtype = getattr(torch, task["dtype"])
     options = {**task["hub_options"], "dtype": dtype if task["lora"] or task["start_from"] else torch.float32}
@@ -138,17 +139,19 @@ def _model(task: dict[str, Any]) -> Any:
         options["quantization_config"].llm_int8_skip_modules = (task.get("vision") or {}).get("unquantized")
     if task["flash_attention"]:
         options["attn_implementation"] = "flash_attention_2"
-    loader = auto_class(AutoConfig.from_pretrained(task["model"], **task["hub_options"]))
+    config = AutoConfig.from_pretrained(task["model"], **task["hub_options"])
+    loader = auto_class(config)
     saved_on = task["start_from"] and PeftConfig.from_pretrained(task["start_from"]).auto_mapping
     if task.get("vision") or (saved_on and saved_on["base_model_class"].endswith("ForConditionalGeneration")):
         loader = AutoModelForImageTextToText
-    if task.get("scores_rows"):
-        loader, options["num_labels"] = AutoModelForSequenceClassification, 1
+    if not (head := head_named(METHODS[task["method"]].head)).writes_text:
+        loader = head.auto_class(config)
+        options |= head.load_options
     model, found = loader.from_pretrained(
         task["model"], device_map={"": task["device"]}, output_loading_info=True, **options
     )
-    if "score.weight" in found["missing_keys"]:  # as ft starts it
-        torch.nn.init.zeros_(model.score.weight)
+    for name in set(head.new_weights) & set(found["missing_keys"]):  # as ft starts them
+        torch.nn.init.zeros_(model.get_parameter(name))
     if task["vocabulary"] > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(task["vocabulary"])
     if vision := task.get("vision"):

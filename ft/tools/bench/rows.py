@@ -74,7 +74,7 @@ def _with_picture_files(table: PictureTable, tokens: np.ndarray, folder: Path) -
 
 
 def _row(method: MethodSpec, group: Group) -> dict[str, Any]:
-    if method.scores_rows:
+    if not method.writes_text:
         return {"chosen_ids": group[0].tokens.tolist(), "rejected_ids": group[1].tokens.tolist()}
     if (kind := method.rows) is ANSWERS:
         return {"input_ids": group[0].tokens.tolist(), "labels": group[0].labels}

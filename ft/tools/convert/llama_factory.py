@@ -41,7 +41,7 @@ def convert_llama_factory(conversion: Conversion, asked: str | None) -> None:
     ]
     _data(conversion, method, is_plain_text=stage == "pt")
     _adapter(conversion)
-    if method.rows.sides and not method.scores_rows:
+    if method.rows.sides and method.writes_text:
         training.turn_off_dropout(conversion)
     put_method_settings(conversion)
     rows = conversion.get("per_device_train_batch_size", int, 8) * conversion.get("gradient_accumulation_steps", int, 1)
@@ -195,7 +195,7 @@ def _adapter(conversion: Conversion) -> None:
             conversion.lacks("adapter_name_or_path", "ft goes on with one adapter: merge those under it into the model")
         if not conversion.flag("create_new_adapter"):
             conversion.put("lora.start_from", conversion.path(adapters[-1]))
-            if (method := METHODS[conversion.value("method")]).rows.sides and not method.scores_rows:
+            if (method := METHODS[conversion.value("method")]).rows.sides and method.writes_text:
                 conversion.warn(
                     "LLaMA-Factory's reference is the base alone", "ft's has the adapter that it starts from"
                 )

@@ -34,7 +34,7 @@ def put_precision(conversion: Conversion, *, is_bf16: bool, is_fp16: bool, other
 
 
 def put_overflow(conversion: Conversion, way: str, key: str) -> None:
-    if way == "truncate" and METHODS[conversion.value("method")].scores_rows:
+    if way == "truncate" and not METHODS[conversion.value("method")].writes_text:
         conversion.warn(
             f"{conversion.tool} cuts rows at `{key}`", "a reward model needs their ends, so they are dropped"
         )

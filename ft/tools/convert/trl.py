@@ -104,7 +104,7 @@ def _data(conversion: Conversion, method: MethodSpec, *, evaluates: bool) -> Non
     if not (method.generates or method.has_teacher):
         is_unlimited = conversion.draft.values.get("max_length", 0) is None
         conversion.copy("data.max_length", int, None if is_unlimited else 1024)
-        conversion.put("data.overflow", None if is_unlimited else "drop" if method.scores_rows else "truncate")
+        conversion.put("data.overflow", None if is_unlimited else "drop" if not method.writes_text else "truncate")
     elif conversion.copy("data.max_length", int):
         conversion.put("data.overflow", "truncate")
 

@@ -21,7 +21,7 @@ from ft.tools.evaluate.answers import Answer, answer_all, answer_limits
 from ft.tools.evaluate.episodes import play_all
 from ft.tools.evaluate.exported import Export, Runtime
 from ft.tools.evaluate.figures import Outcome
-from ft.tools.evaluate.likelihood import measure, measure_answers, totals
+from ft.tools.evaluate.likelihood import measure, measure_answers, total_values
 from ft.tools.evaluate.marks import load_code, mark, reward_marks, without_reasoning
 from ft.tools.evaluate.metric import Metric
 from ft.tools.evaluate.questions import Question, make_questions
@@ -52,7 +52,7 @@ class Evaluator:
                 str(trained.recipe.output), "ft cannot play episodes with tools in an export's runtime", fix
             )
         self._features: FeatureCache | None = None
-        is_asked = self.selection and not trained.base.is_scorer
+        is_asked = self.selection and trained.base.head.writes_text
         self.questions = make_questions(self.selection, trained.prompter) if self.selection and is_asked else []
         self.code = load_code(trained.recipe, trained.report) if self.questions else UserCode()
         self._limits = answer_limits(trained, self.questions, self.max_new_tokens)
@@ -141,7 +141,7 @@ class Evaluator:
             self._keep_features(model.vision.features)
         with model.using(trained.fastest_route(model)):
             if not self._has_no_loss:
-                totals_of = partial(totals, model, teacher=self._teacher)
+                totals_of = partial(total_values, model, teacher=self._teacher)
                 outcome = replace(outcome, likelihoods=measure(totals_of, self.selection, trained))
             outcome = self._answered(model, outcome) if self.questions else outcome
             if self._has_no_loss and (teacher := self._teacher):

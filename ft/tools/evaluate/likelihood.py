@@ -4,15 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from ft.engine.core.batch import Step
 from ft.engine.core.events import Counted
 from ft.engine.core.example import Example
-from ft.engine.data.pack import micro_batches
 from ft.engine.data.schedule import make_step
 from ft.engine.methods.method import Likelihoods, method_class
-from ft.engine.methods.rewards.reward_model import row_scores
 from ft.engine.model.model import Model
-from ft.engine.model.score import score
+from ft.engine.model.score import totals
 from ft.engine.model.teacher import Teacher
 from ft.recipes.schema import method_of
 from ft.tools.evaluate.rows import Selection
@@ -40,21 +37,14 @@ def measure(totals_of: Callable[[list[Example]], list[float]], selection: Select
     return Likelihoods(sums, tokens, others)
 
 
-def totals(model: Model, examples: list[Example], teacher: Teacher | None = None) -> list[float]:
-    """For each example, the summed log-probability of its supervised tokens. With a teacher it is minus their summed
-    divergence, and a reward model gives its score."""
-    if model.is_scorer:
-        return row_scores(model, examples)
-    found: dict[Example, torch.Tensor] = {}
-    for batch in micro_batches(Step.of(examples), model.route):
-        values = -teacher.divergences(model, batch) if teacher else score(model, batch)
-        found |= zip(batch.examples, values.cpu().split([x.supervised_tokens for x in batch.examples]), strict=True)
-    return [float(found[example].double().sum()) for example in examples]
+def total_values(model: Model, examples: list[Example], teacher: Teacher | None = None) -> list[float]:
+    """For each example, its summed scores. With a teacher, it is minus the summed divergence."""
+    return [-total for total in totals(model, examples, teacher.divergences)] if teacher else totals(model, examples)
 
 
 def measure_answers(model: Model, teacher: Teacher, examples: list[Example]) -> Likelihoods:
     """The divergence on a model's own answers."""
     sums, tokens = torch.zeros(2, len(examples), 2, dtype=torch.float64)
-    sums[:, 0] = torch.tensor(totals(model, examples, teacher))
+    sums[:, 0] = torch.tensor(total_values(model, examples, teacher))
     tokens[:, 0] = torch.tensor([each.supervised_tokens for each in examples])
     return Likelihoods(sums, tokens, [])

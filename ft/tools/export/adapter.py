@@ -12,7 +12,6 @@ from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from ft.engine.model.adapter import task_type
 from ft.engine.model.adapter_files import read_adapter
 from ft.engine.model.base import Base
 from ft.engine.model.origin import adapter_config
@@ -68,7 +67,7 @@ def _with_adapter(base: Base, folder: Path) -> Any:
             if base.vocabulary > base.text_config.vocab_size:
                 skeleton.resize_token_embeddings(base.vocabulary, mean_resizing=False)
             config, tensors = read_adapter(folder, base.own_class)
-            config.task_type = task_type(skeleton)
+            config.task_type = base.head.peft_task
             with torch.device("meta"):
                 adapted = PeftModel(skeleton, config, low_cpu_mem_usage=True)
             problem = _fill(adapted, tensors)

@@ -19,15 +19,6 @@ from ft.tools.stored import StoredRun
 from ft.tools.trained import Trained
 
 _PATH_KEYS = ("name", "path", "chat_template", "start_from", "teacher", "run", "tools", "environment")
-_SCORING = """from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-model = AutoModelForSequenceClassification.from_pretrained("FOLDER_OR_REPO")
-tokenizer = AutoTokenizer.from_pretrained("FOLDER_OR_REPO")
-{tokens}
-print(model(**inputs).logits.item())"""
-_CHAT_TOKENS = """chat = [{"role": "user", "content": "Your question"}, {"role": "assistant", "content": "An answer"}]
-inputs = tokenizer.apply_chat_template(chat, return_tensors="pt")"""
-_TEXT_TOKENS = 'inputs = tokenizer({!r} + tokenizer.eos_token, return_tensors="pt")'
 
 
 @dataclass(frozen=True)
@@ -41,7 +32,7 @@ class Card:
     def text(self, gguf: str | None, modelfile: str) -> str:
         recipe, framing = self.run.recipe, self.trained.framing
         header: dict[str, Any] = {} if Path(recipe.model.name).is_absolute() else {"base_model": recipe.model.name}
-        task = "text-classification" if self.trained.base.is_scorer else "text-generation"
+        task = self.trained.base.head.hub_task
         task = "image-text-to-text" if self.trained.with_pictures else task
         header |= {"library_name": "gguf" if gguf else "transformers", "pipeline_tag": task}
         header["tags"] = ["ft", recipe.method]
@@ -79,8 +70,8 @@ class Card:
                 f"llama-server -m {shlex.quote(gguf)}{projector}\nollama create my-model -f {shlex.quote(modelfile)}",
             )
         text = "\n\n".join(filter(None, [framing.system, "Your text"]))
-        if self.trained.base.is_scorer:
-            return "python", _SCORING.format(tokens=_CHAT_TOKENS if framing.is_chat else _TEXT_TOKENS.format(text))
+        if code := self.trained.base.head.usage(framing.is_chat, text):
+            return "python", code
         prompt: Any = [{"role": "user", "content": "Your question"}] if framing.is_chat else text
         if self.trained.with_pictures:
             asked = [{"type": "text", "text": "Your question"}] * (framing.question != "")

@@ -8,7 +8,6 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from ft.engine.model.base import Base
-from ft.engine.model.reward_head import SCORE_WEIGHT, head_of
 from ft.tools.export.adapter import WeightAdapter
 from ft.tools.export.layout import Layout, cannot_place
 from ft.tools.export.quantized import Rounding
@@ -28,14 +27,14 @@ class Merge:
         self.base, self.values, self.original, self.rounding, skeleton = base, values, original, rounding, base.skeleton
         self.adapter = WeightAdapter(base, adapter) if adapter else None
         paths = {module: path for path, module in skeleton.named_modules()}
-        embedding, head = skeleton.get_input_embeddings(), head_of(skeleton)
+        embedding, head = skeleton.get_input_embeddings(), base.head.layer(skeleton)
         self.embedding, self.head = paths[embedding], paths[head]
         self.is_tied = self.was_tied = embedding.weight is head.weight
         self._unmerged = set(self.adapter.names if self.adapter else ())
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         original, values = self.original, self.values
-        unwanted = _STALE_BUFFERS + ("lm_head.weight", "lm_head.bias") * self.base.is_scorer
+        unwanted = _STALE_BUFFERS + self.base.head.unused_weights
         tied = (f"{self.embedding}.weight", f"{self.head}.weight") if self.was_tied else ()
         if any(name in values.groups for name in tied):
             yield from self._tied_pair(tied)
@@ -47,8 +46,8 @@ class Merge:
         for group in values.groups:
             if group in values.group_of and group not in original.group_of and group not in tied:
                 yield from self._group(values, group)
-        if SCORE_WEIGHT in self._unmerged:  # the base is a language model
-            yield SCORE_WEIGHT, self._tuned(SCORE_WEIGHT, torch.zeros(self.base.skeleton.score.weight.shape))
+        for name in sorted(self._unmerged.intersection(self.base.head.new_weights)):  # the base is a language model
+            yield name, self._tuned(name, torch.zeros(self.base.skeleton.get_parameter(name).shape))
         if self._unmerged:
             raise cannot_place(min(self._unmerged))
 
@@ -71,7 +70,7 @@ class Merge:
         return tensor
 
     def _tuned(self, name: str, weight: Tensor) -> Tensor:
-        if name.rpartition(".")[0] in (self.embedding, self.head) and name != SCORE_WEIGHT:
+        if name.rpartition(".")[0] in (self.embedding, self.head) and name not in self.base.head.new_weights:
             weight = self._with_new_tokens(weight)
         self._unmerged.discard(name)
         return self.adapter(name, weight) if self.adapter else weight

@@ -38,7 +38,7 @@ def write_merged(trained: Trained, dtype: str, run_dtype: str, folder: Path) -> 
     trained.report(Working("Merging the weights" if trained.recipe.lora else "Writing the weights"))
     write_shards(merge, getattr(torch, dtype), folder, merge.kept_in_float32())
     write_json(folder / "config.json", settings := _config(source.json("config.json"), merge, dtype))
-    if not base.is_scorer:
+    if base.head.writes_text:
         write_json(folder / GENERATION_CONFIG, {**trained.generation_config, "eos_token_id": trained.stop_tokens})
     base.save_preprocessing(folder)
     set_template_defaults(folder, trained.recipe.model.template_args)
@@ -96,9 +96,9 @@ def _config(config: dict[str, Any], merge: Merge, dtype: str) -> dict[str, Any]:
             block["tie_word_embeddings"] = False
     if merge.base.new_token_ids or merge.original is not merge.values:
         text["vocab_size"] = merge.base.vocabulary
-    if merge.base.is_scorer:
-        config |= {"architectures": merge.base.config.architectures, "id2label": {0: "score"}, "label2id": {"score": 0}}
-        text["pad_token_id"] = merge.base.tokenizer.pad_token_id
+    settings = merge.base.head.saved_settings(merge.base.config, merge.base.tokenizer)
+    config |= settings.top
+    text |= settings.text
     return config
 
 

@@ -58,7 +58,7 @@ def export(run: StoredRun, order: Order, report: Report) -> Shipped:
         reference = "base plus adapter" if run.recipe.lora else "the run's model"
         when = "before conversion, " * bool(tools)
         facts["check"] = f"{when}logits differ from {reference} by {difference}" if difference else "not made"
-        stops = [] if trained.base.is_scorer else _stops(trained)
+        stops = _stops(trained) if trained.base.head.writes_text else []
         if tools and target.gguf:
             (scratch / "types").mkdir()
             write_gguf(trained, merged, tools, run.name, file := scratch / "types" / "f16.gguf")
@@ -78,7 +78,7 @@ def export(run: StoredRun, order: Order, report: Report) -> Shipped:
         (made / target.card).write_text(card.text(target.gguf, target.modelfile), encoding="utf-8")
         names = target.put_in_place(made)
     files = {"README.md" if name == target.card else name: target.folder / name for name in names}
-    ending = {} if trained.base.is_scorer else {"stops at": " ".join(stops) or "no token"}
+    ending = {"stops at": " ".join(stops) or "no token"} if trained.base.head.writes_text else {}
     return Shipped(files, facts | ending, target.gguf)
 
 

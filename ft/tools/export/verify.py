@@ -14,7 +14,7 @@ from ft.engine.device.detect import detect
 from ft.engine.device.memory import free_memory, is_out_of_memory
 from ft.engine.model.base import Base
 from ft.engine.model.comparison_inputs import with_picture
-from ft.engine.model.reward_head import head_of, is_scorer
+from ft.engine.model.heads.lookup import head_on
 from ft.engine.model.targets import expert_weights
 from ft.engine.model.towers import auto_class, saved_class
 from ft.errors import RunError
@@ -98,8 +98,6 @@ def _load_plainly(folder: Path, device: str, dtype: str, base: Base) -> Any:
 
 @torch.no_grad()
 def _logits(network: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-    """A reward model's scores at every place stand for one place's logits."""
-    if is_scorer(network):
-        states = network.base_model(**inputs, use_cache=False).last_hidden_state[0]
-        return head_of(network)(states.to(head_of(network).weight.dtype)).T.float().cpu()
-    return network(**inputs, use_cache=False).logits[0].float().cpu()
+    """As [places, width]. A head with one output has no spread at a place, so all its places count as one."""
+    outputs = head_on(network).plain_outputs(network, inputs)[0].float().cpu()
+    return outputs.T if outputs.shape[1] == 1 else outputs

@@ -62,12 +62,14 @@ def predict(
     framing = trained.framing if settings.system is None else replace(trained.framing, system=settings.system or None)
     choices = trained.closed_answers if settings.choices is True and not settings.temperature else settings.choices
     choices = choices if isinstance(choices, list) else []
-    if (choices or settings.temperature) and trained.base.is_scorer:
-        raise UserError("--choices" if choices else "--temperature", "a reward model writes no answer", "remove it")
+    if (choices or settings.temperature) and not trained.base.head.writes_text:
+        raise UserError(
+            "--choices" if choices else "--temperature", f"this is {trained.base.head.description}", "remove it"
+        )
     toolbox = Toolbox(trained.recipe.grpo, {}) if trained.recipe.grpo.has_tools and not choices else None
     tokens = [trained.prompter.answer_tokens(each, framing) for each in choices]
     longest = plan_room(trained).longest - max(map(len, tokens), default=1)
-    kind = ScoredReader if trained.base.is_scorer else PromptReader
+    kind = PromptReader if trained.base.head.writes_text else ScoredReader
     reader = kind(trained, trained.prompter, framing, inputs, longest, report, toolbox)
     try:
         survey = _survey(reader, out, report)

@@ -16,8 +16,9 @@ from ft.engine.data.formats import Document, Row
 from ft.engine.data.names import SYNONYMS, fold
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.reread import settings_for
-from ft.engine.methods.rewards.reward_model import RowEncoder, row_scores
+from ft.engine.methods.rewards.reward_model import RowEncoder
 from ft.engine.model.model import Model
+from ft.engine.model.score import totals
 from ft.recipes.methods import ANSWERS, PAIRS, usual_method
 from ft.tools.predict.progress import Prediction
 from ft.tools.predict.rows import Asked, PromptReader
@@ -33,7 +34,7 @@ class ScoredReader(PromptReader):
         asked = iter(asked)
         while batch := list(islice(asked, _ROWS_AT_ONCE)):
             sides = [list(map(self._encode, each.row.samples[:2])) if each.row else [] for each in batch]
-            scores = iter(row_scores(model, [example for own in sides for example in own]))
+            scores = iter(totals(model, [example for own in sides for example in own]))
             for own in ([next(scores) for _ in each] for each in sides):
                 if len(own) == 2:
                     yield own[0] - own[1], (1 + math.tanh((own[0] - own[1]) / 2)) / 2

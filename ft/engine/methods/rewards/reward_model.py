@@ -5,23 +5,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ft.engine.core.batch import Step
 from ft.engine.core.events import Report
 from ft.engine.core.example import Example
 from ft.engine.data.dialects import ChatNormalizer
 from ft.engine.data.encode import Encoder
 from ft.engine.data.formats import Chat, Completion, Sample
-from ft.engine.data.pack import micro_batches
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.render import Renderer
 from ft.engine.data.template import ChatTemplate
 from ft.engine.methods.rewards.rollout import Rollout
-from ft.engine.model.base import Base, is_reward_model
+from ft.engine.model.base import Base, stored_head
 from ft.engine.model.model import Model
 from ft.engine.model.origin import stored_block
-from ft.engine.model.score import score_rows
+from ft.engine.model.score import totals
 from ft.engine.plan.frozen import Frozen
 from ft.engine.store.folder import RunFolder
 from ft.engine.store.sweep import best_trial_or_same
@@ -49,14 +45,6 @@ class RowEncoder:
         return example
 
 
-@torch.no_grad()
-def row_scores(model: Model, examples: Sequence[Example]) -> list[float]:
-    found: dict[Example, float] = {}
-    for batch in micro_batches(Step.of(examples), model.route):
-        found |= zip(batch.examples, score_rows(model, batch).tolist(), strict=True)
-    return [found[example] for example in examples]
-
-
 class ModelReward:
     """`model` is set once the weights are loaded. A completion that it cannot read stays unscored."""
 
@@ -66,7 +54,7 @@ class ModelReward:
         if not isinstance(run, str) or quantize not in (None, "4bit", "8bit"):
             raise ValueError("`run` names a reward model, and `quantize` is 4bit or 8bit")
         self.frozen = Frozen.inspect("grpo.rewards", run, SCORING_METHOD, recipe, report, quantize)
-        if not is_reward_model(self.frozen.recipe):
+        if stored_head(self.frozen.recipe) is not self.frozen.base.head:
             raise UserError("grpo.rewards", f"{run} is not a reward model", "give a run of `method: reward`")
         folder = RunFolder(best_trial_or_same(Path(run)))
         data = stored_block(folder, "data") if folder.record() else {}
@@ -90,7 +78,7 @@ class ModelReward:
         for place, rollout in enumerate(rollouts):
             with suppress(BadRow):
                 examples[place] = self._encode(self._sample(rollout))
-        scores = dict(zip(examples, row_scores(self.model, list(examples.values())), strict=True))
+        scores = dict(zip(examples, totals(self.model, list(examples.values())), strict=True))
         self.counts = {"unscored": len(rollouts) - len(scores)}
         return list(map(scores.get, range(len(rollouts))))
 
