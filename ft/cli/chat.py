@@ -9,6 +9,7 @@ import typer
 from ft.cli.options import AcceptChanges, RunPath
 from ft.cli.status import StatusLine
 from ft.cli.terminal import plain, print_error
+from ft.engine.core.imports import heavy_imports
 from ft.errors import UserError
 from ft.tools.stored import StoredRun
 
@@ -43,7 +44,8 @@ def chat(
     stored.refuse_reward_model("`ft chat`")
     if prompt is not None and not (prompt.strip() or image):
         raise UserError("--prompt", "it is empty", "give the text to answer")
-    from ft.tools.chat import Conversation
+    with heavy_imports():
+        from ft.tools.chat import Conversation
 
     with StatusLine() as status:
         conversation = Conversation(stored, status, system, max_new_tokens, temperature, with_pictures=bool(image))

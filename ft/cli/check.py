@@ -9,6 +9,7 @@ from rich.text import Text
 from ft.cli.display import Display, print_plan
 from ft.cli.options import Json, Overrides, RecipePath
 from ft.cli.terminal import only_json_on_stdout, plain, print_json, print_table
+from ft.engine.core.imports import heavy_imports
 from ft.recipes.load import load_recipe
 from ft.recipes.schema import method_of
 
@@ -30,8 +31,9 @@ def check(
 ) -> None:
     """Do all that `run` would before loading weights: the recipe, a report on the data, and the plan."""
     valid = load_recipe(recipe, overrides or [])
-    from ft.engine.train.job import prepare
-    from ft.tools.check import dump_rows, show_rows, summarise
+    with heavy_imports():
+        from ft.engine.train.job import prepare
+        from ft.tools.check import dump_rows, show_rows, summarise
 
     with only_json_on_stdout(as_json), Display() as display:
         job = prepare(valid, display)

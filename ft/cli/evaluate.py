@@ -7,6 +7,7 @@ from rich.console import Console
 from ft.cli.options import AcceptChanges, Json, LlamaCppFolder, RunPath
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, only_json_on_stdout, plain, print_json, print_table
+from ft.engine.core.imports import heavy_imports
 from ft.errors import UserError
 from ft.tools.evaluate import shown
 from ft.tools.stored import StoredRun
@@ -54,8 +55,9 @@ def evaluate(
         stored.refuse_reward_model(f"`{flag}`")
     if llama_cpp and not export:
         raise UserError("--llama-cpp", "this applies only to an export", "add `--export PATH`")
-    from ft.tools.evaluate import compare
-    from ft.tools.evaluate.rows import Wanted
+    with heavy_imports():
+        from ft.tools.evaluate import compare
+        from ft.tools.evaluate.rows import Wanted
 
     wanted, names = Wanted(data, limit, skip_bad_rows, system), [x.strip() for x in tasks.split(",") if x.strip()]
     options = compare.Options(wanted, max_new_tokens, checkpoint, metric or [], names, export, llama_cpp)

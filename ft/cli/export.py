@@ -7,6 +7,7 @@ import typer
 from ft.cli.options import AcceptChanges, LlamaCppFolder, RunPath
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, plain, print_table, typed
+from ft.engine.core.imports import heavy_imports
 from ft.errors import UserError
 from ft.tools.export.target import Target
 from ft.tools.llama_cpp import LlamaCpp
@@ -71,7 +72,8 @@ def export(
     upload = Push(push, public, overwrite) if push else None
     if upload:
         upload.check()
-    from ft.tools.export import ship
+    with heavy_imports():
+        from ft.tools.export import ship
 
     with StatusLine() as status:
         shipped = ship.export(stored, ship.Order(target, tools, checkpoint, dtype and dtype.value, base, check), status)

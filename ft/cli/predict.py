@@ -7,6 +7,7 @@ from ft.cli.options import AcceptChanges
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, plain
 from ft.engine.core.events import Notice
+from ft.engine.core.imports import heavy_imports
 from ft.errors import UserError
 from ft.tools.predict.write import WRITERS
 from ft.tools.stored import given_source, open_run_or_model
@@ -35,9 +36,10 @@ def predict(
     _check_out(out, Path(source.path), overwrite=overwrite)
     if temperature and isinstance(listed, list):
         raise UserError("--temperature", "the likeliest of the choices is taken, so nothing is sampled", "remove one")
-    from ft.engine.data.read.inputs import find_inputs
-    from ft.tools.predict import job
-    from ft.tools.trained import open_model
+    with heavy_imports():
+        from ft.engine.data.read.inputs import find_inputs
+        from ft.tools.predict import job
+        from ft.tools.trained import open_model
 
     with StatusLine() as status:
         inputs = find_inputs(source, lambda text: status(Notice(text)))

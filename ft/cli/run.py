@@ -6,6 +6,7 @@ from ft.cli.display import Display
 from ft.cli.options import Overrides, RecipePath
 from ft.cli.terminal import near, plain, print_table, typed
 from ft.engine.core.events import Summary
+from ft.engine.core.imports import heavy_imports
 from ft.engine.model.libraries import use_huge_pages
 from ft.engine.parallel.environment import exit_quietly, find_launch
 from ft.errors import UserError
@@ -36,7 +37,8 @@ def run(
             exit_quietly(2)
         raise
     use_huge_pages()
-    from ft.engine.train.run import run_recipe
+    with heavy_imports():
+        from ft.engine.train.run import run_recipe
 
     with Display() as display:
         summary = run_recipe(valid, overwrite=overwrite, accept_changes=accept_changes, report=display)

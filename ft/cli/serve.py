@@ -9,6 +9,7 @@ from ft.cli.options import AcceptChanges
 from ft.cli.status import StatusLine
 from ft.cli.terminal import new_console, print_table
 from ft.engine.core.events import Notice
+from ft.engine.core.imports import heavy_imports
 from ft.errors import UserError
 from ft.tools.stored import StoredRun
 
@@ -33,12 +34,13 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):
             status(Notice(f"Warning: whoever can reach {host} can use these models. Set `--api-key` or FT_API_KEY."))
-        import uvicorn
+        with heavy_imports():
+            import uvicorn
 
-        from ft.tools.serve.app import make_app
-        from ft.tools.serve.models import offer
-        from ft.tools.serve.worker import Worker
-        from ft.tools.trained import open_model
+            from ft.tools.serve.app import make_app
+            from ft.tools.serve.models import offer
+            from ft.tools.serve.worker import Worker
+            from ft.tools.trained import open_model
 
         names = [run.name for run in stored]
         trained = [open_model(run, status, loads_base=True)[0] for run in stored]

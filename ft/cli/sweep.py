@@ -5,6 +5,7 @@ import typer
 
 from ft.cli.options import AcceptChanges, RecipePath, complete_key
 from ft.cli.terminal import near, plain, print_table, typed
+from ft.engine.core.imports import heavy_imports
 from ft.engine.model.libraries import use_huge_pages
 from ft.engine.store.folder import REPORT, StartFlags
 from ft.recipes.grid import load_grid
@@ -30,10 +31,11 @@ def sweep(
     """Train every combination of some values, and find the best."""
     grid = load_grid(recipe, overrides or [])
     use_huge_pages()
-    from ft.cli.standings import SweepDisplay, spelled_overrides
-    from ft.engine.store.sweep import BEST_RECIPE
-    from ft.engine.sweep.run import run_sweep
-    from ft.tools.report.page import write_sweep_report
+    with heavy_imports():
+        from ft.cli.standings import SweepDisplay, spelled_overrides
+        from ft.engine.store.sweep import BEST_RECIPE
+        from ft.engine.sweep.run import run_sweep
+        from ft.tools.report.page import write_sweep_report
 
     folder = Path(str(grid[0].recipe.output))
     with SweepDisplay() as display:

@@ -10,6 +10,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from ft.engine.core.events import Event
+from ft.engine.core.imports import heavy_imports
 from ft.engine.core.stop import StopRequest
 from ft.engine.sweep.events import TrialReport, Turn, TurnEnded
 
@@ -83,7 +84,8 @@ def _work(pipe: Any, gpu: str) -> None:
     os.environ[_VISIBLE], os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = gpu, "1"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep's own process passes it on
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
-    from ft.engine.sweep.runner import Runner
+    with heavy_imports():
+        from ft.engine.sweep.runner import Runner
 
     def send(trial: int, event: Event | TurnEnded) -> None:
         with suppress(OSError):

@@ -6,6 +6,7 @@ import sys
 import traceback
 from pathlib import Path
 
+from ft.engine.core.imports import heavy_imports
 from ft.engine.core.output import surviving_closed_output
 from ft.engine.parallel.mailbox import Mailbox
 from ft.errors import RunError, UserError, hide_secrets
@@ -19,10 +20,11 @@ def work(mailbox: Mailbox) -> int:
     if loopback := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback[0])
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback[0])
-    from ft.engine.core.process_group import OtherProcessFailed
-    from ft.engine.core.stop import StopRequest
-    from ft.engine.parallel.join import is_connection_error
-    from ft.engine.train.run import run_as_rank
+    with heavy_imports():
+        from ft.engine.core.process_group import OtherProcessFailed
+        from ft.engine.core.stop import StopRequest
+        from ft.engine.parallel.join import is_connection_error
+        from ft.engine.train.run import run_as_rank
 
     try:
         stop = StopRequest(mailbox.post_event if rank == 0 else lambda event: None, announces=False)

@@ -6,6 +6,7 @@ from importlib import resources
 from pathlib import Path
 
 from ft.engine.core.events import Notice, Report, Working
+from ft.engine.core.imports import heavy_imports
 from ft.errors import UserError
 from ft.recipes.load import load_recipe
 from ft.recipes.methods import METHODS
@@ -51,9 +52,10 @@ def write_recipe(options: Options, ask: Ask | None, report: Report) -> Path:
         spellings = " and ".join(map(ascii, alike))
         report(Notice(f"{spellings} will be learned as different labels. If they are one, spell them alike."))
     # These import torch, so only once the data is known to make sense.
-    from ft.engine.device.detect import detect
-    from ft.tools.init.models import TEACHERS, fitting_model
-    from ft.tools.init.propose import PLAIN_TEMPLATE, Proposal
+    with heavy_imports():
+        from ft.engine.device.detect import detect
+        from ft.tools.init.models import TEACHERS, fitting_model
+        from ft.tools.init.propose import PLAIN_TEMPLATE, Proposal
 
     hardware = detect()
     fitting = fitting_model(hardware, with_teacher=task.method.has_teacher, with_pictures=found.has_pictures)
