@@ -116,7 +116,6 @@ class Batch:
     sources: Tensor
     targets: Tensor
     groups: tuple[Group, ...]
-    extras: dict[str, Tensor]  # see `Example.extras`
     places: tuple[np.ndarray, ...] = ()  # for each example, the flat place of each of its tokens
 
     @cached_property
@@ -154,4 +153,4 @@ class Batch:
         tensors: dict[str, Any] = {
             name: to_device(x, device) for name, x in vars(self).items() if isinstance(x, Tensor)
         }
-        return replace(self, **tensors, extras={name: to_device(x, device) for name, x in self.extras.items()})
+        return replace(self, **tensors)

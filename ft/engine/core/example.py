@@ -1,8 +1,7 @@
 """One sequence of tokens."""
 
-import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,8 +16,6 @@ class Example:
     supervised: np.ndarray
     side: int = 0  # 1 for a rejected or undesirable answer
     kept: Sequence[np.ndarray] | None = None  # under top-p, the candidates that each supervised token was drawn from
-    # The model's other inputs, by argument name, with an entry for each token. A missing one counts as zeros.
-    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def of(cls, prompt: np.ndarray, answer: Sequence[int]) -> "Example":
@@ -27,16 +24,6 @@ class Example:
 
     def __len__(self) -> int:
         return len(self.tokens)
-
-    @property
-    def sharing_keys(self) -> np.ndarray:
-        """Each token's id, hashed with its extras if it has any. Rows share a prefix only as far as these agree."""
-        keys = self.tokens.astype(np.int64)
-        for name, values in sorted(self.extras.items()):
-            for place in np.flatnonzero(values.reshape(len(keys), -1).any(axis=1)):
-                content = b"".join([keys[place].tobytes(), name.encode(), values[place].tobytes()])
-                keys[place] = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
-        return keys
 
     @property
     def supervised_tokens(self) -> int:

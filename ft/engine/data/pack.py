@@ -27,7 +27,7 @@ def end_to_end(batches: Sequence[Batch]) -> Batch:
     parents: list[int] = []
     sources, places = [], []
     for batch in batches:
-        assert batch.segments is not None and not batch.extras
+        assert batch.segments is not None
         start = sum(lengths)
         sources.append(batch.sources.numpy() + start)
         places += [own + start for own in batch.places]
@@ -38,7 +38,7 @@ def end_to_end(batches: Sequence[Batch]) -> Batch:
         for name in ("input_ids", "position_ids", "targets")
     )
     segments, groups = Segments(tuple(lengths), tuple(parents)), tuple(x for batch in batches for x in batch.groups)
-    return Batch(ids, positions, segments, None, _long(np.concatenate(sources)), targets, groups, {}, tuple(places))
+    return Batch(ids, positions, segments, None, _long(np.concatenate(sources)), targets, groups, tuple(places))
 
 
 @dataclass
@@ -147,19 +147,17 @@ def _batch(
 ) -> Batch:
     """Builds the batch's tensors. `places[i][n]` is the flat index of token n of example i."""
     examples = [example for group in groups for example in group]
-    arrays: dict[str, np.ndarray] = {}
+    places = [own[: len(example)] for example, own in zip(examples, places, strict=True)]
+    ids = np.zeros(positions.shape, np.int64)
+    is_token = np.zeros_like(ids)
     for example, own in zip(examples, places, strict=True):
-        mask = {} if segments else {"attention_mask": np.ones(len(example), np.int64)}
-        for name, values in {"input_ids": example.tokens.astype(np.int64), **mask, **example.extras}.items():
-            if name not in arrays:
-                arrays[name] = np.zeros((positions.size, *values.shape[1:]), values.dtype)
-            arrays[name][own[: len(example)]] = values
-    inputs = {name: torch.from_numpy(x).unflatten(0, positions.shape) for name, x in arrays.items()}
+        ids.put(own, example.tokens)
+        is_token.put(own, 1)
     sources = np.concatenate([own[np.flatnonzero(x.supervised) - 1] for x, own in zip(examples, places, strict=True)])
     targets = np.concatenate([example.tokens[example.supervised] for example in examples])
-    ids, attention_mask = inputs.pop("input_ids"), inputs.pop("attention_mask", None)
-    tensors = ids, _long(positions), segments, attention_mask, _long(sources), _long(targets)
-    return Batch(*tensors, tuple(groups), inputs, tuple(own[: len(x)] for x, own in zip(examples, places, strict=True)))
+    mask = None if segments else _long(is_token)
+    tensors = _long(ids), _long(positions), segments, mask, _long(sources), _long(targets)
+    return Batch(*tensors, tuple(groups), tuple(places))
 
 
 def _long(array: np.ndarray) -> torch.Tensor:

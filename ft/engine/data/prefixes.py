@@ -25,7 +25,7 @@ Branch = tuple[Node, ...]
 
 def branches(groups: Sequence[Sequence[Example]], share: bool) -> list[list[Branch]]:
     """For each example of each group, the nodes that it consists of, from the root down."""
-    keys = [example.sharing_keys for group in groups for example in group]
+    keys = [example.tokens.astype(np.int64) for group in groups for example in group]
     found = iter(_shared(keys) if share else [(Node(len(each)),) for each in keys])
     return [list(islice(found, len(group))) for group in groups]
 

@@ -73,7 +73,7 @@ class ReplayedPass:
 
     def __call__(self, batch: Batch, places: Tensor) -> Tensor | None:
         """The last hidden states at these places. None if the pass is to be made eagerly."""
-        if batch.extras or not (torch.is_grad_enabled() or self.model.is_reference):
+        if not (torch.is_grad_enabled() or self.model.is_reference):
             return None
         try:
             return self._replay(batch, places)

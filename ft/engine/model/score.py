@@ -69,7 +69,7 @@ def through_head(model: Model, batch: Batch, head: Callable[[Tensor, Batch], Ten
 
     def forward() -> Tensor:
         with model.autocast(), vision.always_used() if vision and model.parallelism.is_sharded else nullcontext():
-            return head(_features(model, batch.input_ids, inputs | batch.extras, batch.sources, placed), batch)
+            return head(_features(model, batch.input_ids, inputs, batch.sources, placed), batch)
 
     values = model.parallelism.run(forward)
     if recurrence and not recurrence.calls:
