@@ -99,6 +99,10 @@ def refuse_conflicts(draft: Draft) -> None:
     if draft.get("trl", "use_vllm") and draft.get("grpo", "top_p") not in (None, 1):
         cause = "ft cannot learn from vLLM which tokens were kept"
         draft.refuse(("grpo", "top_p"), cause, "remove it or `trl.use_vllm`")
+    if isinstance(choices := draft.get("data", "choices"), list):
+        labels = [str(choice).strip() for choice in choices]
+        if len(set(labels) - {""}) < len(labels):
+            draft.refuse(("data", "choices"), "an answer is blank, or is listed twice", "list each answer once")
     _refuse_method_conflicts(draft)
     if isinstance(sources := draft.get("data", "eval"), list | dict):
         for index, source in enumerate(sources if isinstance(sources, list) else [sources]):
@@ -113,6 +117,8 @@ def _refuse_method_conflicts(draft: Draft) -> None:
     method = method.on_policy if draft.get("distill", "on_policy") is True else method
     if method.rows is not ANSWERS and draft.get("data", "train_on") == "all":
         draft.refuse(("data", "train_on"), "only a method that imitates answers can learn the prompt too", "remove it")
+    if not method.writes_text and isinstance(draft.get("data", "choices"), list):
+        draft.refuse(("data", "choices"), "this method's model writes no answer", "remove it")
     if method.has_teacher and draft.get("distill", "teacher") is None:
         draft.refuse(("distill", "teacher"), "this key is missing", "add `distill: {teacher: MODEL_OR_RUN}`")
     if not method.writes_text and draft.get("data", "overflow") == "truncate":

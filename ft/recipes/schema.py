@@ -107,6 +107,8 @@ class Data(Block):
     """Which tokens are supervised: every assistant turn, the last one, or the prompts too."""
     control_tokens: Literal["note", "text", "error"] = "note"
     """A special token's spelling in a row's text is that token, with a note; is ordinary characters; or is refused."""
+    choices: Literal["auto", "off"] | Annotated[list[Name], Field(min_length=2)] = "auto"
+    """The [closed set](using.md#a-closed-set-of-answers) of answers. `auto`: those of the rows, if they are labels."""
     max_rows: Count | None = None
     """Read only the first so many rows of each source."""
     max_length: Annotated[int, Field(ge=2)] | None = None
@@ -117,6 +119,11 @@ class Data(Block):
     """What happens to a row that cannot be read or has nothing to learn."""
     json_as_text: bool = False
     """Learn a prompt or answer that looks like messages or parts as its JSON text, for a model that writes such."""
+
+    @field_validator("choices", mode="before")
+    @classmethod
+    def _false_is_off(cls, value: Any) -> Any:
+        return "off" if value is False else value
 
 
 class Lora(Block):

@@ -11,6 +11,7 @@ from ft.engine.core.events import Notice, Report, Working
 from ft.engine.core.plan import Route
 from ft.engine.core.task import Task
 from ft.engine.data.calls import CallReader
+from ft.engine.data.tasks import find_task
 from ft.engine.data.template import ChatTemplate
 from ft.engine.device.detect import detect
 from ft.engine.methods.episodes.play import Player
@@ -123,7 +124,8 @@ class Trained:
         if "answers" in (record := self._run.record() or {}):
             return record["answers"]
         try:
-            return load_corpus(self.recipe, self.base, lambda event: None).closed_answers
+            rows = load_corpus(self.recipe, self.base, lambda event: None).train
+            return find_task(Task(), self.recipe, rows, self.report).choices or None
         except UserError:
             self.report(
                 Notice("The run's data can no longer be read, so ft cannot tell whether its answers are labels.")

@@ -13,10 +13,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from ft.engine.data.answers import closed_answers
 from ft.tools.predict.progress import Progress
 from ft.tools.predict.write import WRITERS, Columns
-from tests.engine.data.rows import Loaded, turns
+from tests.engine.data.rows import turns
 from tests.properties import given, st
 from tests.shipping import asking, command, load_plainly, plain_answer, refusal, write_csv
 from tests.support import Run, Stored, write_jsonl
@@ -155,18 +154,6 @@ def test_bad_input_is_refused_before_the_weights_load(sorter, monkeypatch):
     ]:
         assert cause in refusal("predict", sorter.folder, "--data", data, "--out", out, *options)
     assert "no such folder" in refusal("predict", "absent", "--data", good, "--out", "out.csv")
-
-
-def test_answers_are_closed_if_they_are_few_and_recur():
-    assert closed_answers([{"a": 2, " b": 1}, {"b": 2}]) == ["a", "b"]
-    assert (
-        closed_answers([{"a": 1, "b": 1}])
-        is closed_answers([{"a": 9}])
-        is closed_answers([{"a": 9, "b": 9}, None])
-        is None
-    )
-    many = [{"prompt": "Q", "completion": str(number % 257)} for number in range(600)]
-    assert Loaded(many).corpus.closed_answers is None and len(Loaded(many[:256] * 2).corpus.closed_answers) == 256
 
 
 def test_a_model_without_flat_rows_or_a_record_of_its_labels_is_served_too(tiny):

@@ -8,7 +8,7 @@ from typing import Any
 class Task:
     """Found in the training rows and stored in run.json, so that no command reads those rows to ask the model."""
 
-    # For each layout of the training rows: from a role of the prompt to its column, or to text with {column}s.
+    # For each layout of the training rows: from each role to its column, or to text with {column}s.
     # Empty for a model that is not a run, whose columns are detected.
     columns: list[dict[str, str]] = field(default_factory=list)
     is_chat: bool = False

@@ -4,16 +4,18 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from itertools import islice
+from typing import Any
 
 from ft.engine.core.events import Report, Working
 from ft.engine.core.example import Example
-from ft.engine.data.answers import Counts, count_answers
+from ft.engine.data.columns import Columns
 from ft.engine.data.formats import Row, RowFormat
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.records import MappedRecord, mapped_records
 from ft.engine.data.render import LeftOut, Renderer, TooLong
 from ft.engine.data.tokens import TokenWriter
+from ft.engine.data.traits import Traits
 from ft.engine.data.turns import MarkedText
 from ft.errors import Problem, UserError
 from ft.recipes.methods import PROMPTS
@@ -45,7 +47,7 @@ class SourceReport:
     mappings: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     uses_template: bool = False
-    answers: Counts = field(default_factory=dict)
+    traits: dict[str, Any] = field(default_factory=dict)  # the fields of `Traits`
 
 
 @dataclass(slots=True)
@@ -57,6 +59,7 @@ class _Pending:
     place: int
     row: Row | BadRow
     texts: list[list[MarkedText]]
+    columns: Columns | BadRow
 
 
 @dataclass
@@ -69,6 +72,7 @@ class SourceBuilder:
 
     def __post_init__(self) -> None:
         self._found = SourceReport()
+        self._traits = Traits()
         self._skips_bad_rows = self.data.bad_rows == "skip"
         self._remarks: dict[str, tuple[int, str]] = {}
         self._problems: dict[bool, list[Problem]] = {False: [], True: []}  # by whether they may be skipped
@@ -91,7 +95,7 @@ class SourceBuilder:
             if waiting:
                 self._write(writer, waiting[0], waiting[1].result())
         self._conclude(writer.rows)
-        writer.finish(asdict(self._found))
+        writer.finish(asdict(self._found) | {"traits": vars(self._traits)})
 
     def _batches(self, writer: TokenWriter) -> Iterator[list[_Pending]]:
         batch: list[_Pending] = []
@@ -106,7 +110,7 @@ class SourceBuilder:
 
     def _render(self, record: MappedRecord, writer: TokenWriter) -> _Pending:
         found = self._found
-        pending = _Pending(found.read, record.input_index, record.place, BadRow(""), [])
+        pending = _Pending(found.read, record.input_index, record.place, BadRow(""), [], record.columns)
         found.read += 1
         if found.read % (_PROGRESS_ROWS_WITH_PICTURES if self.renderer.encoder.pictures else _PROGRESS_ROWS) == 0:
             self.report(Working(f"Reading {self.inputs[record.input_index].name}: {found.read:,} rows"))
@@ -154,7 +158,8 @@ class SourceBuilder:
                 self._count(self._left_out, str(reason), pending)
             else:
                 self._found.cut += was_cut
-                self._found.answers = None if self.renderer.is_for_scores else count_answers(self._found.answers, row)
+                assert isinstance(pending.columns, Columns)
+                self._traits.add(row, pending.columns, pending.number)
                 self._count_departures(pending)
                 for each in rows:
                     writer.add(

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ft.engine.core.events import Notice, Report, Working
-from ft.engine.data.answers import closed_answers
 from ft.engine.data.build import SourceBuilder, SourceReport
 from ft.engine.data.dialects import ChatNormalizer
 from ft.engine.data.encode import Encoder
@@ -124,10 +123,6 @@ class Corpus:
         is_dated = self.template and _writes_the_date(self.template.source)
         return None if is_dated else digest([part.tokens.digest for part in self.parts])
 
-    @property
-    def closed_answers(self) -> list[str] | None:
-        return closed_answers(part.report.answers for part in self.train.parts)
-
 
 @dataclass
 class CorpusLoader:
@@ -167,7 +162,7 @@ class CorpusLoader:
         has_template = bool(self.tokenizer.chat_template)
         if data.chat is True and not has_template:
             raise UserError("data.chat", "the model has no chat template", USE_CHATML)
-        settings = data.model_dump(exclude={"train", "eval"}), source.model_dump(exclude={"weight"})
+        settings = data.model_dump(exclude={"train", "eval", "choices"}), source.model_dump(exclude={"weight"})
         key = digest([each.name for each in inputs], content, settings, self._rendering)
 
         def build(folder: Path) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 from ft.engine.core.events import Planned, Report, Working
 from ft.engine.core.plan import Plan
 from ft.engine.core.stop import StopRequest
+from ft.engine.core.task import Task
+from ft.engine.data.tasks import find_task
 from ft.engine.methods.method import StepAbandoned
 from ft.engine.methods.rewards.patience import Patience
 from ft.engine.model.model import Model
@@ -105,7 +107,10 @@ class Training:
         # A plan for shared passes is not the one to go on with alone.
         record |= _stored(self.plan) | {"planned_for": None if self._shares_passes else job.planner.settings()}
         record |= {"layout": 1 if job.base.is_legacy else LAYOUT, **job.identity}
-        record |= {"origin": job.origin, "answers": job.corpus.closed_answers}
+        record |= {
+            "origin": job.origin,
+            "answers": find_task(Task(), job.recipe, job.corpus.train, self.report).choices or None,
+        }
         record |= {"pictures": True} if job.base.pictures else {}
         return record | ({"tools": job.code.toolbox.offered.get(None)} if job.code.toolbox else {})
 

@@ -30,7 +30,7 @@ class Loaded:
         if isinstance(source, list) and "path" not in source[0]:
             source = write_jsonl("rows.jsonl", source)
         model = {"name": "a/b", "template_args": template_args or {}}
-        recipe = load_recipe({"model": model, "method": method, "data": {"train": source, **data}})
+        self.recipe = recipe = load_recipe({"model": model, "method": method, "data": {"train": source, **data}})
         self.events, self.tokenizer = [], tokenizer
         self.corpus = CorpusLoader(
             recipe, tokenizer, len(tokenizer), data.get("max_length", 10**7), self.events.append
