@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from accelerate.state import AcceleratorState
+from tests.engine.capture import FakeCapture
 from transformers import Trainer
 from trl import SFTConfig, SFTTrainer
 
@@ -15,7 +16,6 @@ from ft.engine.plan.choose import Planner
 from ft.recipes.methods import METHODS
 from ft.tools.canary import run_canary
 from tests.engine.attention import stand_ins
-from tests.engine.capture import FakeCapture
 from tests.machines import FakeProbe, card, timed
 from tests.support import DEVICE, ft_command
 

@@ -18,15 +18,25 @@ _AMD_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 
 
 def detect(wanted: str = "auto") -> Hardware:
+    device = next(filter(is_present, ("cuda", "mps", "cpu"))) if wanted == "auto" else wanted
+    if not is_present(device):
+        fix = "use `engine.device: auto`; `ft doctor` says what this machine has"
+        raise UserError("engine.device", f"torch {versions()['torch']} finds no `{device}` device here", fix)
+    return describe(device)
+
+
+def is_present(device: str) -> bool:
+    """Asking for CUDA starts its driver, so a run on the CPU does not ask."""
     import torch
 
-    present = {"cpu": True}
-    if wanted != "cpu":  # asking for CUDA would start its driver
-        present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), **present}
-    device = next(name for name, found in present.items() if found) if wanted == "auto" else wanted
-    if not present[device]:
-        fix = "use `engine.device: auto`; `ft doctor` says what this machine has"
-        raise UserError("engine.device", f"torch {torch.__version__} finds no `{device}` device here", fix)
+    if device == "cuda":
+        return torch.cuda.is_available()
+    return device == "cpu" or torch.backends.mps.is_available()
+
+
+def describe(device: str) -> Hardware:
+    import torch
+
     total, free = _host_memory()
     facts: dict = {"name": _processor_name(), "fast_bf16": device == "cpu" and _cpu_has_bf16()}
     if device == "mps":  # it shares the host's memory, but only up to a bound

@@ -4,8 +4,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
-from typing import Protocol
+from functools import cache, partial
+from itertools import count
+from typing import ClassVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -16,51 +18,56 @@ Outputs = tuple[Tensor, ...]
 Axes = Sequence[tuple[int, ...]]
 
 
-class Capture(Protocol):
-    def warm_up(self, call: Callable[[], object]) -> None:
-        """Runs `call` eagerly. Libraries set themselves up on first use, which cannot be captured."""
-        ...
+class Capture:
+    """One owner's graphs. They share a memory pool, so their outputs must be copied out before the next replay.
 
-    def __call__(self, call: Callable[[], Outputs]) -> tuple[Outputs, Callable[[], None]]:
-        """Records `call`. Returns its outputs, and a function that runs the same work again on the same memory."""
-        ...
+    Destroying a graph frees the cuBLAS workspace of the stream that it was captured on, whose address the other graphs
+    of that stream hold (pytorch#193402). So each owner has its own stream, and its graphs are destroyed together.
+    """
 
-
-class CudaCapture:
-    """Captures graphs into one memory pool. That is safe because outputs are copied out before the next replay."""
+    _living: ClassVar[WeakSet["Capture"]] = WeakSet()
 
     def __init__(self) -> None:
+        taken = {other._stream_number for other in self._living}
+        self._stream_number: int = next(number for number in count() if number not in taken)
+        self._living.add(self)
         self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def warm_up(self, call: Callable[[], object]) -> None:
-        with _on_side_stream():
+        """Runs `call` eagerly. Libraries set themselves up on first use, which cannot be captured."""
+        with self._on_own_stream():
             call()
             with _forbidding_syncs():  # a capture would fail there too, and less cleanly
                 call()
 
     def __call__(self, call: Callable[[], Outputs]) -> tuple[Outputs, Callable[[], None]]:
+        """Records `call`. Returns its outputs, and a function that runs the same work again on the same memory."""
         graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         # Other threads, such as NCCL's, may go on using CUDA.
-        with _on_side_stream() as stream, torch.cuda.graph(graph, self._pool, stream, "thread_local"):
+        with self._on_own_stream() as stream, torch.cuda.graph(graph, self._pool, stream, "thread_local"):
             outputs = call()
-        return outputs, graph.replay
+        return outputs, partial(self._replay, len(self._graphs) - 1)
 
+    def _replay(self, index: int) -> None:
+        self._graphs[index].replay()
 
-@contextmanager
-def _on_side_stream() -> Iterator[torch.cuda.Stream]:
-    """Runs the block on the capture stream, and restores the current one even if a capture fails."""
-    stream = _side_stream(torch.cuda.current_device())
-    stream.wait_stream(torch.cuda.current_stream())
-    try:
-        with torch.cuda.stream(stream):
-            yield stream
-    finally:
-        torch.cuda.current_stream().wait_stream(stream)
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[torch.cuda.Stream]:
+        """Restores the current stream even if a capture fails."""
+        stream = _stream(torch.cuda.current_device(), self._stream_number)
+        stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(stream):
+                yield stream
+        finally:
+            torch.cuda.current_stream().wait_stream(stream)
 
 
 @cache
-def _side_stream(device: int) -> torch.cuda.Stream:
-    """The one stream for all captures, because cuBLAS keeps a workspace for each stream that it has seen."""
+def _stream(device: int, number: int) -> torch.cuda.Stream:
+    """Streams are used again, because PyTorch has only 32 and would in time hand out one that is taken."""
     return torch.cuda.Stream(device)
 
 
@@ -98,23 +105,27 @@ class BucketedGraphs:
         *,
         enabled: bool = True,
     ) -> None:
-        self.function, self.buckets, self.enabled = function, sorted(set(buckets)), enabled
-        self.input_axes, self.output_axes = input_axes, output_axes
+        self.function = function
+        self.buckets = sorted(set(buckets))
+        self.input_axes = input_axes
+        self.output_axes = output_axes
+        self.enabled = enabled
         self.problem: str | None = None
         self._graphs: dict[int, _Graph] = {}
 
     @torch.no_grad()
-    def warm_up(self, *examples: Tensor, capture: Capture | None = None) -> None:
+    def warm_up(self, *examples: Tensor) -> None:
         """Captures every bucket, on zeros of the examples' types and shapes. A failure is kept in `problem`."""
         self._graphs = {}
-        if not self.enabled or not (capture or all(example.is_cuda for example in examples)):
+        if not self.enabled or not all(example.is_cuda for example in examples):
             return
         try:
-            capture = capture or CudaCapture()
+            capture = Capture()
             for bucket in reversed(self.buckets):  # largest first, so that the others fit in its memory
                 self._graphs[bucket] = self._captured(capture, examples, bucket)
         except Exception as error:
-            self._graphs, self.problem = {}, brief(error)
+            self._graphs = {}
+            self.problem = brief(error)
 
     @torch.no_grad()
     def __call__(self, *inputs: Tensor) -> Outputs:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ft.engine.core.batch import to_device
 from ft.engine.core.tolerances import tolerance
-from ft.engine.device.graphs import BucketedGraphs, Capture
+from ft.engine.device.graphs import BucketedGraphs
 from ft.engine.device.recorded import RecordedSteps
 from ft.engine.generation.cache import Cache
 from ft.engine.generation.next_token import Draw
@@ -70,13 +70,13 @@ class CachedEngine(Engine):
         )
 
     @torch.no_grad()
-    def capture(self, capture: Capture | None = None) -> str | None:
+    def capture(self) -> str | None:
         """Captures decoding as CUDA graphs, or returns why it cannot. No row may be running."""
         positions = torch.zeros_like(self._tokens)
         self._tokens.fill_(1)
         (eager,) = self.decode(positions)  # it also makes the cache, which must not belong to a graph
         self.graphs.enabled = True
-        self.graphs.warm_up(positions, capture=capture)
+        self.graphs.warm_up(positions)
         for stored in self._states.stored.values():
             stored.zero_()
         problem, allowed = self.graphs.problem, tolerance("decoding graph", self.model.dtype)

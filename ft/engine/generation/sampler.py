@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from ft.engine.device.graphs import Capture
 from ft.engine.device.memory import free_memory, is_out_of_memory
 from ft.engine.generation.engine import CachedEngine, Room
 from ft.engine.generation.requests import EngineFor, EngineSampler, Sampling, T
@@ -19,12 +18,12 @@ class CachedSampler(EngineSampler):
         self.captured: CachedEngine | None = None
         self._lanes = 1
 
-    def capture(self, longest_prompt: int, capture: Capture | None = None, longest: int = 0) -> str | None:
+    def capture(self, longest_prompt: int, longest: int = 0) -> str | None:
         """Captures decoding as CUDA graphs, or returns why it cannot. Their cache stays for the whole run. `longest`
         is the most that a row can grow to, if it is extended."""
         usual = longest_prompt + self.sampling.max_new_tokens
         with self._own_kernels():
-            problem = (engine := self._new_engine(self.slots, usual, max(usual, longest))).capture(capture)
+            problem = (engine := self._new_engine(self.slots, usual, max(usual, longest))).capture()
         self.captured = None if problem else engine
         return problem
 

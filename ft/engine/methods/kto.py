@@ -14,7 +14,7 @@ from ft.recipes.methods import Kto
 from ft.recipes.schema import Recipe
 
 
-def kto_loss(ratios: Tensor, is_good: Tensor, kl: float, settings: Kto, step_rows: int) -> Tensor:
+def kto_loss(ratios: Tensor, is_good: Tensor, kl: Tensor | float, settings: Kto, step_rows: int) -> Tensor:
     """The loss of rows with these log-ratios to the reference. Good rows should rise above `kl`, and bad fall."""
     gain = settings.beta * (ratios - kl)
     good, bad = settings.desirable_weight * (-gain).sigmoid(), settings.undesirable_weight * gain.sigmoid()
@@ -25,7 +25,8 @@ class KtoMethod(Method):
     first_loss = 0.5
 
     def objective(self, step: Step) -> Objective:
-        kl, count = self._kl(step), len(step.groups)
+        kl = self._kl(step)
+        count = len(step.groups)
         bad_rows = sum(group[0].side for group in step.groups)
 
         def micro_batch_loss(batch: Batch) -> MicroBatchLoss:
@@ -34,22 +35,23 @@ class KtoMethod(Method):
             is_good = to_device([not group[0].side for group in batch.groups], by_side.device)
             sides = {"good_reward": count - bad_rows, "bad_reward": bad_rows}
             rewards = zip(sides.items(), self.recipe.kto.beta * by_side.sum(dim=1), strict=True)
-            metrics = {name: total / rows for (name, rows), total in rewards if rows}
+            metrics = {"kl": kl * (len(batch.groups) / count)}  # the micro-batches' metrics are summed
+            metrics |= {name: total / rows for (name, rows), total in rewards if rows}
             ratios = by_side.sum(dim=0)
             metrics["accuracy"] = torch.where(is_good, ratios > kl, ratios < kl).sum() / count
             return MicroBatchLoss(kto_loss(ratios, is_good, kl, self.recipe.kto, count), metrics)
 
-        return Objective(step, step, micro_batch_loss, count, {"kl": kl})
+        return Objective(step, step, micro_batch_loss, count, {})
 
     @torch.no_grad()
-    def _kl(self, step: Step) -> float:
+    def _kl(self, step: Step) -> Tensor:
         """Estimates the KL divergence from the reference, on prompts with other rows' answers."""
         others = self.baseline_examples(step, self.recipe.data.max_length or self.base.context)
         total = torch.zeros((), device=self.model.device)
         for batch in local_batches(self.model, Step.of(others)):
             total += (score(self.model, batch) - score_reference(self.model, batch)).sum()
         self.model.parallelism.finish_passes()
-        return max(sum(self.model.parallelism.gather(float(total))) / len(others), 0.0) if others else 0.0
+        return (self.model.parallelism.sum(total) / max(1, len(others))).clamp(min=0)
 
     @staticmethod
     def baseline_examples(step: Step, max_length: int) -> list[Example]:

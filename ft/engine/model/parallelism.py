@@ -40,6 +40,12 @@ class Parallelism:
         """Gathers a value from each data-parallel rank. Call `finish_passes` first."""
         return self.process_group.gather(own) if self.is_data_parallel else [own]
 
+    def sum(self, own: Tensor) -> Tensor:
+        """Sums a tensor over the data-parallel ranks, in place and on the device. Call `finish_passes` first."""
+        if self.data_parallel_size > 1:
+            dist.all_reduce(own)
+        return own
+
     def run(self, forward: Callable[[], T]) -> T:
         """Runs a forward pass. Every use of the weights goes through here, so that FSDP can gather them."""
         return forward()

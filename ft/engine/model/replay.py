@@ -15,7 +15,7 @@ from ft.engine.attention.tables import Layout, Tables
 from ft.engine.core.batch import Batch, to_device
 from ft.engine.core.tolerances import tolerance
 from ft.engine.data.pack import micro_batches
-from ft.engine.device.graphs import Capture, CudaCapture, Outputs
+from ft.engine.device.graphs import Capture, Outputs
 from ft.engine.device.memory import free_memory, is_out_of_memory
 from ft.engine.model.comparison_inputs import short_rows
 from ft.engine.model.model import Model
@@ -50,9 +50,11 @@ class ReplayedPass:
     """Captures each shape of pass on first use, and replays it. The graphs share one memory pool and one buffer for
     hidden states and their gradient, so a pass's backward graph must run before the next pass."""
 
-    def __init__(self, model: Model, new_capture: Callable[[], Capture] = CudaCapture) -> None:
+    def __init__(self, model: Model) -> None:
         assert model.flat is not None
-        self.model, self.flat, self.new_capture = model, model.flat, new_capture
+        self.model = model
+        self.flat = model.flat
+        self._capture = Capture()
         self._graphs: dict[_Shape, _Graphs] = {}
         self._warmed_up: set[object] = set()
         self._states = torch.empty(0)
@@ -109,7 +111,6 @@ class ReplayedPass:
         if shape.kernels not in self._warmed_up or shape.tokens > self._largest:
             self._forget()  # a rehearsal needs the memory that the graphs hold
             self._largest = max(self._largest, shape.tokens)
-            self._capture = self.new_capture()
             self._warm_up(shape, table)
         if shape.learns and not any(each.learns for each in self._graphs):
             # The largest pass goes first, so that the others fit in its memory.
@@ -170,6 +171,7 @@ class ReplayedPass:
 
     def _forget(self) -> None:
         self._graphs.clear()
+        self._capture = Capture()
         free_memory(self.model.device)
 
     def _difference(self) -> str | None:

@@ -50,8 +50,6 @@ class StepPipeline:
         """Handles what is due after the optimizer's step. Returns whether training continues."""
         if self._unread is None or (self.queues and not self.supervisor.needs_pause(self._unread[1])):
             return True
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize()
         goes_on = self.supervisor.after_step(self._read())
         self._started = time.perf_counter()
         return goes_on

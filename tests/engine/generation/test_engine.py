@@ -13,8 +13,8 @@ from ft.engine.generation.engine import CachedEngine, Room
 from ft.engine.generation.generate import GenerateEngine
 from ft.engine.generation.prefixes import PrefixTree
 from ft.engine.generation.requests import Handle, Request, Sampling
-from tests.engine.capture import FakeCapture
 from tests.engine.generation.test_sampler import REQUESTS, ROUTE, SAMPLING, running, tokens_of
+from tests.gpu.stand_in import any_card
 from tests.properties import given, st
 from tests.support import needs_triton_loops
 
@@ -97,10 +97,11 @@ def test_the_triton_kernels_under_graphs_sample_the_same(tiny):
     sampling = replace(SAMPLING, max_new_tokens=3)
     with running(tiny("qwen3")) as model:
         expected = tokens_of(CachedEngine(model, ROOM).complete(REQUESTS[:1], sampling))
-        with model.using(replace(ROUTE, kernels="triton", joined=True)):
-            engine = CachedEngine(model, replace(ROOM, lanes=2), looks_ahead=True)
-            assert engine.capture(FakeCapture()) is None
-            assert tokens_of(engine.complete(REQUESTS[:1], sampling)) == expected
+    route = replace(ROUTE, kernels="triton", joined=True)
+    with any_card(interpreted="all"), running(tiny("qwen3"), route, "cuda") as model:
+        engine = CachedEngine(model, replace(ROOM, lanes=2))
+        assert engine.capture() is None
+        assert tokens_of(engine.complete(REQUESTS[:1], sampling)) == expected
 
 
 def test_a_recorded_step_runs_no_python_unless_it_reads_a_value():

@@ -15,7 +15,7 @@ from ft.engine.generation.sampler import CachedSampler
 from ft.engine.model.load import load_model
 from ft.engine.model.score import score
 from ft.engine.plan.sampler import sampling_kernels
-from tests.engine.capture import FakeCapture, Recording
+from tests.gpu.stand_in import any_card, stand_in
 from tests.support import job_for, needs_c, plain_model, save_adapter, step_of
 
 FAMILIES = [
@@ -120,28 +120,28 @@ def test_scoring_gives_the_probabilities_that_tokens_were_drawn_with(tiny, kerne
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if "moe" not in name])  # experts need Triton for it
 def test_the_decode_step_is_safe_to_capture(tiny, family):
-    """Two different batches of one bucket run the same operations, and none of them waits for the device."""
-    with running(tiny(family)) as model, torch.no_grad():
-        engine = CachedEngine(model, Room(4, 160, 40))
-        assert engine.capture(FakeCapture()) is None
-        traces = []
-        for positions in (torch.tensor([0, 0, 0, 0]), torch.tensor([39, 3, 17, 5])):
-            with Recording() as recording:
-                engine.decode(positions)
-            traces.append(recording.trace)
-    assert len(traces[0]) > 50
-    assert traces[0] == traces[1]
+    """A graph that was captured at position 0 gives an eager step's logits at others."""
+    base = tiny(family)
+    with stand_in(), running(base, device="cuda") as model, torch.no_grad():
+        engine = CachedEngine(model, Room(1, 40, 40))
+        assert engine.capture() is None
+        positions = torch.tensor([17], device="cuda")
+        states = {name: stored.clone() for name, stored in engine._states.stored.items()}
+        (replayed,) = engine.graphs(positions)
+        for name, stored in engine._states.stored.items():
+            stored.copy_(states[name])
+        assert torch.equal(replayed, engine.decode(positions)[0])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])
-def test_sampling_through_graphs_equals_eager_also_after_the_weights_change(tiny, device, family):
-    capture = FakeCapture() if device == "cpu" else None
-    with running(tiny(family), device=device) as model:
-        sampler = CachedSampler(model, SAMPLING, 12)
-        assert sampler.capture(20, capture) is None
+def test_sampling_through_graphs_equals_eager_also_after_the_weights_change(tiny, family):
+    base = tiny(family)
+    with any_card() as gpu, running(base, device="cuda") as model:
+        sampling = replace(SAMPLING, max_new_tokens=6)
+        sampler = CachedSampler(model, sampling, 4)
+        assert sampler.capture(20) is None
         for _ in range(2):
-            assert tokens_of(sampler(REQUESTS)) == tokens_of(CachedSampler(model, SAMPLING, 12)(REQUESTS))
+            assert tokens_of(sampler(REQUESTS[:2])) == tokens_of(CachedSampler(model, sampling, 4)(REQUESTS[:2]))
             for weight in model.trainable.values():
                 weight.data.mul_(2)
-    assert device == "cuda" or len(set(capture.replayed)) > 2
+    assert gpu is None or gpu.activity.replays > 10

@@ -1,0 +1,51 @@
+"""Whole runs on the stand-in: each method and each kind of layer at least once, against the same run on the CPU."""
+
+import pytest
+
+from tests.gpu.stand_in import CardRun
+from tests.support import Run, method_blocks, save_own_adapter
+
+FLOAT32 = {"dtype": "float32"}
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "blocks"),
+    [
+        ("sft", "lfm2_moe", {"engine": {"micro_batch_tokens": 128, "recompute": "all"}}),  # convolutions and experts
+        ("dpo", "gemma3", {}),  # windows
+        ("kto", "qwen2", {"lora": False}),
+        ("grpo", "qwen3", {}),  # its reference's graphs are captured after the sampler's, and drop the first ones
+        ("reward", "qwen3_moe", {}),
+        ("distill", "deepseek_v3", {}),  # latent attention
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_in_float32_a_run_keeps_every_fast_path_and_equals_the_cpus(tiny, method, family, blocks):
+    blocks = {"model": FLOAT32, **method_blocks(method, tiny("llama")), **blocks}
+    if method in ("sft", "dpo", "grpo"):
+        blocks["lora"] = {"start_from": save_own_adapter(tiny(family))}
+    run = CardRun(tiny(family), **blocks)
+    run.assert_fast()
+    run.assert_equals(Run(tiny(family), **blocks).history)
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "blocks", "fast"),
+    [
+        ("dpo", "gpt_oss", {}, {}),  # sinks and experts
+        ("sft", "wide", {"model": {"quantize": "4bit"}}, {}),
+        ("sft", "gpt2", {"lora": {"dropout": 0.1}}, {"joined": False}),  # the model's own layers
+        ("sft", "qwen3_5", {}, {"graphs": False}),  # the gated delta rule
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_in_bfloat16_a_run_keeps_its_fast_paths(tiny, method, family, blocks, fast):
+    run = CardRun(tiny(family), **method_blocks(method), **blocks)
+    assert run.plan["dtype"] == "bfloat16"
+    run.assert_fast(**fast)
+
+
+def test_an_old_card_trains_in_float16_and_waits_once_a_step(tiny):
+    run = CardRun(tiny(), "T4")
+    assert (run.plan["dtype"], run.plan["attention"], run.plan["kernels"]) == ("float16", "sdpa", "triton")
+    run.assert_waits_once()
