@@ -2,6 +2,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -48,8 +49,10 @@ def chat(
         from ft.tools.chat import Conversation
 
     with StatusLine() as status:
-        conversation = Conversation(stored, status, system, max_new_tokens, temperature, with_pictures=bool(image))
-        pictures = list(map(conversation.picture, image or ()))
+        conversation = Conversation(
+            stored, status, system, max_new_tokens, temperature, media=("pictures",) if image else ()
+        )
+        pictures = [_picture(conversation, path) for path in image or ()]
         prompt = conversation.framing.question if pictures and prompt is None else prompt
         conversation.show_tool_use = lambda kind, text: status.console.print(plain(f"{kind}: {text}", "dim"))
         conversation.switch("base" if base else "tuned")
@@ -59,6 +62,22 @@ def chat(
             return
         _introduce(conversation, stored, status)
         _converse(conversation, pictures, status)
+
+
+def _picture(conversation: "Conversation", path: str) -> "Picture":
+    """The picture at this path, once it is known to be usable."""
+    from ft.engine.data.pictures.sources import picture_in
+    from ft.engine.data.read.record import BadRow
+
+    if not (media := conversation.trained.base.media):
+        raise UserError(path, "this conversation takes only text", "start it with `--image`")
+    try:
+        if not (picture := picture_in(path, Path.cwd())):
+            raise BadRow("no picture is named", "give its path")
+        media.add(picture)
+    except BadRow as problem:
+        raise UserError(path[:200], problem.cause, problem.fix.replace("the data file", "this folder")) from None
+    return picture
 
 
 def _introduce(conversation: "Conversation", run: StoredRun, status: StatusLine) -> None:
@@ -74,7 +93,7 @@ def _introduce(conversation: "Conversation", run: StoredRun, status: StatusLine)
         "{" in pattern and f"Its prompts in training had the form {pattern!r}",
         not framing.is_chat and "It was not trained on chats, so it continues each line by itself.",
         _HELP,
-        conversation.trained.with_pictures and "/image FILE adds a picture to the next question.",
+        conversation.trained.media and "/image FILE adds a picture to the next question.",
     ]
     status.console.print(plain("\n".join(map(str, filter(None, lines))), "dim"), soft_wrap=True)
 
@@ -96,7 +115,7 @@ def _converse(conversation: "Conversation", waiting: list["Picture"], status: St
                     with _interruptible():
                         _answer(conversation, question, pictures, status)
                 case command if command.startswith("/image "):
-                    waiting.append(conversation.picture(command.removeprefix("/image ").strip().strip("'\"")))
+                    waiting.append(_picture(conversation, command.removeprefix("/image ").strip().strip("'\"")))
                 case command if command[1:].isalpha() and command[0] == "/":
                     status.console.print(plain(_HELP, "dim"), soft_wrap=True)
                 case command if command:

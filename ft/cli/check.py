@@ -13,7 +13,7 @@ from ft.engine.core.imports import heavy_imports
 from ft.recipes.load import load_recipe
 from ft.recipes.schema import method_of
 
-_REPEATED = re.compile(r"([<\[][^<>\[\]\s]{1,40}[>\]])\1{3,}")  # a picture's tokens
+_REPEATED = re.compile(r"([<\[][^<>\[\]\s]{1,40}[>\]])\1{3,}")  # an attachment's tokens
 _BAR_WIDTH = 30
 _OPEN, _CLOSE = "[[", "]]"
 
@@ -78,10 +78,10 @@ def _print_rows(console: Console, shown: list[dict[str, Any]]) -> None:
     for sequence in shown:
         side = f", {sequence['side']}" if sequence["side"] else ""
         console.print(plain(f"\n--- {sequence['where']}{side}, {sequence['tokens']:,} tokens", "cyan"), soft_wrap=True)
-        for picture in sequence["pictures"]:
-            about = "{name}: {width:,} x {height:,} pixels, {tokens:,} tokens".format(**picture)
+        for attachment in sequence["attachments"]:
+            about = "{name}: {size}, {tokens:,} tokens".format(**attachment)
             console.print(plain(about, "cyan"), soft_wrap=True)
-        if sequence["pictures"]:
+        if sequence["attachments"]:
             sequence["parts"] = [x | {"text": _REPEATED.sub(_counted, x["text"])} for x in sequence["parts"]]
         parts = (
             plain(f"{_OPEN}{part['text']}{_CLOSE}", "bold green") if part["supervised"] else plain(part["text"])

@@ -81,7 +81,7 @@ def export(
     print_table(console, f"Wrote {near(target.path)} ({size / 1e6:,.0f} MB)", shipped.facts.items())
     if shipped.gguf:
         gguf, modelfile = (typed(target.folder / name) for name in (shipped.gguf, target.modelfile))
-        projector = f" --mmproj {typed(target.folder / target.projector)}" * stored.has_pictures
+        projector = f" --mmproj {typed(target.folder / target.projector)}" * bool(stored.media)
         print_table(
             console, "\nTo serve it", [[f"llama-server -m {gguf}{projector}"], [f"ollama create NAME -f {modelfile}"]]
         )

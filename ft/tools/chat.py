@@ -7,16 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.data.formats import Chat
+from ft.engine.data.media import ATTACHMENTS, MARK, Attachment, attachments_of
 from ft.engine.data.messages import Message
-from ft.engine.data.pictures.picture import Picture
-from ft.engine.data.pictures.sources import MARK, picture_in, pictures_of
 from ft.engine.data.read.inputs import find_inputs
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.reread import reread
@@ -42,11 +40,11 @@ class Conversation:
         max_new_tokens: int,
         temperature: float,
         *,
-        with_pictures: bool = False,
+        media: tuple[str, ...] = (),
     ) -> None:
         self.run, self.report = run, report
         self.trained = Trained.of(run, report, checked_recipe(run, report, loads_base=False))
-        self.trained.with_pictures |= with_pictures
+        self.trained.media = self.trained.media or media
         self.max_new_tokens, self.temperature = max_new_tokens, temperature
         self.prompter = self.trained.prompter
         framing = self.trained.framing
@@ -74,26 +72,15 @@ class Conversation:
             self._generator = self._loaded.enter_context(generating(model, plan_room(self.trained, lanes=1)))
         return self._generator
 
-    def picture(self, path: str) -> Picture:
-        """The picture at this path, once it is known to be usable."""
-        if not (table := self.trained.base.pictures):
-            raise UserError(path, "this conversation takes only text", "start it with `--image`")
-        try:
-            if not (picture := picture_in(path, Path.cwd())):
-                raise BadRow("no picture is named", "give its path")
-            return table.add(picture).picture
-        except BadRow as problem:
-            raise UserError(path[:200], problem.cause, problem.fix.replace("the data file", "this folder")) from None
-
-    def ask(self, text: str, show: Show, pictures: Sequence[Picture] = ()) -> str:
+    def ask(self, text: str, show: Show, attachments: Sequence[Attachment] = ()) -> str:
         """Shows the answer piece by piece. Only a whole exchange joins the conversation."""
         generator = self.switch(self.side)
         if self.toolbox and not self.turns:
             self.toolbox.close_all()
             self._session = self.toolbox.open("the conversation", self._row([{"role": "user", "content": text}]))
             text += self._session.observation
-        own = {"pictures": list(pictures)} if pictures else {}
-        turns = [*self.turns, {"role": "user", "content": MARK * len(pictures) + text, **own}]
+        own = {ATTACHMENTS: list(attachments)} if attachments else {}
+        turns = [*self.turns, {"role": "user", "content": MARK * len(attachments) + text, **own}]
         prompt, context = self._prompt(turns), generator.room.longest
         while len(prompt) + min(self.max_new_tokens, context // 4) > context and len(turns) > 1:
             turns = turns[next(at for at in range(1, len(turns)) if turns[at]["role"] == "user") :]
@@ -173,7 +160,7 @@ class Conversation:
 
     def _prompt(self, turns: list[Message]) -> np.ndarray:
         framing = self.framing
-        if not (framing.is_chat or pictures_of(turns)):
+        if not (framing.is_chat or attachments_of(turns)):
             return self.prompter.text("\n\n".join(filter(None, [framing.system, turns[-1]["content"]])))
         messages = self._with_system(turns)
         try:

@@ -12,7 +12,6 @@ import numpy as np
 from ft.engine.core.example import Example
 from ft.engine.data.corpus import Rows
 from ft.engine.data.pack import micro_batches
-from ft.engine.data.pictures.table import Entry
 from ft.engine.store.atomic import partial_path
 from ft.engine.train.job import Job
 from ft.errors import UserError
@@ -77,7 +76,9 @@ def _savings(job: Job) -> dict[str, int]:
 
 def show_rows(job: Job, count: int) -> Iterator[dict[str, Any]]:
     """The first rows' sequences, each as runs of text that are supervised or not."""
-    rows, sides, table = job.corpus.train, method_of(job.recipe).rows.sides, job.base.pictures
+    rows = job.corpus.train
+    sides = method_of(job.recipe).rows.sides
+    media = job.base.media
     for index in range(min(count, len(rows))):
         for examples in rows.sides(index):
             for example in examples:
@@ -86,17 +87,15 @@ def show_rows(job: Job, count: int) -> Iterator[dict[str, Any]]:
                     "side": sides[example.side] if sides else None,
                     "tokens": len(example),
                     "parts": _runs(job.base.tokenizer, _as_the_model_gets_it(job, example)),
-                    "pictures": [_picture(entry) for entry, _ in table.found_in(example.tokens)] if table else [],
+                    "attachments": [
+                        {"name": x.attachment.name, "size": media.size_of(x), "tokens": x.footprint.tokens}
+                        for x in media.entries_in([example.tokens])
+                    ],
                 }
 
 
-def _picture(entry: Entry) -> dict[str, Any]:
-    width, height = entry.footprint.size
-    return {"name": entry.picture.name, "width": width, "height": height, "tokens": entry.footprint.tokens}
-
-
 def _as_the_model_gets_it(job: Job, example: Example) -> Example:
-    return replace(example, tokens=table.model_ids(example.tokens)) if (table := job.base.pictures) else example
+    return replace(example, tokens=job.base.media.model_ids(example.tokens))
 
 
 def _runs(tokenizer: Any, example: Example) -> list[dict[str, Any]]:

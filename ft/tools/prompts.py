@@ -12,10 +12,9 @@ from ft.engine.core.events import Notice, Report
 from ft.engine.data.dialects import ChatNormalizer
 from ft.engine.data.encode import Encoder
 from ft.engine.data.formats import Chat
+from ft.engine.data.media import ATTACHMENTS, MARK, TEXT_ONLY, Media, attachments_of
+from ft.engine.data.media_text import spell_attachments
 from ft.engine.data.messages import Message
-from ft.engine.data.picture_text import spell_pictures
-from ft.engine.data.pictures.sources import MARK, pictures_of
-from ft.engine.data.pictures.table import PictureTable
 from ft.engine.data.read.inputs import find_inputs
 from ft.engine.data.render import check_encodable
 from ft.engine.data.reread import reread, settings_for
@@ -35,7 +34,7 @@ class Framing:
     system: str | None
     tools: list[dict[str, Any]] | None = None
     uses_tools: bool = False  # also where the rows do not agree on them
-    question: str | None = None  # what was asked of every picture, which may be nothing
+    question: str | None = None  # what was asked of every attachment, which may be nothing
 
 
 def training_framing(recipe: Recipe, *, has_template: bool, report: Report) -> Framing:
@@ -58,7 +57,7 @@ def training_framing(recipe: Recipe, *, has_template: bool, report: Report) -> F
     systems = {each["content"] if each["role"] != "user" else None for each in (chat.messages[0] for chat in chats)}
     has_one_system = len(systems) == 1 and chats[0].messages[0]["role"] in ("system", "developer")
     tools = chats[0].tools if all(chat.tools == chats[0].tools for chat in chats) else None
-    asked = {each["content"].replace(MARK, "") for chat in chats for each in chat.messages if "pictures" in each}
+    asked = {each["content"].replace(MARK, "") for chat in chats for each in chat.messages if ATTACHMENTS in each}
     system, question = systems.pop() if has_one_system else data.system, asked.pop() if len(asked) == 1 else None
     return Framing(True, system, tools, any(chat.tools for chat in chats), question)
 
@@ -69,11 +68,11 @@ class Prompter:
         tokenizer: Any,
         template: ChatTemplate | None,
         control_tokens: str = "note",
-        pictures: PictureTable | None = None,
-        has_tower: bool = False,
+        media: Media = TEXT_ONLY,
     ) -> None:
-        self.tokenizer, self.template, self._has_tower = tokenizer, template, has_tower
-        self._encoder = Encoder(tokenizer, control_tokens, pictures)
+        self.tokenizer = tokenizer
+        self.template = template
+        self._encoder = Encoder(tokenizer, control_tokens, media)
         self._normalizer = template and ChatNormalizer(template)
         self._closing = "".join(template.closing) if template else ""
 
@@ -82,10 +81,8 @@ class Prompter:
         assert self.template and self._normalizer
         spelled = self._normalizer(self._encoder.control.escaped(chat), [])
         check_encodable(text := self.template.render(spelled.messages, spelled.tools, prompt=True))
-        pictures, table = pictures_of(chat.messages), self._encoder.pictures
-        return self._encoder(spell_pictures([MarkedText(text, [])], pictures, table, has_tower=self._has_tower))[
-            0
-        ].tokens
+        texts = spell_attachments([MarkedText(text, [])], attachments_of(chat.messages), self._encoder.media)
+        return self._encoder(texts)[0].tokens
 
     def spelled(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
         """The messages in the form that the template writes whole, for another runtime to render."""

@@ -62,8 +62,8 @@ class StoredRun:
         return (self.path.parent if self.is_for_sweep else self.path).name
 
     @property
-    def has_pictures(self) -> bool:
-        return bool(self.record.get("pictures"))
+    def media(self) -> tuple[str, ...]:
+        return ("pictures",) if self.record.get("pictures") else ()
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:

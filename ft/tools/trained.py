@@ -56,7 +56,7 @@ class Trained:
     recipe: Recipe
     folder: Path
     report: Report
-    with_pictures: bool = False
+    media: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, run: StoredRun, report: Report, recipe: Recipe) -> "Trained":
@@ -66,17 +66,15 @@ class Trained:
             report(Notice(f"{folder} is not as the run left it: {damage}. {fix}"))
         if run.record["status"] != "finished":
             report(Notice(f"This run is {run.record['status']}, so the model is the one from when it last finished."))
-        return cls(recipe, folder, report, run.has_pictures)
+        return cls(recipe, folder, report, run.media)
 
     @classmethod
     def at_checkpoint(cls, run: StoredRun, step: int, scratch: Path, report: Report, recipe: Recipe) -> "Trained":
         write_as_model(run.path, step, scratch, trust_remote_code=recipe.model.trust_remote_code)
         has_model = not run.folder.model_damage()
-        finished = cls(recipe, run.folder.model, lambda event: None, run.has_pictures)
-        (finished.base if has_model else inspect_base(recipe, with_pictures=run.has_pictures)).save_preprocessing(
-            scratch
-        )
-        return cls(recipe, scratch, report, run.has_pictures)
+        finished = cls(recipe, run.folder.model, lambda event: None, run.media)
+        (finished.base if has_model else inspect_base(recipe, run.media)).save_preprocessing(scratch)
+        return cls(recipe, scratch, report, run.media)
 
     @cached_property
     def base(self) -> Base:
@@ -111,7 +109,7 @@ class Trained:
     @cached_property
     def prompter(self) -> Prompter:
         base = self.base
-        return Prompter(base.tokenizer, self.template, self.recipe.data.control_tokens, base.pictures, base.has_tower)
+        return Prompter(base.tokenizer, self.template, self.recipe.data.control_tokens, base.media)
 
     @cached_property
     def call_reader(self) -> CallReader:
@@ -175,7 +173,7 @@ class Trained:
             targets = "all-linear" if lora.start_from else lora.targets
             lora = Lora(r=1, targets=targets, train_tokens=[], start_from=self.started_from)
         elif side == "base":
-            base = replace(self._inspect(self.recipe.model.name), pictures=base.pictures)
+            base = replace(self._inspect(self.recipe.model.name), modality=base.modality)
         self.report(Working(f"Loading the {side} model"))
         recipe = self.recipe.model_copy(update={"model": base.settings, "lora": lora})
         where = device or self.hardware.device, dtype or self.dtype
@@ -206,8 +204,8 @@ class Trained:
         own: dict[str, object] = {"name": name, "revision": revision, "chat_template": None, "add_tokens": []}
         model = self.recipe.model.model_copy(update=own)
         recipe = self.recipe.model_copy(update={"model": model, "lora": Lora(start_from=str(self.folder))})
-        base = inspect_base(recipe, with_pictures=self.with_pictures)
-        return replace(base, is_legacy=self._run.is_legacy(), vision="frozen")
+        base = inspect_base(recipe, self.media)
+        return replace(base, is_legacy=self._run.is_legacy(), modality=base.modality.frozen())
 
 
 class Untrained(Trained):
@@ -218,13 +216,13 @@ class Untrained(Trained):
         """A run's base model with its own tokenizer, on the run's device and in its dtype."""
         settings = run.recipe.model.model_copy(update={"chat_template": None, "add_tokens": []})
         recipe = run.recipe.model_copy(update={"model": settings, "lora": False})
-        base = cls(recipe, Path(settings.name), run.report, run.with_pictures)
+        base = cls(recipe, Path(settings.name), run.report, run.media)
         base.hardware, base.dtype = run.hardware, run.dtype
         return base
 
     @cached_property
     def base(self) -> Base:
-        return replace(inspect_base(self.recipe, with_pictures=self.with_pictures), vision="frozen")
+        return inspect_base(self.recipe, self.media)
 
     @cached_property
     def framing(self) -> Framing:

@@ -36,7 +36,7 @@ def started_adapter(base, vision="frozen"):
 def towers(monkeypatch):
     """The pictures that have gone through the tower in a flat row."""
     seen, own = [], Features._pixels
-    monkeypatch.setattr(Features, "_pixels", lambda self, entry: seen.append(entry.picture.name) or own(self, entry))
+    monkeypatch.setattr(Features, "_pixels", lambda self, entry: seen.append(entry.attachment.name) or own(self, entry))
     return seen
 
 
@@ -130,7 +130,7 @@ def test_a_changed_picture_stops_a_run_and_its_resuming():
     draw(9, name="1.png")
     with pytest.raises(UserError, match="data"):
         Run(base, overwrite=False, data=data)
-    with pytest.raises(UserError, match=r"3\.png: this picture has changed"):
+    with pytest.raises(UserError, match=r"3\.png: this file has changed"):
         Run(base, data=data, train={"batch_size": 2}, on=lambda x: isinstance(x, Stepped) and draw(8, name="3.png"))
 
 

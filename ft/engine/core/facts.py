@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 SCAN_CHUNK = 64  # tokens
-DECODED_AHEAD_BYTES = 128 << 20  # of pictures that wait for the tower
+DECODED_AHEAD_BYTES = 128 << 20  # of attachments that wait for the tower
 RECENT_FEATURE_BYTES = 32 << 20
 
 
@@ -69,8 +69,8 @@ class LayerFacts:
 
 
 @dataclass(frozen=True)
-class VisionFacts:
-    """The parts that read pictures, in a run that has some."""
+class TowerFacts:
+    """The parts that read attachments, in a run that has some."""
 
     parameters: int
     trained: int  # of those, without an adapter
@@ -78,7 +78,14 @@ class VisionFacts:
     hidden: int
     intermediate: int
     patch_values: int  # the inputs that make one of the tower's tokens
-    is_known: bool  # its pictures can take flat rows
+    keeps_activations: bool  # for the backward pass of its own layers
+    flat_problem: str | None  # why its features cannot go into a flat row
+
+    def pass_bytes(self, values: int, width: int) -> float:
+        """What one input of so many values needs on its way through, with `width` bytes to a number."""
+        layer = width * (8 * self.hidden + 3 * self.intermediate)
+        each = layer * (1 + self.layers * self.keeps_activations) + width * self.hidden * self.layers / 2
+        return values / self.patch_values * each + 8 * values
 
 
 @dataclass(frozen=True)
@@ -87,7 +94,7 @@ class ModelFacts:
     layers: tuple[LayerFacts, ...]
     hidden: int
     vocabulary: int
-    embedding_parameters: int  # with the head's, unless the two are tied, and with those of `vision`
+    embedding_parameters: int  # with the head's, unless the two are tied, and with the tower's
     adapter_parameters: int = 0
     stored_width: int = 2  # bytes per weight in the model's files
     rope_switches_above: int | None = None
@@ -96,7 +103,7 @@ class ModelFacts:
     stored_bits: float | None = None  # of a weight that the checkpoint holds quantized, with its scales
     unquantized_share: float = 0.0  # of the weights in the layers: those that quantizing leaves as they are
     overflows_in_float16: bool = False
-    vision: VisionFacts | None = None
+    tower: TowerFacts | None = None
 
     @property
     def widest_layer(self) -> LayerFacts:
@@ -150,5 +157,5 @@ class DataFacts:
     longest_row: int  # what must go through the model together, which for DPO is both sides
     largest_step: int | None = None  # what a step computes, judged by the first ones. None: more than any micro-batch
     is_whole_run: bool = False  # those first steps are all that the run has
-    largest_picture: int = 0  # the values that enter the tower
-    largest_picture_tokens: int = 1
+    largest_attachment: int = 0  # the values that enter the tower
+    largest_attachment_tokens: int = 1

@@ -25,9 +25,9 @@ _SHOWN_PROBLEMS = 5
 _MOST_REMARKS = 20
 _MOST_MAPPINGS = 1000
 _BATCH_CHARS = 1 << 18
-_PICTURE_CHARS = 1 << 14  # what a picture counts as, because its row may hold its bytes
+_ATTACHMENT_CHARS = 1 << 14  # what an attachment counts as, because its row may hold its bytes
 _PROGRESS_ROWS = 20_000
-_PROGRESS_ROWS_WITH_PICTURES = 500
+_PROGRESS_ROWS_WITH_MEDIA = 500
 
 
 @dataclass
@@ -102,7 +102,7 @@ class SourceBuilder:
         size = 0
         for record in mapped_records(self.inputs, self.data, self.format.method, self._note):
             batch.append(pending := self._render(record, writer))
-            size += 64 + sum(len(x.text) + _PICTURE_CHARS * len(x.pictures) for side in pending.texts for x in side)
+            size += 64 + sum(len(x.text) + _ATTACHMENT_CHARS * len(x.entries) for side in pending.texts for x in side)
             if size > _BATCH_CHARS or (isinstance(pending.row, Row) and not pending.texts[0]):
                 yield batch
                 batch, size = [], 0
@@ -112,7 +112,7 @@ class SourceBuilder:
         found = self._found
         pending = _Pending(found.read, record.input_index, record.place, BadRow(""), [], record.columns)
         found.read += 1
-        if found.read % (_PROGRESS_ROWS_WITH_PICTURES if self.renderer.encoder.pictures else _PROGRESS_ROWS) == 0:
+        if found.read % (_PROGRESS_ROWS_WITH_MEDIA if self.renderer.encoder.media else _PROGRESS_ROWS) == 0:
             self.report(Working(f"Reading {self.inputs[record.input_index].name}: {found.read:,} rows"))
         if isinstance(record.columns, BadRow):
             pending.row = record.columns
@@ -122,8 +122,8 @@ class SourceBuilder:
         found.mappings[mapping] = found.mappings.get(mapping, 0) + 1
         try:
             row = self.format.read(record.fields, record.columns, self.inputs[record.input_index].folder)
-            for picture in row.pictures:
-                writer.pictures.depends_on(picture)
+            for attachment in row.attachments:
+                writer.attachments.depends_on(attachment)
             for remark in self.renderer.encoder.control.remarks(row.samples):
                 row.reading.remark(remark)
             pending.row, pending.texts = row, [self.renderer.texts(sample) for sample in row.samples]

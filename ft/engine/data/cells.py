@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from ft.engine.data.columns import Columns
@@ -9,7 +10,7 @@ from ft.engine.data.functions import Tool, read_tools
 from ft.engine.data.messages import Message, read_messages
 from ft.engine.data.parts import text_of
 from ft.engine.data.pictures.picture import Picture
-from ft.engine.data.pictures.sources import pictures_in
+from ft.engine.data.pictures.sources import pictures_in, with_pictures
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.read.structure import conversation_in, fields_of, is_message, parsed, parts_in
 from ft.engine.data.reading import KEEP_AS_TEXT, Reading
@@ -56,8 +57,22 @@ class Cells:
         return read_messages(messages, self.name("system"), self.reading)[0]["content"] or None
 
     @cached_property
-    def pictures(self) -> list[Picture]:
+    def attachments(self) -> list[Picture]:
         return pictures_in(self.value("images"), self.reading.folder) if "images" in self else []
+
+    def attached(self, messages: list[Message]) -> list[Message]:
+        """The messages with the row's attachments in their places."""
+        return with_pictures(messages, self.attachments)
+
+    def refuse_attachments(self) -> None:
+        if self.attachments:
+            raise BadRow("plain text has no place for a picture", "name the text as `completion` in `data.columns`")
+
+    def storable_fields(self) -> Mapping[str, Any]:
+        """The fields without attachments' bytes. Their files' names stay."""
+        if all(isinstance(each.content, Path) for each in self.attachments):
+            return self.fields
+        return {**self.fields, **dict.fromkeys(self.roles["images"].names.values())}
 
     def tools(self) -> list[Tool] | None:
         value = self.value("tools")

@@ -14,7 +14,7 @@ from ft.engine.data.build import SourceBuilder, SourceReport
 from ft.engine.data.dialects import ChatNormalizer
 from ft.engine.data.encode import Encoder
 from ft.engine.data.formats import Offered, RowFormat
-from ft.engine.data.pictures.table import Entry, PictureTable
+from ft.engine.data.media import TEXT_ONLY, Entry, Media
 from ft.engine.data.read.inputs import Input, find_inputs
 from ft.engine.data.render import Renderer, Sides
 from ft.engine.data.reread import settings_for
@@ -110,12 +110,13 @@ class Corpus:
 
     @property
     def digest(self) -> str:
-        """A hash of the content of every data file, and of its pictures."""
-        return digest([part.content + [entry.digest for entry in part.tokens.pictures] for part in self.parts])
+        """A hash of the content of every data file, and of its attachments."""
+        return digest([part.content + [entry.digest for entry in part.tokens.entries] for part in self.parts])
 
     @cached_property
-    def pictures(self) -> list[Entry]:
-        return list(dict.fromkeys(entry for part in self.parts for entry in part.tokens.pictures))
+    def entries(self) -> list[Entry]:
+        """The distinct attachments."""
+        return list(dict.fromkeys(entry for part in self.parts for entry in part.tokens.entries))
 
     @property
     def token_digest(self) -> str | None:
@@ -132,14 +133,12 @@ class CorpusLoader:
     max_length: int
     report: Report
     offered: Offered | None = None
-    pictures: PictureTable | None = None
-    has_tower: bool = False
+    media: Media = TEXT_ONLY
 
     def __post_init__(self) -> None:
-        # A table of its own, so that pictures get the same ids in the process that tokenizes and in those that wait.
-        while_building = self.pictures and PictureTable(self.pictures.processor)
         self.method = method_of(self.recipe)
-        self.encoder = Encoder(self.tokenizer, self.recipe.data.control_tokens, while_building)
+        # A copy, so that attachments get the same ids in the process that tokenizes and in those that wait.
+        self.encoder = Encoder(self.tokenizer, self.recipe.data.control_tokens, self.media.empty_copy())
 
     def load(self) -> Corpus:
         data = self.recipe.data
@@ -170,13 +169,11 @@ class CorpusLoader:
             row_format = RowFormat(self.method, data.system, as_chat, self.vocabulary, data.json_as_text, self.offered)
             normalizer = ChatNormalizer(self._template) if has_template else None
             limits = self.max_length, data.overflow, self.vocabulary
-            renderer = Renderer(
-                self.encoder, normalizer, data.train_on, *limits, not self.method.writes_text, self.has_tower
-            )
-            with TokenWriter(folder, self.encoder.pictures) as writer:
+            renderer = Renderer(self.encoder, normalizer, data.train_on, *limits, not self.method.writes_text)
+            with TokenWriter(folder, self.encoder.media) as writer:
                 SourceBuilder(inputs, data, row_format, renderer, self.report).build(writer)
 
-        tokens = cached_tokens(key, build, self.pictures)
+        tokens = cached_tokens(key, build, self.media)
         part = Part(source, inputs, content, tokens, np.arange(len(tokens)))
         for text in part.report.notes:
             self.report(Notice(text))
@@ -194,9 +191,7 @@ class CorpusLoader:
         template = tokenizer.chat_template, self.recipe.model.template_args, today
         special = tokenizer.special_tokens_map, self.encoder.opening_ids, tokenizer.split_special_tokens
         limits = self.method.name, self.method.generates, self.max_length, self.vocabulary, repr(self.offered)
-        processor = self.pictures and self.pictures.processor
-        pictures = self.has_tower, processor and (processor.files, processor.max_pixels, processor.token_id)
-        return digest(vocabulary, template, special, limits, pictures, source_digest("engine/data"), versions())
+        return digest(vocabulary, template, special, limits, self.media.key, source_digest("engine/data"), versions())
 
 
 def _writes_the_date(template: str) -> bool:

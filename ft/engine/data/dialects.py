@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ft.engine.data.formats import Chat
+from ft.engine.data.media import ATTACHMENTS, MARK
 from ft.engine.data.messages import Message
-from ft.engine.data.pictures.sources import MARK
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.read.structure import REASONING_KEYS
 from ft.engine.data.template import USE_CHATML, ChatTemplate
@@ -137,7 +137,7 @@ def _tagged(chat: Chat) -> tuple[Chat, list[_Tag]]:
         if message["content"]:
             thinks = message["role"] == "assistant" and "</think>" in message["content"]
             message["content"] = (f"<think>{tag('reasoning', turn)}</think>" if thinks else "") + tag(what, turn)
-        if "pictures" in message:
+        if ATTACHMENTS in message:
             message["content"] = MARK + message["content"]
         if "reasoning_content" in message:
             message["reasoning_content"] = tag("reasoning", turn)

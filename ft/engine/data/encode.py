@@ -9,7 +9,7 @@ import numpy as np
 
 from ft.engine.core.example import Example
 from ft.engine.data.control import ControlTokens
-from ft.engine.data.pictures.table import PictureTable
+from ft.engine.data.media import TEXT_ONLY, Media
 from ft.engine.data.turns import MarkedText
 
 _BLOCK_CHARS = 1 << 18  # the tokenizer needs some 200 bytes for each character, so long text goes in blocks
@@ -18,21 +18,23 @@ _WORD_END = re.compile(r"\S(?=\s)")
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, control_tokens: str = "note", pictures: PictureTable | None = None) -> None:
-        self.tokenizer, self.control, self.pictures = tokenizer, ControlTokens(tokenizer, control_tokens), pictures
+    def __init__(self, tokenizer: Any, control_tokens: str = "note", media: Media = TEXT_ONLY) -> None:
+        self.tokenizer = tokenizer
+        self.control = ControlTokens(tokenizer, control_tokens)
+        self.media = media
         self._backend = self.control.backend
         # These calls also clear any truncation and padding that was saved with the tokenizer.
         marked, bare = tokenizer("a")["input_ids"], self._ids("a")
         self.opening_ids: list[int] = marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
 
     def __call__(self, texts: Sequence[MarkedText]) -> list[Example]:
-        """The tokens of each text. No special token is added, but for the BOS that a picture's processor would add."""
+        """The tokens of each text. No special token is added, but for the BOS that the media's processor would add."""
         examples = self._encode(texts)
-        if table := self.pictures:
+        if self.media:
             examples = list(map(self.opened, examples))
             for example, text in zip(examples, texts, strict=True):
-                if text.pictures:
-                    table.place(example.tokens, text.pictures)
+                if text.entries:
+                    self.media.place(example.tokens, text.entries)
         return examples
 
     def opened(self, example: Example) -> Example:

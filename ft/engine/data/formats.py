@@ -9,11 +9,10 @@ from ft.engine.core.example import Example
 from ft.engine.data.cells import Cells, Turns
 from ft.engine.data.columns import Columns
 from ft.engine.data.marks import MARK_KEYS, Span
+from ft.engine.data.media import Attachment, attachments_of, without_attachments
 from ft.engine.data.messages import Message, read_messages, read_transcript
 from ft.engine.data.names import MEDIA, fold
 from ft.engine.data.pairs import split_candidates, split_pair
-from ft.engine.data.pictures.picture import Picture
-from ft.engine.data.pictures.sources import pictures_of, with_pictures, without_pictures
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.read.structure import conversation_in, fields_of, parsed
 from ft.engine.data.reading import Reading
@@ -74,8 +73,8 @@ class Row:
         return isinstance(self.samples[0], Chat)
 
     @property
-    def pictures(self) -> list[Picture]:
-        return [each for sample in self.samples if isinstance(sample, Chat) for each in pictures_of(sample.messages)]
+    def attachments(self) -> list[Attachment]:
+        return [each for sample in self.samples if isinstance(sample, Chat) for each in attachments_of(sample.messages)]
 
     @property
     def has_prompt(self) -> bool:
@@ -96,15 +95,13 @@ class RowFormat:
         return self.method.rows
 
     def read(self, fields: Mapping[str, Any], columns: Columns, folder: Path | None = None) -> Row:
-        """`folder` is what the paths of pictures are relative to."""
+        """`folder` is what the paths of attachments are relative to."""
         for name in columns.unused:
             if fold(name) in MEDIA and not is_empty(fields[name]):
-                raise BadRow(
-                    f"`{name}` holds audio, video or further pictures, which would be ignored", "remove the column"
-                )
+                raise BadRow(f"`{name}` holds media that would be ignored", "remove the column")
         cells = Cells(fields, columns, Reading(self.json_as_text, folder))
-        if cells.pictures and ("text" in cells or "segments" in cells):
-            raise BadRow("plain text has no place for a picture", "name the text as `completion` in `data.columns`")
+        if "text" in cells or "segments" in cells:
+            cells.refuse_attachments()
         if "input_ids" in cells:
             row = Row([read_tokenized(cells, columns.unused, self.vocabulary)])
         elif "segments" in cells:
@@ -151,7 +148,7 @@ class RowFormat:
             not self.as_chat
             and isinstance(prompt, str)
             and not isinstance(answer, list)
-            and not (tools or cells.pictures)
+            and not (tools or cells.attachments)
         ):
             system = system or self.system
             return Completion(f"{system}\n\n{prompt}" if system else prompt, answer)
@@ -160,7 +157,7 @@ class RowFormat:
             cells.reading.remark("a turn of the prompt is marked as trained, but a prompt is only context")
             prompt = [{key: turn[key] for key in turn if key not in ("weight", "learned")} for turn in prompt]
         messages = prompt + ([{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer or [])
-        messages = with_pictures(messages, cells.pictures)
+        messages = cells.attached(messages)
         if any(turn.get("weight") and turn["role"] != "assistant" for turn in messages):
             cells.reading.remark("a turn that is not the assistant's is marked as trained, and so it is")
         if messages[0]["role"] in ("system", "developer"):
@@ -185,11 +182,7 @@ def environment_of(fields: Mapping[str, Any], offered: Offered) -> str | None:
 
 
 def _original(prompt: Any, cells: Cells) -> dict[str, Any]:
-    """Rewards get a prompt's text, and of its pictures only the files' names."""
-    columns = cells.fields
-    if any(not isinstance(each.content, Path) for each in cells.pictures):
-        columns = {**columns, **dict.fromkeys(cells.roles["images"].names.values())}
-    return {"prompt": without_pictures(prompt), "columns": columns}
+    return {"prompt": without_attachments(prompt), "columns": cells.storable_fields()}
 
 
 def _prompt(cells: Cells) -> Turns | None:
@@ -198,7 +191,7 @@ def _prompt(cells: Cells) -> Turns | None:
     if "prompt" not in cells:
         return None
     prompt: Turns
-    if cells.pictures and not (cells.has("prompt") or cells.has("context")):
+    if cells.attachments and not (cells.has("prompt") or cells.has("context")):
         prompt = ""
     elif cells.has("context"):
         prompt = "\n\n".join(cells.text(role) for role in ("prompt", "context") if cells.has(role))

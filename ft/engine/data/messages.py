@@ -5,6 +5,7 @@ from typing import Any
 
 from ft.engine.data.functions import read_calls
 from ft.engine.data.marks import DETAIL_KEYS, MARK_KEYS, read_detail, read_mark
+from ft.engine.data.media import ATTACHMENTS
 from ft.engine.data.parts import Content, read_content, read_parts, reply_text, text_of
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.read.structure import (
@@ -25,7 +26,7 @@ from ft.errors import quoted, suggest
 from ft.recipes.methods import PAIRS, usual_method
 
 # `role` and `content` (always text), and where they apply `tool_calls`, `reasoning_content`, `name` and `tool_call_id`.
-# For `pictures`, see `pictures/sources.py`.
+# For `attachments`, see `media.py`.
 # `weight` is 1 or 0 if the row says whether the turn is trained. `learned` lists spans, if only those of its text are.
 Message = dict[str, Any]
 
@@ -136,12 +137,9 @@ def _turns(role: str, content: Content, fields: dict[str, Any]) -> list[Message]
         raise BadRow(f"a {role} turn cannot hold tool calls or reasoning", "move them to an assistant turn")
     if role == "assistant" and content.replies:
         raise BadRow("an assistant's turn holds a tool's reply", "move it to a turn of its own")
-    if content.pictures:
-        if role == "assistant":
-            raise BadRow(
-                "an assistant's turn holds a picture, and a model can only write text", "move it to the user's"
-            )
-        message["pictures"] = content.pictures
+    content.check_speaker(role)
+    if content.attachments:
+        message[ATTACHMENTS] = content.attachments
     if content.reasoning:
         message["reasoning_content"] = content.reasoning
     if content.calls:

@@ -5,8 +5,9 @@ from typing import Any
 
 from ft.engine.data.functions import call_id, read_calls
 from ft.engine.data.marks import MARK_KEYS, read_mark
+from ft.engine.data.media import MARK
 from ft.engine.data.pictures.picture import Picture
-from ft.engine.data.pictures.sources import MARK, is_picture_part, picture_in
+from ft.engine.data.pictures.sources import is_picture_part, picture_in
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.read.structure import MEDIA_TYPES, REASONING_TYPES, TEXT_TYPES, fields_of, parsed, parts_in
 from ft.engine.data.reading import KEEP_AS_TEXT, Reading
@@ -25,9 +26,14 @@ class Content:
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     replies: list[dict[str, Any]] = field(default_factory=list)  # as messages
-    pictures: list[Picture | None] = field(default_factory=list)  # None: the row has it in a column
+    attachments: list[Picture | None] = field(default_factory=list)  # None: the row has it in a column
     pieces: list[tuple[int, int, bool | None]] = field(default_factory=list)  # of the text, each with its mark
     other_marks: set[bool] = field(default_factory=set)  # on parts that are not text
+
+    def check_speaker(self, role: str) -> None:
+        if self.attachments and role == "assistant":
+            cause = "an assistant's turn holds a picture, and a model can only write text"
+            raise BadRow(cause, "move it to the user's")
 
 
 def read_content(value: Any, name: str, reading: Reading, *, is_parts: bool = False) -> Content:
@@ -46,7 +52,7 @@ def text_of(value: Any, name: str, reading: Reading) -> str:
     if reading.json_as_text or not (parts := parts_in(parsed(value))):
         return reading.text(value, name)
     content = read_parts(parts, reading)
-    has_more = content.reasoning or content.calls or content.replies or content.pictures
+    has_more = content.reasoning or content.calls or content.replies or content.attachments
     if has_more or any(mark is False for *_, mark in content.pieces):
         raise BadRow(f"`{name}` has parts that are more than text", f"move them to a message; {KEEP_AS_TEXT}")
     return content.text
@@ -81,7 +87,7 @@ def read_parts(parts: list[Any], reading: Reading) -> Content:
             if not (picture := picture_in(fields, reading.folder)) and kind != "image":
                 raise BadRow(f"its part of type {quoted(kind)} has no picture", "give its path or a data URL")
             content.text += MARK
-            content.pictures.append(picture)
+            content.attachments.append(picture)
             continue
         elif kind in MEDIA_TYPES:
             raise BadRow(f"it holds a part of type {quoted(kind)}", "only text and pictures are supported")

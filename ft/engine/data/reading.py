@@ -17,7 +17,7 @@ class Reading:
     """One row's reading. Each remark ends the sentence "In N rows ...", and is counted for a note."""
 
     json_as_text: bool = False
-    folder: Path | None = None  # that pictures' paths are relative to; without one, no file is read
+    folder: Path | None = None  # that attachments' paths are relative to; without one, no file is read
     remarks: list[str] = field(default_factory=list)
 
     def remark(self, text: str) -> None:

@@ -9,9 +9,8 @@ from ft.engine.core.example import Example
 from ft.engine.data.dialects import ChatNormalizer
 from ft.engine.data.encode import Encoder
 from ft.engine.data.formats import Chat, Completion, Document, Row, Sample, Segments
-from ft.engine.data.picture_text import spell_pictures
-from ft.engine.data.pictures.sources import pictures_of
-from ft.engine.data.pictures.table import before_picture
+from ft.engine.data.media import attachments_of
+from ft.engine.data.media_text import spell_attachments
 from ft.engine.data.pieces import has_pieces, mark_pieces
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.template import USE_CHATML
@@ -37,13 +36,12 @@ class Renderer:
     overflow: str
     vocabulary: int
     is_for_scores: bool = False  # a sample is then one whole sequence, with its last token marked
-    has_tower: bool = False
 
     def texts(self, sample: Sample) -> list[MarkedText]:
         """What has to be tokenized for a sample."""
         match sample := self.encoder.control.escaped(sample):
             case Chat():
-                texts = self._chat_with_pictures(sample)
+                texts = self._chat_with_attachments(sample)
             case Completion(prompt, None):
                 texts = [MarkedText(prompt, [])]
             case Completion(prompt, str(completion)):
@@ -93,7 +91,7 @@ class Renderer:
             return [sides], False
         if self.overflow == "error":
             fix = "set `data.overflow` to `drop` or `truncate`, or raise `data.max_length` if the model allows"
-            fix += "; a lower `model.max_image_pixels` shortens pictures" * bool(row.pictures)
+            fix += self.encoder.media.shortening_advice * bool(row.attachments)
             what = "prompt" if only_prompt else "row"
             raise TooLong(f"the {what} has {longest:,} tokens, more than the limit of {self.max_length:,}", fix)
         if self.overflow == "drop" or only_prompt:
@@ -106,15 +104,13 @@ class Renderer:
             raise LeftOut(f"their two sides first differ beyond {limit:,} tokens")
         return [cut], True
 
-    def _chat_with_pictures(self, chat: Chat) -> list[MarkedText]:
-        texts = spell_pictures(
-            self._chat(chat), pictures_of(chat.messages), self.encoder.pictures, has_tower=self.has_tower
-        )
+    def _chat_with_attachments(self, chat: Chat) -> list[MarkedText]:
+        texts = spell_attachments(self._chat(chat), attachments_of(chat.messages), self.encoder.media)
         is_whole = self.is_for_scores or chat.prompt_turns == len(chat.messages)
         return [each for each in texts if each.spans or is_whole]
 
     def _cut(self, example: Example) -> Example:
-        end = before_picture(example.tokens, self.max_length, self.encoder.pictures)
+        end = self.encoder.media.whole_length(example.tokens, self.max_length)
         return Example(example.tokens[:end], example.supervised[:end])
 
     def _chat(self, chat: Chat) -> list[MarkedText]:

@@ -1,12 +1,12 @@
 """Reads a source's rows again as chats and text, for commands that need more of them than their tokens."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 
 from ft.engine.data.formats import Row, RowFormat
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow
-from ft.engine.data.records import mapped_records
+from ft.engine.data.records import MappedRecord, mapped_records
 from ft.recipes.schema import Data, Recipe, Source, method_of
 
 OWN_SETTINGS = ("columns", "system", "chat", "train_on", "max_rows")
@@ -19,12 +19,17 @@ def settings_for(data: Data, source: Source) -> Data:
 
 
 def reread(
-    recipe: Recipe, inputs: list[Input], *, has_template: bool, only: Container[int] | None = None
+    recipe: Recipe,
+    inputs: list[Input],
+    *,
+    has_template: bool,
+    only: Container[int] | None = None,
+    is_wanted: Callable[[MappedRecord], bool] = lambda record: True,
 ) -> Iterator[tuple[int, Row]]:
     """Yields each valid row with its number among all that the source holds, as `Tokens` counts them."""
     data, method = settings_for(recipe.data, inputs[0].source), method_of(recipe)
     row_format = RowFormat(method, data.system, has_template and bool(data.chat), 2**31, data.json_as_text)
     for number, record in enumerate(mapped_records(inputs, data, method, lambda note: None)):
-        if not isinstance(record.columns, BadRow) and (only is None or number in only):
+        if not isinstance(record.columns, BadRow) and (only is None or number in only) and is_wanted(record):
             with suppress(BadRow):  # the first reading has reported it
                 yield number, row_format.read(record.fields, record.columns, inputs[record.input_index].folder)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
+from ft.engine.data.media import ATTACHMENTS, in_parts
 from ft.engine.data.messages import Message
-from ft.engine.data.pictures.sources import as_parts
 from ft.engine.data.read.record import BadRow
 from ft.errors import UserError, brief
 
@@ -42,7 +42,7 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]] | None, *, prompt: bool = False) -> str:
         """The conversation as text; with `prompt`, followed by the opening of an assistant's turn."""
-        if self._takes_parts or any("pictures" in each for each in messages):
+        if self._takes_parts or any(ATTACHMENTS in each for each in messages):
             messages = list(map(self.with_parts, messages))
         try:
             if self._render_plain and not tools and all(len(message) == 2 for message in messages):
@@ -56,8 +56,8 @@ class ChatTemplate:
 
     def with_parts(self, message: Message) -> Message:
         """The message with its content in the form that this template reads."""
-        if "pictures" in message:
-            return {key: value for key, value in message.items() if key != "pictures"} | {"content": as_parts(message)}
+        if ATTACHMENTS in message:
+            return in_parts(message)
         return {**message, "content": self.content(message["content"] or "")} if self._takes_parts else message
 
     def content(self, text: str) -> str | list[dict[str, str]]:

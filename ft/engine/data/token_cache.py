@@ -9,18 +9,18 @@ from pathlib import Path
 import filelock
 
 from ft.cache import cache_folder
-from ft.engine.data.pictures.stored import have_changed
-from ft.engine.data.pictures.table import PictureTable
+from ft.engine.data.media import TEXT_ONLY, Media
+from ft.engine.data.media_cache import have_changed
 from ft.engine.data.tokens import Tokens
 from ft.engine.store import atomic
 from ft.engine.store.checksums import damage, write_checksums
 from ft.errors import RunError
 
 
-def cached_tokens(key: str, build: Callable[[Path], None], pictures: PictureTable | None = None) -> Tokens:
+def cached_tokens(key: str, build: Callable[[Path], None], media: Media = TEXT_ONLY) -> Tokens:
     folder = cache_folder("tokens") / key
     if _is_usable(folder):
-        return Tokens(folder, pictures)
+        return Tokens(folder, media)
     with ExitStack() as stack:
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
@@ -31,7 +31,7 @@ def cached_tokens(key: str, build: Callable[[Path], None], pictures: PictureTabl
             folder = Path(scratch, key)
         if not _is_usable(folder):
             _write(folder, build)
-        return Tokens(folder, pictures)
+        return Tokens(folder, media)
 
 
 def _is_usable(folder: Path) -> bool:

@@ -12,8 +12,8 @@ import numpy as np
 
 from ft.engine.core.example import Example
 from ft.engine.data.formats import Row
-from ft.engine.data.pictures.stored import BYTES_FILE, PictureWriter, stored_entries
-from ft.engine.data.pictures.table import PictureTable
+from ft.engine.data.media import TEXT_ONLY, Media
+from ft.engine.data.media_cache import BYTES_FILE, AttachmentWriter, stored_entries
 from ft.engine.data.render import Sides
 
 _PER_TOKEN = {"tokens": np.int32, "supervised": np.bool_}
@@ -23,10 +23,10 @@ _FILES = (*_PER_TOKEN, "originals", BYTES_FILE)
 
 
 class TokenWriter:
-    def __init__(self, folder: Path, pictures: PictureTable | None = None) -> None:
+    def __init__(self, folder: Path, media: Media = TEXT_ONLY) -> None:
         self.folder = folder
         self._files = {name: (folder / name).open("wb") for name in _FILES}
-        self.pictures = PictureWriter(self._files[BYTES_FILE], pictures)
+        self.attachments = AttachmentWriter(self._files[BYTES_FILE], media)
         self._tables = {name: array("q") for name in _TABLES}
         self._written = self._original_bytes = 0
         self._digest = hashlib.sha256()  # of all tokens and masks
@@ -47,11 +47,11 @@ class TokenWriter:
         tables, digest = self._tables, hashlib.blake2b(digest_size=8)
         for side, examples in enumerate(sides):
             for example in examples:
-                tokens, supervised = self.pictures.renumbered(example.tokens).tobytes(), example.supervised.tobytes()
+                tokens, supervised = self.attachments.renumbered(example.tokens).tobytes(), example.supervised.tobytes()
                 self._files["tokens"].write(tokens)
                 self._files["supervised"].write(supervised)
                 self._digest.update(tokens + supervised)
-                digest.update(self.pictures.comparable(example.tokens))
+                digest.update(self.attachments.comparable(example.tokens))
                 self._written += len(example)
                 tables["ends"].append(self._written)
                 tables["sides"].append(side)
@@ -72,7 +72,7 @@ class TokenWriter:
             file.close()
         for name, table in self._tables.items():
             (self.folder / name).write_bytes(table.tobytes())
-        self.pictures.finish(self.folder)
+        self.attachments.finish(self.folder)
         (self.folder / "report.json").write_text(json.dumps(report))
         for name in ("ends", "sides", "row_ends", "labels"):
             self._digest.update(self._tables[name])
@@ -82,9 +82,9 @@ class TokenWriter:
 class Tokens:
     """Reads what `TokenWriter` wrote. The caller has verified the folder's checksums."""
 
-    def __init__(self, folder: Path, pictures: PictureTable | None = None) -> None:
-        self.pictures = stored_entries(folder, pictures) if pictures else []
-        self._picture_ids = np.array([entry.token for entry in self.pictures], np.int32)
+    def __init__(self, folder: Path, media: Media = TEXT_ONLY) -> None:
+        self.entries = stored_entries(folder, media)
+        self._entry_ids = np.array([entry.token for entry in self.entries], np.int32)
         self.report: dict[str, Any] = json.loads((folder / "report.json").read_text())
         self.digest = (folder / "digest").read_text()  # of the rows' tokens and masks
         has_originals = (folder / "originals").stat().st_size > 0
@@ -104,8 +104,8 @@ class Tokens:
                 sides.append([])
             side = len(sides) - 1 if self.table["labels"][row] else 1
             tokens = np.array(self._tokens[span])
-            if self.pictures:
-                tokens[tokens < 0] = self._picture_ids[-1 - tokens[tokens < 0]]
+            if self.entries:
+                tokens[tokens < 0] = self._entry_ids[-1 - tokens[tokens < 0]]
             sides[-1].append(Example(tokens, np.array(self._supervised[span]), side))
         return sides
 

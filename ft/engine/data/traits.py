@@ -7,7 +7,7 @@ from typing import Any
 from ft.engine.data.cells import Cells
 from ft.engine.data.columns import Columns
 from ft.engine.data.formats import Chat, Completion, Row
-from ft.engine.data.pictures.sources import MARK
+from ft.engine.data.media import ATTACHMENTS, MARK
 from ft.engine.data.reading import Reading
 from ft.engine.data.values import is_empty
 
@@ -25,7 +25,7 @@ class Traits:
     has_chats: bool = False
     systems: list[str | None] = field(default_factory=list)  # empty if no row has a prompt
     tools: list[list[dict[str, Any]] | None] = field(default_factory=list)
-    questions: list[str] = field(default_factory=list)  # asked of pictures
+    questions: list[str] = field(default_factory=list)  # asked of attachments
     # For each answer, the number of each row that teaches it, and a hash of that row's prompt. None for free text.
     answers: dict[str, list[tuple[int, int]]] | None = field(default_factory=dict)
 
@@ -38,7 +38,7 @@ class Traits:
             _note(self.systems, first["content"] if first["role"] in ("system", "developer") else None)
             _note(self.tools, sample.tools or None)
             for message in sample.messages:
-                if "pictures" in message:
+                if ATTACHMENTS in message:
                     _note(self.questions, message["content"].replace(MARK, ""))
         elif isinstance(sample, Completion):
             _note(self.systems, Cells(row.fields, columns, Reading(row.reading.json_as_text)).system())

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ft.engine.data.formats import Chat
 from ft.engine.data.marks import Span
+from ft.engine.data.media import Entry
 from ft.engine.data.messages import Message
-from ft.engine.data.pictures.table import Entry
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.read.structure import REASONING_KEYS
 from ft.engine.data.template import ChatTemplate, common_length
@@ -26,7 +26,7 @@ class MarkedText:
     spans: list[Span]
     is_rebuilt: bool = False  # a turn was put after the generation prompt, where the template does not write it
     is_off_prompt: bool = False  # a turn does not follow the generation prompt, and could not be made to
-    pictures: Sequence[Entry] = ()  # whose tokens the text spells
+    entries: Sequence[Entry] = ()  # the attachments whose tokens the text spells
 
 
 def supervised_turns(chat: Chat, train_on: str) -> list[int]:

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ft.engine.attention.segments import Attention
 from ft.engine.core.batch import to_device
 from ft.engine.generation.prefixes import Node, PrefixTree
 from ft.engine.generation.states import RecurrentExtend
+from ft.engine.model.modality import RowEnd
 from ft.engine.model.model import Model
 from ft.engine.model.score import flat_logits
-from ft.engine.model.vision.vision import RowEnd
 from ft.kernels.cached_attention import Layout, Scoring, attend
 from ft.kernels.dispatch import Implementation, pick, product_dtype
 
@@ -66,13 +65,9 @@ class Cache:
         ids, at, owners, own_adapters = to_device(columns, device, torch.long)
         layout = Layout(to_device(table, device), at, tuple(counts), tuple(ends), owners)
         wanted = None if places is None else to_device(places, device, torch.long)
-        recurrence, vision, placed = RecurrentExtend(nodes, device), self.model.vision, None
-        attention: Attention = (cached := self.attention(layout))
-        if vision:
-            own = np.split(np.arange(len(rows)), np.cumsum(counts)[:-1])
-            placed = vision.lay_out(len(rows), (RowEnd(x.row, at, x.slots) for x, at in zip(nodes, own, strict=True)))
-            attention = vision.attention(cached, placed, cached.latest) if placed else cached
-        logits = flat_logits(self.model, ids[None], at[None], attention, recurrence, wanted, own_adapters, placed)
+        attention = self.attention(layout)
+        inputs = ids[None], at[None], attention, RecurrentExtend(nodes, device), wanted, own_adapters
+        logits = flat_logits(self.model, *inputs, _row_ends(nodes), attention.latest)
         for node in nodes:
             node.is_computed = True
         return logits
@@ -110,6 +105,13 @@ class CachedAttention:
         """The keys and values of the layer that has just run, as [slots, heads, size]."""
         keys, values = self.layers[self.calls - 1]
         return keys.transpose(0, 1), values.transpose(0, 1)
+
+
+def _row_ends(nodes: Sequence[Node]) -> Iterator[RowEnd]:
+    start = 0
+    for node in nodes:
+        yield RowEnd(node.row, np.arange(start, start + len(node.tokens)), node.slots)
+        start += len(node.tokens)
 
 
 def _uncomputed_path(node: Node) -> list[Node]:

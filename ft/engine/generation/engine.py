@@ -61,7 +61,7 @@ class CachedEngine(Engine):
         self._table = torch.full((room.lanes, room.longest), SCRATCH_SLOT, dtype=torch.int32, device=model.device)
         self._tokens, self._adapters = torch.zeros(2, room.lanes, dtype=torch.long, device=model.device)
         self._visible = room.longest
-        has_shifts = model.vision and model.vision.family.has_grid_positions
+        has_shifts = model.tower.shifts_positions
         self._shifts = [torch.zeros_like(self._tokens)] if has_shifts else []  # from a row's places to its positions
         buckets = [min(room.lanes, 1 << power) for power in range((room.lanes - 1).bit_length() + 1)]
         self.graphs = BucketedGraphs(self.decode, buckets, [(0,)], [(0,)], enabled=False)
@@ -146,8 +146,8 @@ class CachedEngine(Engine):
             line[: len(row.prompt) + len(row.slots)] = np.concatenate([row.prompt.slots, row.slots])
         self._table[lanes, : table.shape[1]] = to_device(table, device)
         self._adapters[lanes] = to_device([node.adapter for node in prompts], device)
-        if self._shifts and (vision := self.model.vision):
-            self._shifts[0][lanes] = to_device([vision.position_shift(x.handle.request.prompt) for x in rows], device)
+        for shifts in self._shifts:
+            shifts[lanes] = to_device([self.model.tower.position_shift(x.handle.request.prompt) for x in rows], device)
         self._states.load(first, prompts)
         self._running += rows
         return Draw([row.handle for row in rows], logits, self._tokens[lanes], self.cache.kernels)

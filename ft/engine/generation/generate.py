@@ -57,8 +57,7 @@ class GenerateEngine(Engine):
         limit = max(each.sampling.max_new_tokens for each in group)
         options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": limit, "pad_token_id": 0, **hooks}
         options["input_ids"] = ids
-        if vision := self.model.vision:
-            options |= vision.own_inputs([group[0].request.prompt] * len(group), ids)
+        options |= self.model.tower.own_inputs([group[0].request.prompt] * len(group), ids)
         own_config, network.generation_config = network.generation_config, GenerationConfig()
         try:
             with self.model.autocast():  # not `synced_gpus`: under FSDP it would expect every rank to be in this call

@@ -130,10 +130,10 @@ class PrefixTree:
 
 
 def _pieces(tokens: np.ndarray, longest: int) -> list[np.ndarray]:
-    """Cuts tokens into nodes. A picture, whose ids are negative, stays whole even if that makes one longer."""
+    """Cuts tokens into nodes. An attachment, whose ids are negative, stays whole even if that makes one longer."""
     is_free = np.ones(len(tokens), bool)
-    for picture in np.unique(tokens[tokens < 0]):
-        places = np.flatnonzero(tokens == picture)  # other tokens may stand between its rows
+    for attachment in np.unique(tokens[tokens < 0]):
+        places = np.flatnonzero(tokens == attachment)  # other tokens may stand between its rows
         is_free[places[0] + 1 : places[-1] + 1] = False
     free, cuts = np.flatnonzero(is_free), [0]
     while (index := np.searchsorted(free, cuts[-1] + longest)) < len(free):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ft.engine.core.batch import Batch, Step, StepRow, to_device
 from ft.engine.core.example import Example
-from ft.engine.data.pictures.picture import thumbnail
+from ft.engine.data.media import previews
 from ft.engine.generation.requests import Completion, EngineSampler, Sampler
 from ft.engine.methods.episodes.episode import Episode, tool_metrics
 from ft.engine.methods.episodes.play import Opening
@@ -198,14 +198,13 @@ class GrpoMethod(Method):
     def _save_samples(self, step: Step, rollouts: list[Rollout], rewards: np.ndarray, extras: list[Any]) -> None:
         """The best and the worst of one prompt's completions."""
         ranked = np.argsort(np.nan_to_num(rewards, nan=-np.inf), kind="stable")
-        entries = self.model.vision.entries_in([step.examples[0].tokens]) if self.model.vision else []
-        pictures = {"pictures": [thumbnail(each.picture) for each in entries]} if entries else {}
+        shown = previews(entry.attachment for entry in self.base.media.entries_in([step.examples[0].tokens]))
         for index in (ranked[-1], ranked[0]):
             rollout, reward = rollouts[index], None if np.isnan(rewards[index]) else float(rewards[index])
             sample = {
                 "step": step.number,
                 "prompt": rollout.prompt,
-                **pictures,
+                **shown,
                 "completion": rollout.text,
                 "reward": reward,
             }

@@ -21,11 +21,9 @@ from ft.recipes.schema import Lora
 
 
 def targets_of(lora: Lora, base: Base) -> Targets:
-    """Under `train.vision`, a projector is trained whole, and a tower gets the adapter."""
     model = base.skeleton
-    projector = base.vision_parts.projector_layers(model) if base.vision != "frozen" else []
-    tower = base.vision_parts.linear_layers(model) if base.vision == "all" else []
-    return Targets(model, lora.targets, [*lora.modules_to_save, *projector], lora.dora, tower)
+    saved = [*lora.modules_to_save, *base.modality.whole_layers(model)]
+    return Targets(model, lora.targets, saved, lora.dora, base.modality.adapted_layers(model))
 
 
 def check_adapter(lora: Lora, base: Base, report: Report) -> None:
@@ -36,8 +34,9 @@ def check_adapter(lora: Lora, base: Base, report: Report) -> None:
     if not lora.start_from:
         targets = targets_of(lora, base)
         problems += _name_problems(lora, targets) + _token_problems(lora, base) + _expert_problems(lora, targets)
-    elif base.vision != "frozen":
-        problems += _stored_vision_problems(Outline.of(Path(lora.start_from)), base)
+    else:
+        stored = Outline.of(Path(lora.start_from))
+        problems += base.modality.stored_adapter_problems(base.skeleton, stored.shapes, stored.adapted)
     if problems:
         raise UserError.of(problems)
     if lora.start_from:
@@ -139,16 +138,6 @@ def _name_problems(lora: Lora, targets: Targets) -> list[Problem]:
             cause = f"Mamba's kernels read the weight of `{name}` directly, so an adapter on it would be passed over"
             problems.append(Problem("lora.targets", cause, "remove it"))
     return problems
-
-
-def _stored_vision_problems(stored: Outline, base: Base) -> list[Problem]:
-    parts = base.vision_parts
-    in_projector = [name for name in stored.shapes if name.startswith(tuple(parts.projector))]
-    in_tower = [name for name in stored.adapted if name.startswith(tuple(parts.tower))]
-    if in_projector and (in_tower or base.vision != "all"):
-        return []
-    fix = "remove it, or start from that run's merged export"
-    return [Problem("train.vision", "the adapter that this run goes on from has no weights there", fix)]
 
 
 def _token_problems(lora: Lora, base: Base) -> list[Problem]:

@@ -1,10 +1,9 @@
 """What is known of the base model before its weights are loaded."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -13,21 +12,18 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from ft.engine.core.facts import ModelFacts
-from ft.engine.data.picture_text import USE_A_VISION_MODEL
-from ft.engine.data.pictures.processor import Processor
-from ft.engine.data.pictures.table import PictureTable
+from ft.engine.data.media import Media
 from ft.engine.model.adapter_files import Outline
 from ft.engine.model.describe import describe_layer
 from ft.engine.model.families.lookup import family_of
 from ft.engine.model.heads.head import Head
 from ft.engine.model.heads.lookup import head_named, head_on, saved_head
 from ft.engine.model.hub import is_offline
+from ft.engine.model.modalities import media_needed, open_modality
+from ft.engine.model.modality import NO_MODALITY, Modality
 from ft.engine.model.origin import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config
 from ft.engine.model.published import stored_bits, take_dequantized_format, unquantized_share
-from ft.engine.model.targets import embedding_names
 from ft.engine.model.towers import OwnClass, own_class
-from ft.engine.model.vision.parts import VisionParts
-from ft.engine.model.vision.processor import has_processor, has_tower, load_processor
 from ft.errors import UserError, brief
 from ft.recipes.paths import BUILT_IN_TEMPLATES
 from ft.recipes.schema import Model, Recipe, method_of
@@ -48,29 +44,24 @@ class Base:
     dequantized_from: dict[str, Any] | None = None  # the `quantization_config` of an FP8 or MXFP4 checkpoint
     is_legacy: bool = False  # for a run that an earlier ft started: see `legacy.py`
     legacy_adapter: Outline | None = None  # of such a run, when it resumes
-    pictures: PictureTable | None = None  # if it is opened for pictures, and not for text alone
-    vision: str = "frozen"  # `train.vision`
+    modality: Modality = NO_MODALITY
 
     @property
-    def has_tower(self) -> bool:
-        return has_tower(self.config) and not self.is_legacy
-
-    @cached_property
-    def vision_parts(self) -> VisionParts:
-        return VisionParts.of(self.skeleton)
+    def media(self) -> Media:
+        return self.modality.media
 
     @property
     def unquantized_layers(self) -> list[str] | None:
-        """None leaves it to transformers, which keeps the head. A tower is small, and suffers most from rounding."""
-        return (
-            self.vision_parts.linear_layers(self.skeleton) + embedding_names(self.skeleton) if self.pictures else None
-        )
+        """None leaves it to transformers, which keeps the head."""
+        if not (layers := self.modality.unquantized_layers(self.skeleton)):
+            return None
+        ends = self.skeleton.get_input_embeddings(), self.head.layer(self.skeleton)
+        return layers + [name for name, module in self.skeleton.named_modules() if module in ends]
 
     def save_preprocessing(self, folder: Path) -> None:
-        """Writes the tokenizer, its template, and the processor for pictures."""
+        """Writes the tokenizer, its template, and the media's processor."""
         self.tokenizer.save_pretrained(folder)
-        if self.pictures:
-            self.pictures.processor.save(folder)
+        self.media.save(folder)
 
     @property
     def head(self) -> Head:
@@ -112,13 +103,13 @@ class Base:
         # Gemma 4 has a second table, with an embedding for each layer.
         tables = (x for x in self.skeleton.get_decoder().modules() if isinstance(x, torch.nn.Embedding))
         lookups = {end.weight for end in (*ends, *tables) if end is not None}
-        vision = self.vision_parts.facts(self.skeleton, self.vision) if self.pictures else None
+        tower = self.modality.facts(self.skeleton)
         return ModelFacts(
             parameters=sum(parameter.numel() for parameter in self.skeleton.parameters()),
             layers=tuple(layers),
             hidden=hidden,
             vocabulary=self.vocabulary,
-            embedding_parameters=sum(weight.numel() for weight in lookups) + (vision.parameters if vision else 0),
+            embedding_parameters=sum(weight.numel() for weight in lookups) + (tower.parameters if tower else 0),
             stored_width=getattr(getattr(self.config, "dtype", None), "itemsize", 4),
             rope_switches_above=switch,
             has_router=hasattr(config, "router_aux_loss_coef"),
@@ -126,11 +117,12 @@ class Base:
             stored_bits=stored_bits(self.config),
             unquantized_share=unquantized_share(self.config, self.skeleton, quantizes_experts=not self.is_legacy),
             overflows_in_float16=family.overflows_in_float16,
-            vision=vision,
+            tower=tower,
         )
 
 
-def inspect_base(recipe: Recipe, *, with_pictures: bool = False) -> Base:
+def inspect_base(recipe: Recipe, media: Sequence[str] | None = ()) -> Base:
+    """`media` names what the model is to take beside text. With None, the recipe and its rows decide."""
     settings = recipe.model
     with explaining_load_errors(settings):
         config = AutoConfig.from_pretrained(settings.name, **hub_options(settings))
@@ -147,16 +139,18 @@ def inspect_base(recipe: Recipe, *, with_pictures: bool = False) -> Base:
         raise UserError("model.name", cause, "choose a language model; GRPO takes this one as its `model` reward")
     skeleton = head.skeleton(config, settings)
     own = own_class(config, skeleton)
-    processor = _processor(settings, config, adapter or None) if with_pictures else None
-    if own and processor:
+    media = media_needed(recipe, config) if media is None else media
+    with explaining_load_errors(settings):
+        modality = open_modality(media, recipe, config, hub_options(settings))
+    if own and media:
         own = OwnClass(own.whole, own.whole)
     elif own and adapter:
         own = own.holding(Outline.of(Path(adapter)).shapes if Path(adapter, ADAPTER_WEIGHTS).exists() else ())
     if adapter and Path(adapter, "tokenizer_config.json").exists():  # it holds the adapter's template and tokens
         with explaining_load_errors(settings.model_copy(update={"name": adapter})):
             tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=settings.trust_remote_code)
-    elif processor and processor.own.chat_template:  # the tokenizer's own may know only text
-        tokenizer.chat_template = processor.own.chat_template
+    elif modality.media.chat_template:
+        tokenizer.chat_template = modality.media.chat_template
     inherited = len(tokenizer)
     _customise(tokenizer, settings)
     head.prepare_tokenizer(tokenizer, settings.template_args)
@@ -168,18 +162,8 @@ def inspect_base(recipe: Recipe, *, with_pictures: bool = False) -> Base:
     first = min(known, config.get_text_config().vocab_size)
     new = list(range(first, len(tokenizer))) if len(tokenizer) > known else []
     added = new if len(tokenizer) > inherited else []
-    base = Base(settings, config, tokenizer, own.loaded if own else skeleton, new, added, own, dequantized_from)
-    return replace(base, pictures=PictureTable(processor), vision=recipe.train.vision) if processor else base
-
-
-def _processor(settings: Model, config: Any, adapter: str | None) -> Processor:
-    """An adapter's own has the limit on pixels that it was trained with."""
-    if not has_tower(config):
-        raise UserError("model.name", f"{settings.name} takes only text", USE_A_VISION_MODEL)
-    if adapter and has_processor(Path(adapter)) and not settings.max_image_pixels:
-        settings = settings.model_copy(update={"name": adapter, "revision": None})
-    with explaining_load_errors(settings):
-        return load_processor(settings.name, hub_options(settings), config, settings.max_image_pixels)
+    skeleton = own.loaded if own else skeleton
+    return Base(settings, config, tokenizer, skeleton, new, added, own, dequantized_from, modality=modality)
 
 
 def stored_head(recipe: Recipe) -> Head:

@@ -22,7 +22,6 @@ from ft.engine.model.quantize import quantization_config
 from ft.engine.model.source import SourceModel
 from ft.engine.model.targets import expert_weights
 from ft.engine.model.towers import freeze_towers
-from ft.engine.model.vision.vision import Vision
 from ft.errors import UserError
 from ft.recipes.schema import Lora, Recipe
 
@@ -43,15 +42,20 @@ def load_model(
     module = load_weights(base, device, torch.float32 if trains_all else dtype) if weights is None else weights
     if not trains:
         module.requires_grad_(False)
-    model = adapted(module, recipe, base, torch.device(device), dtype, end_of_turn)
-    if model.vision and not trains:  # an adapter's weights ask for a gradient all the same
-        model.vision.features.trains_projector = model.vision.features.trains_tower = False
+    model = adapted(module, recipe, base, torch.device(device), dtype, end_of_turn, trains=trains)
     model.flat = FlatWeights(model.trainable.values(), model.device)
     return model
 
 
 def adapted(
-    module: Any, recipe: Recipe, base: Base, device: torch.device, dtype: torch.dtype, end_of_turn: int | None
+    module: Any,
+    recipe: Recipe,
+    base: Base,
+    device: torch.device,
+    dtype: torch.dtype,
+    end_of_turn: int | None,
+    *,
+    trains: bool = True,
 ) -> Model:
     _resize_embeddings(module, base)
     _add_stop_tokens(module, base.tokenizer.eos_token_id, end_of_turn)
@@ -61,7 +65,7 @@ def adapted(
         tokens = _tokens_to_train(recipe.lora, base, module, end_of_turn)
         module = add_adapter(module, recipe.lora, base, tokens)
     elif not base.is_legacy:
-        freeze_towers(module, base.vision_parts.weights(module, base.vision) if base.pictures else ())
+        freeze_towers(module, base.modality.trained_weights(module))
     for parameter in module.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -73,8 +77,7 @@ def adapted(
             layer.forward = partial(linear_forward, layer, layer.forward, "torch")
     has_own_embeddings = bool(recipe.lora and brings_embeddings(recipe.lora, base))
     model = Model(module, device, dtype, base.tokenizer.convert_ids_to_tokens(tokens), has_own_embeddings)
-    if base.pictures:
-        model.vision = Vision(model.network, base.pictures, base.vision_parts, device)
+    model.tower = base.modality.tower(model.network, device, trains=trains)
     return model
 
 

@@ -25,11 +25,11 @@ from ft.engine.model.joined import JoinedBlocks
 from ft.engine.model.layers import Fused, mixer_forward, replaced_forward
 from ft.engine.model.linear import is_lora_linear
 from ft.engine.model.mixers import mixer_of
+from ft.engine.model.modality import NO_TOWER, Tower
 from ft.engine.model.parallelism import Parallelism
 from ft.engine.model.recompute import recomputed_forward
 from ft.engine.model.reference_scores import ReferenceScores
 from ft.engine.model.row_adapters import RowAdapters
-from ft.engine.model.vision.vision import Vision
 from ft.kernels.dispatch import Implementation
 
 
@@ -54,7 +54,7 @@ class Model:
     on_lost_graphs: Callable[[str], None] = lambda problem: None
     is_reference: bool = False
     row_adapters: RowAdapters | None = None
-    vision: Vision | None = None  # if it was opened for pictures
+    tower: Tower = NO_TOWER
     base_copy: Any = None  # other modules over the same frozen weights, for a teacher on this base
     scores: Callable[[Batch], torch.Tensor] | None = None  # stands in for `score`: see `shared_pass.py`
     reference_scores: ReferenceScores | None = None  # those that other trials of a sweep have computed

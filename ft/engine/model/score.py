@@ -1,19 +1,20 @@
 """`score`: the one forward pass that every loss and every evaluation is built on."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ft.engine.attention.both_ways import StoredKeys
 from ft.engine.attention.segments import Attention, SegmentAttention
 from ft.engine.core.batch import Batch, Segments, Step
 from ft.engine.core.example import Example
 from ft.engine.data.pack import micro_batches
 from ft.engine.model.heads.tokens import head_logits
+from ft.engine.model.modality import RowEnd
 from ft.engine.model.model import Model
-from ft.engine.model.vision.vision import Placed, RowEnd
 from ft.engine.recurrence.tree import Recurrence, TreeRecurrence
 
 
@@ -52,24 +53,27 @@ def totals(model: Model, examples: Sequence[Example], values: Callable[[Model, B
 
 def through_head(model: Model, batch: Batch, head: Callable[[Tensor, Batch], Tensor]) -> Tensor:
     """Runs the layers, and calls `head` on the features at the batch's sources while the weights are at hand."""
-    on_host, batch = batch, batch.to(model.device)
+    on_host = batch
+    batch = batch.to(model.device)
     if model.replay and (states := model.replay(on_host, batch.sources)) is not None:
         with model.autocast():
             return head(states, batch)
     attention = SegmentAttention(model.route.attention, batch.segments, model.route.picks) if batch.segments else None
     recurrence = _recurrence(model, batch.position_ids, batch.segments) if attention else None
-    inputs: dict[str, Any] = {"attention_mask": batch.attention_mask}
-    vision, placed, rows = model.vision, None, [each.tokens for each in batch.examples]
-    if attention:
-        inputs = _flat_inputs(batch.position_ids, attention, recurrence)
-    if vision and not attention:
-        inputs |= vision.own_inputs(rows, batch.input_ids)
-    elif vision and (placed := vision.lay_out(batch.computed_tokens, map(RowEnd, rows, batch.places, batch.places))):
-        inputs["ft_attention"] = vision.attention(inputs["ft_attention"], placed)
+    rows = [each.tokens for each in batch.examples]
+    ids = batch.input_ids
+
+    def features() -> Tensor:
+        if not attention:
+            inputs = {"attention_mask": batch.attention_mask} | model.tower.own_inputs(rows, ids)
+            return _features(model, ids, inputs, batch.sources)
+        with model.tower.flat_inputs(ids, map(RowEnd, rows, batch.places, batch.places), attention) as attached:
+            inputs = _flat_inputs(batch.position_ids, attention, recurrence) | attached
+            return _features(model, ids, inputs, batch.sources)
 
     def forward() -> Tensor:
-        with model.autocast(), vision.always_used() if vision and model.parallelism.is_sharded else nullcontext():
-            return head(_features(model, batch.input_ids, inputs, batch.sources, placed), batch)
+        with model.autocast(), model.tower.always_used() if model.parallelism.is_sharded else nullcontext():
+            return head(features(), batch)
 
     values = model.parallelism.run(forward)
     if recurrence and not recurrence.calls:
@@ -104,14 +108,19 @@ def flat_logits(
     recurrence: Recurrence,
     places: Tensor | None,
     adapters: Tensor,
-    placed: Placed | None = None,
+    rows: Iterable[RowEnd] = (),
+    stored: StoredKeys | None = None,
 ) -> Tensor:
-    """The logits at some places of a flat row, or at all of them, for sampling. `adapters` has each token's."""
+    """The logits at some places of a flat row, or at all of them, for sampling. `adapters` has each token's.
+
+    `rows` are those whose prompts the pass computes, and `stored` gives their cached keys.
+    """
     with model.autocast(), model.row_adapters.choosing(adapters) if model.row_adapters else nullcontext():
         inputs = _flat_inputs(position_ids, attention, recurrence if model.has_mixers else None)
 
         def forward() -> Tensor:
-            return head_logits(model.network, model.route, _features(model, input_ids, inputs, places, placed))
+            with model.tower.flat_inputs(input_ids, rows, attention, stored) as attached:
+                return head_logits(model.network, model.route, _features(model, input_ids, inputs | attached, places))
 
         return model.parallelism.run(forward)
 
@@ -127,16 +136,11 @@ def _flat_inputs(position_ids: Tensor, attention: Attention, recurrence: Recurre
     )
 
 
-def _features(
-    model: Model, input_ids: Tensor, inputs: dict[str, Any], places: Tensor | None, placed: Placed | None = None
-) -> Tensor:
+def _features(model: Model, input_ids: Tensor, inputs: dict[str, Any], places: Tensor | None) -> Tensor:
     """What the head takes at each of these flat places, or at all of them."""
     needed = None
     inputs = {"input_ids": input_ids, "use_cache": False, **inputs}
     if places is not None and len(places) < input_ids.numel() and "ft_attention" in inputs and not model.row_adapters:
         inputs["ft_wanted"] = needed = _NeededPlaces(places)
-    with ExitStack() as stack:
-        if model.vision and placed:
-            inputs |= stack.enter_context(model.vision.injecting(placed, input_ids))
-        features = model.head.features(model.network, model.route, inputs).flatten(0, 1)
+    features = model.head.features(model.network, model.route, inputs).flatten(0, 1)
     return features if places is None or (needed and needed.is_taken) else features.index_select(0, places)

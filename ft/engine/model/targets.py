@@ -55,12 +55,12 @@ class Targets:
     wanted: str | Sequence[str]
     saved: Sequence[str] = ()
     is_dora: bool = False  # PEFT has none for fused experts, so `all-linear` leaves them out
-    tower: Sequence[str] = ()  # the layers of a vision tower that are adapted as well
+    tower: Sequence[str] = ()  # the layers of a tower that are adapted as well
 
     @cached_property
     def by_target(self) -> dict[str, list[str]]:
         """The names of the layers and expert weights that each target matches."""
-        tower = {"the vision tower": list(self.tower)} if self.tower else {}
+        tower = {"the tower": list(self.tower)} if self.tower else {}
         if self.wanted != ALL_LINEAR:
             return {target: self._named(target) for target in self.wanted} | tower
         left_out = {*self.routers, *self.read_by_mamba}

@@ -50,9 +50,9 @@ class Estimator:
         activations = training + sampling if self.hardware.device == "cuda" else max(training, sampling)
         weights, optimizer = self._weights(route) + sum(map(self._frozen_weights, self.frozen)), self._optimizer()
         other = self.hardware.resident + _LATER_IMPORTS if on_cpu else _GPU_WORKSPACE + route.graphs * _GRAPHS
-        if self.model.vision:
+        if self.model.tower:
             other += RECENT_FEATURE_BYTES + on_cpu * min(
-                DECODED_AHEAD_BYTES, 4 * self.data.largest_picture * self.recipe.train.batch_size
+                DECODED_AHEAD_BYTES, 4 * self.data.largest_attachment * self.recipe.train.batch_size
             )
         # The files stay mapped while they are converted or joined.
         is_copied = route.joined or self._stored_width != self.model.stored_width
@@ -102,7 +102,7 @@ class Estimator:
 
     @property
     def _trained(self) -> int:
-        frozen = vision.parameters - vision.trained if (vision := self.model.vision) else 0
+        frozen = tower.parameters - tower.trained if (tower := self.model.tower) else 0
         return self.model.adapter_parameters if self.recipe.lora else self.model.parameters - frozen
 
     def _weights(self, route: Route) -> float:
@@ -146,14 +146,11 @@ class Estimator:
         return max([own + tower if route.packing == "padded" else max(own, tower), *others])
 
     def _tower_bytes(self, route: Route, tokens: int) -> float:
-        """In a flat row, pictures go through the tower one at a time, and while the layers keep nothing."""
-        if not (tower := self.model.vision):
+        """In a flat row, attachments go through the tower one at a time, and while the layers keep nothing."""
+        if not (tower := self.model.tower):
             return 0
-        patches, trains = self.data.largest_picture / tower.patch_values, self.recipe.train.vision == "all"
-        at_once = max(1, tokens // self.data.largest_picture_tokens) if route.packing == "padded" else 1
-        layer = self._width * (8 * tower.hidden + 3 * tower.intermediate)
-        each = layer * (1 + tower.layers * trains) + self._width * tower.hidden * tower.layers / 2
-        return at_once * (patches * each + 8 * self.data.largest_picture)
+        at_once = max(1, tokens // self.data.largest_attachment_tokens) if route.packing == "padded" else 1
+        return at_once * tower.pass_bytes(self.data.largest_attachment, self._width)
 
     def _backward_bytes(self, layer: LayerFacts, route: Route, tokens: int) -> float:
         """What one layer's MLP, experts or scan needs for a moment, beyond what it kept."""

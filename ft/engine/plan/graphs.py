@@ -69,7 +69,7 @@ class GraphPlanner:
             "needs `engine.attention: triton`": engine.attention not in ("auto", TUNED),
             "cannot gather sharded weights": self.estimate.is_sharded,
             "cannot hold recurrent layers, whose work depends on the rows' lengths": model.has_scans,
-            "cannot take pictures": model.vision,
+            "can take only text": model.tower,
             "cannot give `train.router_loss` the routers' scores": self.estimate.recipe.train.router_loss,
             "cannot follow rotary frequencies that change with length": model.rope_switches_above,
         }

@@ -94,8 +94,8 @@ class RouteChooser:
         asked = TUNED if self.requires_graphs else self.engine.attention
         others = sorted({layer.mixer for layer in self.model.layers if not layer.takes_flat_rows})
         leak = f"would leak between rows in the model's {others[0]} layers" if others else None
-        if self.model.vision and not self.model.vision.is_known:
-            leak = "has no place for the pictures of this class, which ft does not know"
+        if self.model.tower:
+            leak = self.model.tower.flat_problem or leak
         usual = self._worth_trying({name: BACKENDS[name] for name in fastest_first(self.hardware)})
         candidates = usual if asked == "auto" else [asked]
         for backend in [TUNED, *candidates] if asked == "auto" and self._can_autotune else candidates:

@@ -13,7 +13,7 @@ from ft.engine.data.pack import micro_batches
 from ft.engine.generation.generate import GenerateSampler
 from ft.engine.generation.requests import Request, Sampler, Sampling
 from ft.engine.generation.sampler import CachedSampler
-from ft.engine.model.comparison_inputs import shrunk_windows, with_picture
+from ft.engine.model.comparison_inputs import shrunk_windows
 from ft.engine.model.model import Model
 from ft.engine.model.score import score
 from ft.errors import UserError, brief
@@ -64,7 +64,8 @@ def sampler_difference(model: Model, kernels: str | None = None) -> str | None:
     """Samples a few tokens, and scores them as training would. Prompts share a prefix, and one joins from the cache."""
     prompts = [np.arange(20, 23), np.arange(20, 39), np.array([*range(20, 37), 7])]
     prompts = [
-        with_picture(model, prompt) if index else prompt.astype(np.int32) for index, prompt in enumerate(prompts)
+        model.tower.media.with_sample(prompt) if index else prompt.astype(np.int32)
+        for index, prompt in enumerate(prompts)
     ]
     requests = [Request(prompt, 2, (index,)) for index, prompt in enumerate(prompts)]
     try:

@@ -58,7 +58,7 @@ class Comparison:
 
     def __init__(self, model: Model, setting: object, *, backward: bool = True) -> None:
         self.model, self.setting, self.backward = model, setting, backward
-        self.step = short_rows(model, two_pictures=backward)
+        self.step = short_rows(model, two_attachments=backward)
 
     def __call__(self, route: Route) -> str | None:
         # The rows must meet in one batch for a leak to show.
@@ -112,7 +112,7 @@ class Comparison:
         rows = [torch.tensor(example.tokens, dtype=torch.long, device=self.model.device) for example in examples]
         head = self.model.head
         inputs = {"input_ids": (ids := pad_sequence(rows, batch_first=True))}
-        inputs |= self.model.vision.own_inputs([each.tokens for each in examples], ids) if self.model.vision else {}
+        inputs |= self.model.tower.own_inputs([each.tokens for each in examples], ids)
         is_target = pad_sequence([ids.new_tensor(x.supervised, dtype=torch.bool) for x in examples], batch_first=True)
 
         def forward() -> Tensor:

@@ -15,8 +15,6 @@ from ft.engine.core.process_group import SINGLE_PROCESS, ProcessGroup
 from ft.engine.data import prefixes
 from ft.engine.data.calls import CallReader
 from ft.engine.data.corpus import Corpus, CorpusLoader
-from ft.engine.data.picture_text import PictureFound
-from ft.engine.data.pictures.table import Entry
 from ft.engine.data.schedule import Schedule, make_step
 from ft.engine.data.template import USE_CHATML, ChatTemplate
 from ft.engine.data.transcript import Transcript
@@ -32,6 +30,7 @@ from ft.engine.model.base import Base, inspect_base
 from ft.engine.model.hub import cached_commit
 from ft.engine.model.legacy import report_differences, stored_adapter
 from ft.engine.model.lineage import origin_of
+from ft.engine.model.modalities import media_settings
 from ft.engine.model.origin import resolve_origin
 from ft.engine.model.targets import expert_weights
 from ft.engine.model.teacher import refuse_other_tokenizer
@@ -43,7 +42,7 @@ from ft.engine.store.folder import RunFolder, StartFlags
 from ft.engine.store.identity import learned
 from ft.engine.train.arguments import warmup_steps
 from ft.engine.train.common import NOTHING_IN_COMMON, Common
-from ft.engine.train.requirements import check_picture_support, check_requirements, picture_keys
+from ft.engine.train.requirements import check_requirements
 from ft.errors import UserError
 from ft.recipes.methods import ANSWERS, usual_method
 from ft.recipes.schema import Recipe, generation_settings, learning_rate, method_of
@@ -71,7 +70,7 @@ class Job:
     def weights_key(self) -> object:
         """Equal for jobs that load the same frozen weights."""
         base, settings = self.base, self.recipe.model.model_dump(include={"name", "revision", "quantize"})
-        return settings, self.planner.needs.dtype, type(base.skeleton), bool(base.pictures), base.is_legacy
+        return settings, self.planner.needs.dtype, type(base.skeleton), base.media.kinds, base.is_legacy
 
     @property
     def start_key(self) -> object:
@@ -127,8 +126,7 @@ class Job:
         tokens, supervised = int(rows.tokens.sum()), int(rows.supervised.sum())
         share = f", {supervised / tokens:.0%} supervised" if supervised else ""
         lines["data"] = f"{len(rows):,} rows, {tokens:,} tokens{share}{held_out}"
-        if pictures := self.corpus.pictures:
-            lines["pictures"] = _pictures(pictures, train.vision)
+        lines |= self.base.modality.description(self.corpus.entries)
         mappings = (mapping for part in self.corpus.parts for mapping in part.report.mappings)
         lines["columns"] = "\n".join(dict.fromkeys(mappings))
         if rewards := self.code.rewards:
@@ -171,8 +169,8 @@ def prepare(
     if recipe.lora:
         facts = replace(facts, adapter_parameters=adapter.size if adapter else adapter_size(recipe.lora, base))
     data = DataFacts(longest, _largest_step(recipe, schedule), is_whole_run=len(schedule) <= _SAMPLED_STEPS)
-    if largest := max((each.footprint for each in corpus.pictures), key=lambda x: x.values, default=None):
-        data = replace(data, largest_picture=largest.values, largest_picture_tokens=largest.tokens)
+    if largest := max((each.footprint for each in corpus.entries), key=lambda x: x.values, default=None):
+        data = replace(data, largest_attachment=largest.values, largest_attachment_tokens=largest.tokens)
     # All processes must make one plan, so they plan for the one with the least memory, and share what probes find.
     if process_group.size > 1:
         machines = process_group.gather(replace(hardware, local_processes=process_group.local_size))
@@ -200,7 +198,7 @@ def load_corpus(recipe: Recipe, base: Base, report: Report, toolbox: Toolbox | N
         raise UserError(f"{recipe.method}.max_new_tokens", cause, "lower it")
     max_length = min(recipe.data.max_length or room, room)
     offered = (toolbox or Toolbox(recipe.grpo, {})).offered if recipe.grpo.has_tools else None
-    options = offered, base.pictures, base.has_tower
+    options = offered, base.media
     return CorpusLoader(recipe, base.tokenizer, base.vocabulary, max_length, report, *options).load()
 
 
@@ -233,13 +231,6 @@ def _size(base: Base) -> str:
     return ", ".join(filter(None, [f"{parameters / 1e6:,.1f}M parameters", dequantized, base.settings.quantize]))
 
 
-def _pictures(pictures: list[Entry], vision: str) -> str:
-    least, most = (pick(each.footprint.tokens for each in pictures) for pick in (min, max))
-    trained = {"frozen": "the tower is frozen", "projector": "the projector is trained", "all": "the tower is trained"}
-    tokens = f"{least:,}" if least == most else f"{least:,} to {most:,}"
-    return f"{len(pictures):,} different ones, of {tokens} tokens; {trained[vision]}"
-
-
 def _matched(target: str, counts: dict[str, int]) -> str:
     kinds = ", ".join(f"{count} {kind}" for kind, count in counts.items())
     return f"{target}: {sum(counts.values())} modules" + (f" ({kinds})" if set(counts) - {target} else "")
@@ -254,7 +245,15 @@ def _open_once(recipe: Recipe, is_legacy: bool, adapter: Outline | None, report:
     """Takes what an earlier trial has opened, if they differ only in keys that reading does not depend on."""
     train, is_new = recipe.train, list[bool]()
     read = recipe.model_dump(include={"method", "data", "grpo", "distill"})
-    key = _start_of(recipe), read, train.seed, train.vision, recipe.engine.device, recipe.trl.use_vllm, is_legacy
+    key = (
+        _start_of(recipe),
+        read,
+        train.seed,
+        media_settings(recipe),
+        recipe.engine.device,
+        recipe.trl.use_vllm,
+        is_legacy,
+    )
 
     def open_anew() -> _Opened:
         is_new.append(True)
@@ -267,34 +266,16 @@ def _open_once(recipe: Recipe, is_legacy: bool, adapter: Outline | None, report:
 
 
 def _open(recipe: Recipe, is_legacy: bool, legacy_adapter: Outline | None, report: Report) -> _Opened:
-    """A model is opened for text alone, unless the recipe or a row turns out to need more."""
-    with_pictures = bool(keys := picture_keys(recipe))
-    while True:
-        hardware, base, teacher = _inspect(recipe, is_legacy, legacy_adapter, report, with_pictures=with_pictures)
-        try:
-            corpus, code = _read(recipe, base, report)
-        except PictureFound:
-            with_pictures = True
-            continue
-        if keys and not corpus.pictures:
-            raise UserError(keys[0], "this would have no effect, because no row has a picture", "remove it")
-        return hardware, base, teacher, corpus, code
-
-
-def _inspect(
-    recipe: Recipe, is_legacy: bool, legacy_adapter: Outline | None, report: Report, *, with_pictures: bool
-) -> tuple[Hardware, Base, Frozen | None]:
     hardware = detect(recipe.engine.device)
     report(Working(f"Reading the config and tokenizer of {recipe.model.name}"))
-    if with_pictures:
-        check_picture_support(recipe)
-    base = replace(
-        inspect_base(recipe, with_pictures=with_pictures), is_legacy=is_legacy, legacy_adapter=legacy_adapter
-    )
+    base = replace(inspect_base(recipe, media=None), is_legacy=is_legacy, legacy_adapter=legacy_adapter)
     if is_legacy:
         report_differences(recipe, base, legacy_adapter, report)
     _check_against(recipe, hardware, base, report)
-    return hardware, base, inspect_teacher(recipe, base, report) if method_of(recipe).has_teacher else None
+    teacher = inspect_teacher(recipe, base, report) if method_of(recipe).has_teacher else None
+    corpus, code = _read(recipe, base, report)
+    base.modality.check(base.skeleton, corpus.entries)
+    return hardware, base, teacher, corpus, code
 
 
 def _check_against(recipe: Recipe, hardware: Hardware, base: Base, report: Report) -> None:

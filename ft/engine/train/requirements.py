@@ -32,8 +32,11 @@ def check_requirements(recipe: Recipe, base: Base, hardware: Hardware) -> None:
     quantize = recipe.model.quantize
     if base.is_quantized and quantize and not base.config.quantization_config.get(f"load_in_{quantize}"):
         raise UserError("model.quantize", "this model is already quantized in another way", "remove `model.quantize`")
-    if base.vision != "frozen" and not (base.vision_parts.projector and base.vision_parts.tower):
-        raise UserError("train.vision", "ft cannot tell this model's projector from its tower", "use `frozen`")
+    base.modality.check(base.skeleton)
+    if base.media and (not base.head.writes_text or method_of(recipe).has_teacher or recipe.grpo.has_tools):
+        raise UserError(
+            "method", f"`{recipe.method}` takes no {base.media.kinds[0]} here", "choose SFT, DPO, KTO or GRPO"
+        )
     if recipe.trl.use_vllm:
         _check_vllm(recipe, base)
     for tracker in recipe.report_to:
@@ -53,23 +56,11 @@ def check_requirements(recipe: Recipe, base: Base, hardware: Hardware) -> None:
         raise UserError("train.optimizer", cause, _INSTALL_BITSANDBYTES)
 
 
-def picture_keys(recipe: Recipe) -> list[str]:
-    """The keys that are set and concern only pictures."""
-    keys = {"model.max_image_pixels": recipe.model.max_image_pixels, "train.vision": recipe.train.vision != "frozen"}
-    return [key for key, is_set in keys.items() if is_set]
-
-
-def check_picture_support(recipe: Recipe) -> None:
-    method = method_of(recipe)
-    if not method.writes_text or method.has_teacher:
-        raise UserError("method", f"`{recipe.method}` takes no pictures", "choose SFT, DPO, KTO or GRPO")
-    for key, is_set in {"grpo.tools": recipe.grpo.has_tools, "trl.use_vllm": recipe.trl.use_vllm}.items():
-        if is_set:
-            raise UserError(key, "this cannot be combined with pictures", "remove it, or the pictures")
-
-
 def _check_vllm(recipe: Recipe, base: Base) -> None:
     lora, fix = recipe.lora, "remove `trl.use_vllm` or `model.quantize`"
+    if base.media:
+        kinds = " and ".join(base.media.kinds)
+        raise UserError("trl.use_vllm", f"this cannot be combined with {kinds}", f"remove it, or the {kinds}")
     if base.quantizes_experts and expert_weights(base.skeleton):
         raise UserError("trl.use_vllm", "TRL cannot send quantized experts to vLLM", fix)
     if recipe.model.quantize == "8bit" or (base.is_quantized and base.config.quantization_config.get("load_in_8bit")):

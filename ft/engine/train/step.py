@@ -138,10 +138,9 @@ class Stepper:
                 raise StepTooLarge
 
     def _prepare(self, objective: Objective) -> PreparedStep:
-        batches, vision = local_batches(self.model, objective.scored), self.model.vision
-        if vision and self.model.route.packing != "padded":
-            rows = (example.tokens for batch in batches for example in batch.examples)
-            vision.features.decode_ahead(vision.entries_in(rows), drop_others=True)
+        batches = local_batches(self.model, objective.scored)
+        if self.model.route.packing != "padded":
+            self.model.tower.prefetch(example.tokens for batch in batches for example in batch.examples)
         return PreparedStep(objective, self.model.route, batches)
 
     def _begin(self, step: Step) -> PreparedStep:
@@ -161,7 +160,8 @@ class Stepper:
 
     def clipped(self, prepared: PreparedStep, totals: Totals, following: Step | None = None) -> Queued:
         """Finishes the gradient, once all the step's micro-batches have gone backward and summed to `totals`."""
-        self._drop_idle_vision(prepared.objective.scored)
+        if self.model.parallelism.is_sharded:
+            self.model.tower.drop_idle_gradients(each.tokens for each in prepared.objective.scored.examples)
         totals["grad_norm"] = self._reduce_and_clip(totals["loss"])
         read = _copy_to_host(totals)
         if following and not self._next and not self._runs_model_to_prepare:
@@ -176,13 +176,6 @@ class Stepper:
             return StepResult(objective.step, loss, grad_norm, computed, objective.metrics | figures)
 
         return Queued(totals["loss"], totals["grad_norm"], result)
-
-    def _drop_idle_vision(self, step: Step) -> None:
-        """Sharded weights get zeros where they are not used. A step with no picture must leave them alone."""
-        vision = self.model.vision
-        if vision and self.model.parallelism.is_sharded and not vision.entries_in(x.tokens for x in step.examples):
-            for weight in vision.trained_weights:
-                weight.grad = None
 
     def _reduce_and_clip(self, loss: torch.Tensor) -> torch.Tensor:
         """Returns the norm of the whole step's gradient."""

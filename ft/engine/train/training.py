@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from ft.engine.core.events import Planned, Report, Working
@@ -32,14 +33,8 @@ def load_and_compare(job: Job, start: Start, report: Report) -> tuple[Model, Pla
     set_allocator_limit(planner.memory)
     report(Working("Loading the weights"))
     model = load_for_training(job)
-    if model.vision:
-        features = model.vision.features
-
-        def on_disk() -> Any:
-            features.cache.keep_on_disk(job.process_group.local_size)
-            return features.cache
-
-        features.cache = job.common.latest("features", (job.start_key, job.recipe.train.vision), on_disk)
+    new_cache = partial(model.tower.new_cache, job.process_group.local_size)
+    model.tower.use_cache(job.common.latest("features", (job.start_key, job.base.modality.key), new_cache))
     report(Working("Comparing the fast path with plain PyTorch"))
     compare = Comparison(model, comparison_setting(job, model))
     return model, planner.reused(start.record, compare) or planner.verified(compare)
@@ -52,7 +47,7 @@ def comparison_setting(job: Job, model: Model) -> object:
     device = planner.hardware.name, planner.hardware.triton_interpreter, *parallel
     quantized = recipe.model.quantize, job.base.quantizes_experts
     weights = recipe.model.name, job.base.head.name, quantized, job.base.config.to_dict(), planner.needs.dtype
-    return device, weights, list(model.trainable), bool(model.vision)
+    return device, weights, list(model.trainable), job.base.media.kinds
 
 
 class Training:
@@ -111,7 +106,7 @@ class Training:
             "origin": job.origin,
             "answers": find_task(Task(), job.recipe, job.corpus.train, self.report).choices or None,
         }
-        record |= {"pictures": True} if job.base.pictures else {}
+        record |= dict.fromkeys(job.base.media.kinds, True)
         return record | ({"tools": job.code.toolbox.offered.get(None)} if job.code.toolbox else {})
 
     def _description(self) -> dict[str, str]:

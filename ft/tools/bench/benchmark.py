@@ -197,7 +197,7 @@ class _Benchmark:
         sizes = [size for size in range(smallest, self.samples + 1) if self.samples % size == 0]
         spread = {round(index * (len(sizes) - 1) / (_MICRO_BATCHES_TRIED - 1)) for index in range(_MICRO_BATCHES_TRIED)}
         can_pack = self.job.provisional_plan.route.packing != "padded" and method.rows is ANSWERS
-        can_pack &= not (self.job.base.pictures or method.has_teacher)  # TRL cannot
+        can_pack &= not (self.job.base.media or method.has_teacher)  # TRL cannot
         for size in (sizes[index] for index in sorted(spread)):  # small first: a large one may get the process killed
             for padding_free in (False, True) if size > 1 and can_pack else (False,):
                 yield {"micro_batch": size, "padding_free": padding_free, "recompute": recompute}
@@ -221,7 +221,7 @@ class _Benchmark:
             "model": recipe.model.name,
             "hub_options": hub_options(recipe.model),
             "tokenizer": str(self.folder / "tokenizer"),
-            "vision": job.base.pictures and _vision_task(recipe, job.base),
+            "vision": _vision_task(recipe, job.base) if job.base.media else None,
             "teacher": job.teacher and _teacher_task(job.teacher.recipe),
             "quantize": None if job.base.is_quantized else recipe.model.quantize,
             "longest_row": job.planner.data.longest_row,

@@ -60,11 +60,11 @@ def step_arithmetic(
 
 
 def tower_arithmetic(recipe: Recipe, base: Base, steps: Sequence[Step]) -> float:
-    """The mean over the steps after the first. A frozen tower need see each picture only once."""
-    if not ((table := base.pictures) and (tower := base.facts().vision)):
+    """The mean over the steps after the first. A frozen tower need see each attachment only once."""
+    if not (tower := base.facts().tower):
         return 0
-    by_step = [{entry for x in step.examples for entry, _ in table.found_in(x.tokens)} for step in steps]
-    is_trained = recipe.train.vision == "all"
+    by_step = [set(base.media.entries_in(x.tokens for x in step.examples)) for step in steps]
+    is_trained = tower.keeps_activations
     entries = [x for own in by_step[1:] for x in own] if is_trained else set().union(*by_step) - by_step[0]
     patches = [entry.footprint.values / tower.patch_values for entry in entries]
     in_layers = tower.layers * tower.hidden * (4 * tower.hidden + 2 * tower.intermediate)

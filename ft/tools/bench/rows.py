@@ -10,7 +10,7 @@ import numpy as np
 from ft.engine.core.batch import Group, Step
 from ft.engine.core.events import Notice, Report
 from ft.engine.data.encode import Encoder
-from ft.engine.data.pictures.table import PictureTable
+from ft.engine.data.media import Media
 from ft.engine.train.job import Job
 from ft.errors import UserError
 from ft.recipes.methods import ANSWERS, PAIRS, RATED, MethodSpec
@@ -20,9 +20,13 @@ from ft.recipes.schema import Recipe, Source, method_of
 def even_steps(job: Job, folder: Path, report: Report) -> tuple[Recipe, list[Step]]:
     """TRL takes the same number of samples in every step. Where SFT's differ, both sides get them regrouped."""
     recipe, steps = job.recipe, list(job.schedule)
-    if job.base.pictures and (method_of(recipe).rows is not ANSWERS or len({len(x.examples) for x in steps}) > 1):
+    if (media := job.base.media) and (
+        method_of(recipe).rows is not ANSWERS or len({len(x.examples) for x in steps}) > 1
+    ):
         fix = "use `method: sft` and `train.batch_size`, with enough rows to fill every step"
-        raise UserError("data", "with pictures, ft is timed beside TRL only on SFT with steps of one size", fix)
+        raise UserError(
+            "data", f"with {media.kinds[0]}, ft is timed beside TRL only on SFT with steps of one size", fix
+        )
     if method_of(recipe).rows is not ANSWERS:
         if len({len(step.groups) for step in steps}) > 1 or (
             method_of(recipe).rows is RATED and len(steps[0].groups) < 2
@@ -59,18 +63,16 @@ def peer_rows(job: Job, steps: list[Step], folder: Path) -> dict[str, list[Any]]
         return {"prompt": texts, "original": [json.dumps(row.original) for step in steps for row in step.rows]}
     groups = [group for step in steps for group in sorted(step.groups, key=lambda group: max(map(len, group)))]
     rows = [_row(method_of(job.recipe), group) for group in groups]
-    if table := job.base.pictures:
-        rows = [
-            row | _with_picture_files(table, group[0].tokens, folder) for row, group in zip(rows, groups, strict=True)
-        ]
+    if media := job.base.media:
+        rows = [row | _with_files(media, group[0].tokens, folder) for row, group in zip(rows, groups, strict=True)]
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
-def _with_picture_files(table: PictureTable, tokens: np.ndarray, folder: Path) -> dict[str, Any]:
-    files = [(folder / entry.digest, entry.picture) for entry, _ in table.found_in(tokens)]
-    for file, picture in files:
-        file.write_bytes(picture.read())
-    return {"input_ids": table.model_ids(tokens).tolist(), "files": [str(file) for file, _ in files]}
+def _with_files(media: Media, tokens: np.ndarray, folder: Path) -> dict[str, Any]:
+    files = [(folder / entry.digest, entry.attachment) for entry in media.entries_in([tokens])]
+    for file, attachment in files:
+        file.write_bytes(attachment.read())
+    return {"input_ids": media.model_ids(tokens).tolist(), "files": [str(file) for file, _ in files]}
 
 
 def _row(method: MethodSpec, group: Group) -> dict[str, Any]:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ft.engine.core.events import Notice, Report
-from ft.engine.data.pictures.picture import thumbnail
-from ft.engine.data.pictures.sources import pictures_of
+from ft.engine.data.media import attachments_of, previews
 from ft.engine.store.atomic import write_text
 from ft.engine.store.cache import digest
 from ft.errors import UserError
@@ -95,8 +94,8 @@ def _answer_line(question: Question, index: int, outcomes: dict[str, Outcome]) -
         return {"answer": own.answers[index].text, **own.marks[index], **label, **episode}
 
     sides = {side: of(own) for side, own in outcomes.items()}
-    pictures = {"pictures": list(map(thumbnail, own))} if (own := pictures_of(question.whole_prompt)) else {}
-    return {"where": question.where, "prompt": question.prompt, **pictures, "expected": question.expected, **sides}
+    shown = previews(attachments_of(question.whole_prompt))
+    return {"where": question.where, "prompt": question.prompt, **shown, "expected": question.expected, **sides}
 
 
 def _file_name(rows: str, summary: dict[str, Any]) -> str:

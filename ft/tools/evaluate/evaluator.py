@@ -10,10 +10,10 @@ from ft.engine.device.memory import free_memory, is_out_of_memory
 from ft.engine.generation.choices import Branch
 from ft.engine.methods.rewards.rollout import Rollout, RolloutReader
 from ft.engine.methods.user_code import UserCode
+from ft.engine.model.modalities import trains_media
+from ft.engine.model.modality import Tower
 from ft.engine.model.model import Model
 from ft.engine.model.teacher import Teacher
-from ft.engine.model.vision.cache import FeatureCache
-from ft.engine.model.vision.features import Features
 from ft.engine.train.job import inspect_teacher
 from ft.errors import RunError, UserError
 from ft.recipes.schema import method_of
@@ -51,7 +51,7 @@ class Evaluator:
             raise UserError(
                 str(trained.recipe.output), "ft cannot play episodes with tools in an export's runtime", fix
             )
-        self._features: FeatureCache | None = None
+        self._features: object = None
         is_asked = self.selection and trained.base.head.writes_text
         self.questions = make_questions(self.selection, trained.prompter) if self.selection and is_asked else []
         self.code = load_code(trained.recipe, trained.report) if self.questions else UserCode()
@@ -103,27 +103,23 @@ class Evaluator:
         longest = max(self._longest, int(selection.rows.longest[selection.indices].max()))
         trained.report(Working(f"Starting {export.path.name}"))
         trusts = trained.recipe.model.trust_remote_code
-        with export.running(
-            longest, trained.hardware.device, trust_remote_code=trusts, with_pictures=trained.with_pictures
-        ) as runtime:
+        with export.running(longest, trained.hardware.device, trust_remote_code=trusts, media=trained.media) as runtime:
             likelihoods = None if self._has_no_loss else measure(runtime.totals, selection, trained)
             answers = [self._exported_answer(runtime, number, each) for number, each in enumerate(self.questions)]
         return self._marked(Outcome(likelihoods, answers))
 
     @property
     def _has_no_loss(self) -> bool:
-        """The rows have no answers, or llama.cpp may be asked, which cannot score tokens after a picture."""
-        return method_of(self.trained.recipe).generates or (self.has_export and self.trained.with_pictures)
+        """The rows have no answers, or llama.cpp may be asked, which cannot score tokens after an attachment."""
+        return method_of(self.trained.recipe).generates or (self.has_export and bool(self.trained.media))
 
-    def _keep_features(self, features: Features) -> None:
-        """A picture is met more than once. If no adapter reaches the tower, both models share what it made."""
+    def _keep_features(self, tower: Tower) -> None:
+        """An attachment is met more than once. If no adapter reaches the tower, both models share what it made."""
         recipe = self.trained.recipe
-        if recipe.train.vision != "frozen" or (recipe.lora and (recipe.lora.start_from or recipe.lora.modules_to_save)):
-            self._features = None
-        if not self._features:
-            (cache := features.cache).keep_on_disk(1)
-            self._features = cache
-        features.cache = self._features
+        may_differ = trains_media(recipe) or (recipe.lora and (recipe.lora.start_from or recipe.lora.modules_to_save))
+        if may_differ or self._features is None:
+            self._features = tower.new_cache(1)
+        tower.use_cache(self._features)
 
     @property
     def _longest(self) -> int:
@@ -137,8 +133,7 @@ class Evaluator:
             outcome = Outcome(tasks=self.tasks(model, trained.base.tokenizer))
         if not self.selection:
             return outcome
-        if model.vision:
-            self._keep_features(model.vision.features)
+        self._keep_features(model.tower)
         with model.using(trained.fastest_route(model)):
             if not self._has_no_loss:
                 totals_of = partial(total_values, model, teacher=self._teacher)

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os import environ
@@ -21,11 +21,10 @@ import numpy as np
 import torch
 
 from ft.engine.core.example import Example
+from ft.engine.data.media import ATTACHMENTS, Attachment, attachments_of, in_parts
 from ft.engine.data.messages import Message
-from ft.engine.data.pictures.picture import Picture, data_url, decode
-from ft.engine.data.pictures.sources import as_parts, pictures_of
+from ft.engine.model.modalities import plain_processor
 from ft.engine.model.towers import auto_class, saved_class
-from ft.engine.model.vision.processor import load_processor
 from ft.errors import RunError, UserError, brief
 from ft.tools.llama_cpp import PROJECTOR_PREFIX, find_server
 
@@ -62,24 +61,26 @@ class Export:
         return cls(path, None)
 
     @contextmanager
-    def running(self, longest: int, device: str, *, trust_remote_code: bool, with_pictures: bool) -> Iterator[Runtime]:
+    def running(
+        self, longest: int, device: str, *, trust_remote_code: bool, media: tuple[str, ...]
+    ) -> Iterator[Runtime]:
         if self.server is None:
-            yield _Transformers(self.path, device, trust_remote_code, with_pictures=with_pictures)
+            yield _Transformers(self.path, device, trust_remote_code, media=media)
         else:
             with _LlamaServer.started(self.server, self.path, longest) as server:
                 yield server
 
 
 class _Transformers:
-    def __init__(self, folder: Path, device: str, trust_remote_code: bool, *, with_pictures: bool) -> None:
+    def __init__(self, folder: Path, device: str, trust_remote_code: bool, *, media: tuple[str, ...]) -> None:
         from transformers import AutoConfig, AutoTokenizer
 
         own = {"trust_remote_code": trust_remote_code}
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder, **own)
             config = AutoConfig.from_pretrained(folder, **own)
-            loader = saved_class(config) if with_pictures else auto_class(config)
-            self.processor: Any = with_pictures and load_processor(str(folder), own, config, None).own
+            loader = saved_class(config) if media else auto_class(config)
+            self.processor = plain_processor(media, str(folder), config, own)
             self.model = loader.from_pretrained(folder, dtype="auto", device_map={"": device}, **own)
         except (OSError, ValueError, RuntimeError) as error:
             raise UserError(str(folder), f"transformers cannot load it ({brief(error)})", "export it again") from None
@@ -88,9 +89,7 @@ class _Transformers:
         if isinstance(prompt, str):
             inputs = self.tokenizer(prompt, return_tensors="pt")
         elif self.processor:
-            parts = [
-                _with_parts(x, lambda own: {"type": "image", "image": decode(own.read(), own.name)}) for x in prompt
-            ]
+            parts = [in_parts(message, Attachment.transformers_part) for message in prompt]
             options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
             inputs = self.processor.apply_chat_template(parts, tools=tools, **options)
         else:
@@ -149,10 +148,11 @@ class _LlamaServer:
     def answer(self, prompt: str | list[Message], tools: Tools, limit: int) -> tuple[list[int], bool]:
         asked: Any = prompt
         if not isinstance(prompt, str):
-            turns = [_with_parts(x, _image_url) if "pictures" in x else x for x in prompt]
+            turns = [in_parts(x, lambda own: own.openai_part()) if ATTACHMENTS in x else x for x in prompt]
             asked = self._ask("/apply-template", messages=turns, **({"tools": tools} if tools else {}))["prompt"]
-        if pictures := pictures_of(prompt):
-            asked = {"prompt_string": asked, "multimodal_data": [_png(each).partition(",")[2] for each in pictures]}
+        if attachments := attachments_of(prompt):
+            encoded = [each.data_url().partition(",")[2] for each in attachments]
+            asked = {"prompt_string": asked, "multimodal_data": encoded}
         reply = self._ask("/completion", prompt=asked, n_predict=limit, temperature=0, return_tokens=True)
         return reply["tokens"], reply["stop_type"] != "limit"
 
@@ -181,18 +181,3 @@ class _LlamaServer:
         except (OSError, ValueError) as error:
             detail = error.read().decode(errors="replace")[:300] if hasattr(error, "read") else brief(error)
             raise RunError(f"llama.cpp's server failed ({detail}).") from None
-
-
-def _with_parts(message: Message, part_for: Callable[[Picture], dict[str, Any]]) -> Message:
-    pictures = iter(message.get("pictures", ()))
-    parts = as_parts(message | {"content": message["content"] or ""})
-    content = [part_for(next(pictures)) if part["type"] == "image" else part for part in parts]
-    return {key: value for key, value in message.items() if key != "pictures"} | {"content": content}
-
-
-def _png(picture: Picture) -> str:
-    return data_url(decode(picture.read(), picture.name), "png")
-
-
-def _image_url(picture: Picture) -> dict[str, Any]:
-    return {"type": "image_url", "image_url": {"url": _png(picture)}}

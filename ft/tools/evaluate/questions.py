@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ft.engine.data.formats import Chat, Completion, Row
+from ft.engine.data.media import without_attachments
 from ft.engine.data.messages import Message
 from ft.engine.data.names import LIKELY_ANSWERS, fold
-from ft.engine.data.pictures.sources import without_pictures
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.reread import reread, settings_for
 from ft.engine.data.turns import supervised_turns
@@ -31,7 +31,7 @@ class Question:
     original: dict[str, Any] = field(default_factory=dict)  # what rewards get to see
     tools: list[dict[str, Any]] | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
-    whole_prompt: str | list[Message] = ""  # with its pictures, which `prompt` lacks
+    whole_prompt: str | list[Message] = ""  # with its attachments, which `prompt` lacks
 
 
 def make_questions(selection: Selection, prompter: Prompter) -> list[Question]:
@@ -48,7 +48,7 @@ def make_questions(selection: Selection, prompter: Prompter) -> list[Question]:
                 tools = getattr(row.samples[0], "tools", None)
                 own: dict[str, Any] = {"tools": tools, "columns": row.fields}
                 questions += (
-                    replace(x, prompt=without_pictures(x.prompt), whole_prompt=x.prompt, **own) for x in asked
+                    replace(x, prompt=without_attachments(x.prompt), whole_prompt=x.prompt, **own) for x in asked
                 )
             except BadRow as problem:
                 raise UserError(where, problem.cause, problem.fix) from None

@@ -32,8 +32,8 @@ class Card:
     def text(self, gguf: str | None, modelfile: str) -> str:
         recipe, framing = self.run.recipe, self.trained.framing
         header: dict[str, Any] = {} if Path(recipe.model.name).is_absolute() else {"base_model": recipe.model.name}
-        task = self.trained.base.head.hub_task
-        task = "image-text-to-text" if self.trained.with_pictures else task
+        base = self.trained.base
+        task = (base.head.writes_text and base.modality.hub_task) or base.head.hub_task
         header |= {"library_name": "gguf" if gguf else "transformers", "pipeline_tag": task}
         header["tags"] = ["ft", recipe.method]
         how = "a LoRA adapter that is merged in" if recipe.lora else "every weight"
@@ -64,7 +64,7 @@ class Card:
     def _usage(self, gguf: str | None, modelfile: str) -> tuple[str, str]:
         framing = self.trained.framing
         if gguf:
-            projector = f" --mmproj {shlex.quote(PROJECTOR_PREFIX + gguf)}" * self.trained.with_pictures
+            projector = f" --mmproj {shlex.quote(PROJECTOR_PREFIX + gguf)}" * bool(self.trained.media)
             return (
                 "sh",
                 f"llama-server -m {shlex.quote(gguf)}{projector}\nollama create my-model -f {shlex.quote(modelfile)}",
@@ -73,10 +73,10 @@ class Card:
         if code := self.trained.base.head.usage(framing.is_chat, text):
             return "python", code
         prompt: Any = [{"role": "user", "content": "Your question"}] if framing.is_chat else text
-        if self.trained.with_pictures:
+        if parts := self.trained.base.modality.example_parts():
             asked = [{"type": "text", "text": "Your question"}] * (framing.question != "")
-            prompt = [{"role": "user", "content": [{"type": "image", "path": "picture.png"}, *asked]}]
-        is_causal = auto_class(self.trained.base.config) is AutoModelForCausalLM and not self.trained.with_pictures
+            prompt = [{"role": "user", "content": parts + asked}]
+        is_causal = auto_class(self.trained.base.config) is AutoModelForCausalLM and not parts
         task, argument = ("text-generation", "") if is_causal else ("image-text-to-text", "text=")
         lines = ["from transformers import pipeline", "", f'model = pipeline("{task}", "FOLDER_OR_REPO")']
         return "python", "\n".join([*lines, f"print(model({argument}{prompt!r}, do_sample=False))"])

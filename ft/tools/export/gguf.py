@@ -21,7 +21,7 @@ def write_gguf(trained: Trained, merged: Path, tools: LlamaCpp, name: str, file:
     converted = merged.with_suffix(".gguf") if tools.quantizer and tools.kind != AUTO else file
     trained.report(Working("Converting with llama.cpp"))
     tools.convert(merged, name, converted)
-    if trained.with_pictures:
+    if trained.media:
         tools.convert_projector(merged, name, file.with_name(PROJECTOR_PREFIX + file.name))
     shutil.rmtree(merged)
     if converted != file:
@@ -34,7 +34,7 @@ def added_opening(trained: Trained, *, is_chat: bool) -> str:
     """The BOS that llama.cpp should put before a prompt: the tokenizer's, unless the template does not write it."""
     tokenizer, template = trained.base.tokenizer, trained.template
     opening = tokenizer.decode(Encoder(tokenizer).opening_ids)
-    if trained.with_pictures:  # its processor adds one where the template does not
+    if trained.media:  # its processor adds one where the template does not
         return opening
     if is_chat and template and not template.render([{"role": "user", "content": "?"}], None).startswith(opening):
         return ""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ft.engine.core.events import Working
-from ft.engine.data.pictures.processor import PROCESSOR_FILES
+from ft.engine.data.media import PROCESSOR_FILES
 from ft.engine.model.libraries import keep_bitsandbytes_off_the_hub
 from ft.engine.model.source import SourceModel
 from ft.errors import UserError
@@ -45,7 +45,7 @@ def write_merged(trained: Trained, dtype: str, run_dtype: str, folder: Path) -> 
     if trained.template and trained.framing.is_chat and trained.framing.system:
         _set_default_system(folder, trained.template.content(trained.framing.system))
     is_multimodal = base.text_config is not base.config or "text_config" in settings
-    files = [source.file(name) for name in (*_LICENCES, *PROCESSOR_FILES * (is_multimodal and not base.pictures))]
+    files = [source.file(name) for name in (*_LICENCES, *PROCESSOR_FILES * (is_multimodal and not base.media))]
     if base.settings.trust_remote_code and (config := source.file("config.json")):
         files += config.parent.glob("*.py")
     for file in filter(None, files):

@@ -68,7 +68,7 @@ def export(run: StoredRun, order: Order, report: Report) -> Shipped:
                 name = name if target.is_file else name.replace(f"-{AUTO}.gguf", f"-{facts['weights']}.gguf")
             target = replace(target, gguf=name)
             file.replace(made / name)
-            projector = target.projector if trained.with_pictures else None
+            projector = target.projector if trained.media else None
             if projector:
                 file.with_name(PROJECTOR_PREFIX + file.name).replace(made / projector)
             opening = added_opening(trained, is_chat=trained.framing.is_chat)

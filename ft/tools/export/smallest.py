@@ -31,9 +31,10 @@ class TypeChooser:
     step: int
 
     def __post_init__(self) -> None:
-        if self.run.has_pictures:
+        if self.run.media:
+            cause = f"`auto` needs the loss, which llama.cpp cannot give for rows with {self.run.media[0]}"
             fix = "name a type, such as q8_0, and try it with `ft eval --export FILE`"
-            raise UserError("--quantize", "`auto` needs the loss, which llama.cpp cannot give after a picture", fix)
+            raise UserError("--quantize", cause, fix)
         if self.run.recipe.data.eval is None:
             fix = "name a type, such as q8_0, and try it with `ft eval --export FILE --data FILE`"
             raise UserError("--quantize", "`auto` needs held-out rows, and this run has no `data.eval`", fix)

@@ -13,7 +13,6 @@ from ft.engine.core.tolerances import tolerance
 from ft.engine.device.detect import detect
 from ft.engine.device.memory import free_memory, is_out_of_memory
 from ft.engine.model.base import Base
-from ft.engine.model.comparison_inputs import with_picture
 from ft.engine.model.heads.lookup import head_on
 from ft.engine.model.targets import expert_weights
 from ft.engine.model.towers import auto_class, saved_class
@@ -48,9 +47,9 @@ def compare_logits(trained: Trained, folder: Path, dtype: str) -> Difference | N
     stop = trained.template and trained.template.end_of_turn_id
     try:
         model = trained.load("tuned", device, compute)
-        row = with_picture(model, np.array(tokens + ([stop] if stop else [])))
+        row = base.media.with_sample(np.array(tokens + ([stop] if stop else [])))
         inputs = {"input_ids": (ids := torch.tensor(row[None], dtype=torch.long, device=device))}
-        inputs |= model.vision.own_inputs([row], ids) if model.vision else {}
+        inputs |= model.tower.own_inputs([row], ids)
         with model.autocast():
             expected = _logits(model.network, inputs)
         del model
@@ -87,7 +86,7 @@ def _has_room(device: str, size: int) -> bool:
 
 
 def _load_plainly(folder: Path, device: str, dtype: str, base: Base) -> Any:
-    trust_remote_code, class_for = base.settings.trust_remote_code, saved_class if base.pictures else auto_class
+    trust_remote_code, class_for = base.settings.trust_remote_code, saved_class if base.media else auto_class
     options = {"dtype": getattr(torch, dtype), "device_map": {"": device}, "trust_remote_code": trust_remote_code}
     loader = class_for(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
     model, found = loader.from_pretrained(folder, output_loading_info=True, **options)

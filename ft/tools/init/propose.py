@@ -12,7 +12,6 @@ from ft.engine.model.base import Base, inspect_base
 from ft.engine.model.hub import is_offline
 from ft.engine.model.origin import resolve_origin
 from ft.engine.train.job import inspect_teacher, load_corpus
-from ft.engine.train.requirements import check_picture_support
 from ft.errors import UserError
 from ft.recipes.load import load_recipe
 from ft.recipes.methods import MethodBlocks
@@ -71,7 +70,7 @@ class Proposal:
                     "a sampled answer is cut off here",
                 )
             tokens = (corpus := self._with_thinking_as_in_the_data(base)).train.tokens
-            if not corpus.pictures:
+            if not corpus.entries:
                 self.sheet.entries.pop("model.max_image_pixels", None)
             self._check_teacher(base)
             rows, row_tokens = len(tokens), float(tokens.mean())
@@ -161,9 +160,7 @@ class Proposal:
         return self._base()
 
     def _base(self) -> Base:
-        if self.survey.has_pictures:
-            check_picture_support(self._recipe())
-        return inspect_base(self._recipe(), with_pictures=self.survey.has_pictures)
+        return inspect_base(self._recipe(), media=None)
 
     def _with_thinking_as_in_the_data(self, base: Base) -> Corpus:
         """Tries the recipe. If the template has a switch for reasoning, that is set to suit the rows."""

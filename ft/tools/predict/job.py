@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from ft.engine.core.events import Counted, Notice, Report, Working
-from ft.engine.data.picture_text import PictureFound
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow
 from ft.engine.device.memory import is_out_of_memory
 from ft.engine.generation.choices import Branch
 from ft.engine.generation.requests import Sampling
 from ft.engine.methods.episodes.toolbox import Toolbox
+from ft.engine.model.modalities import media_offered
 from ft.engine.store.atomic import partial_path, sync
 from ft.engine.store.cache import digest
 from ft.errors import RunError, UserError, brief
@@ -43,7 +43,7 @@ class Survey:
 
     columns: Columns = field(default_factory=Columns)
     longest: int = 0
-    pictures: str = ""  # a hash of them all
+    attachments: str = ""  # a hash of them all
     unanswered: int = 0
     first_unanswered: Asked | None = None
 
@@ -71,12 +71,11 @@ def predict(
     longest = plan_room(trained).longest - max(map(len, tokens), default=1)
     kind = PromptReader if trained.base.head.writes_text else ScoredReader
     reader = kind(trained, trained.prompter, framing, inputs, longest, report, toolbox)
-    try:
-        survey = _survey(reader, out, report)
-    except PictureFound:
-        return predict(replace(trained, with_pictures=True), identity, inputs, out, settings, report)
+    if not trained.media and media_offered(trained.base.config) and (media := reader.media()):
+        return predict(replace(trained, media=media), identity, inputs, out, settings, report)
+    survey = _survey(reader, out, report)
     names = survey.columns.free_name("prediction"), survey.columns.free_name("confidence")
-    content = [survey.pictures, *(each.content_digest() for each in inputs)]
+    content = [survey.attachments, *(each.content_digest() for each in inputs)]
     key = digest(identity, content, asdict(settings), asdict(framing), choices)
     with kept_progress(out, key, report) as progress:
         if progress.rows < survey.columns.rows:
@@ -102,9 +101,8 @@ def _survey(reader: PromptReader, out: Path, report: Report) -> Survey:
             check_fits_a_sheet(where, fields, survey.columns)
         if isinstance((asked := reader.ask(where, fields, folder)).prompt, np.ndarray):
             survey.longest = max(survey.longest, len(asked.prompt))
-            table = reader.trained.base.pictures
-            for entry, _ in table.found_in(asked.prompt) if table else ():
-                survey.pictures = digest(survey.pictures, entry.digest)
+            for entry in reader.trained.base.media.entries_in([asked.prompt]):
+                survey.attachments = digest(survey.attachments, entry.digest)
         else:
             survey.unanswered, survey.first_unanswered = survey.unanswered + 1, survey.first_unanswered or asked
     if (first := survey.first_unanswered) and isinstance(problem := first.prompt, BadRow):

@@ -54,6 +54,14 @@ class PromptReader:
                     raise UserError(each.where(record.number), record.fields.cause, record.fields.fix)
                 yield each.where(record.number), record.fields, each.folder
 
+    def media(self) -> tuple[str, ...]:
+        """The kinds of the first attachments that the rows have."""
+        for _, fields, folder in self.records():
+            with suppress(BadRow):
+                if attachments := self._read(fields, folder).attachments:
+                    return tuple({each.kind for each in attachments})
+        return ()
+
     def ask(self, where: str, fields: dict[str, Any], folder: Path) -> Asked:
         try:
             tokens = self._tokens(row := self._read(fields, folder))

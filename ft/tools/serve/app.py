@@ -21,7 +21,7 @@ from ft.tools.serve.models import Served
 from ft.tools.serve.prompts import Order, read_order
 from ft.tools.serve.protocol import (
     MOST_BODY_BYTES,
-    MOST_BODY_BYTES_WITH_PICTURES,
+    MOST_BODY_BYTES_WITH_MEDIA,
     MOST_ROWS,
     ApiError,
     ChatRequest,
@@ -77,8 +77,8 @@ class _Routes:
 
     @property
     def _most_body_bytes(self) -> int:
-        has_pictures = any(each.trained.with_pictures for each in self.models.values())
-        return MOST_BODY_BYTES_WITH_PICTURES if has_pictures else MOST_BODY_BYTES
+        has_media = any(each.trained.media for each in self.models.values())
+        return MOST_BODY_BYTES_WITH_MEDIA if has_media else MOST_BODY_BYTES
 
     async def _answer(self, request: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:
         try:

@@ -63,7 +63,7 @@ def offer(runs: dict[str, Trained]) -> list[Served]:
     for name, run in runs.items():
         settings = run.recipe.model
         shared = (settings.quantize, run.dtype, run.base.auto_class, run.base.is_legacy) if run.recipe.lora else (name,)
-        groups.setdefault((settings.name, settings.revision, run.with_pictures, *shared), {})[name] = run
+        groups.setdefault((settings.name, settings.revision, run.media, *shared), {})[name] = run
     found = [each for group in sorted(groups.values(), key=_has_no_adapter) for each in _on_one_base(group)]
     by_name = {each.name: each for each in reversed(found)}
     served = [by_name[name] for name in dict.fromkeys([*runs, *(each.name for each in found)])]
@@ -94,7 +94,7 @@ def _on_one_base(runs: dict[str, Trained]) -> list[Served]:
     plain = {
         name: model for name, model in models.items() if not (runs[name].base.new_token_ids or model.has_own_embeddings)
     }
-    plain = {name: model for name, model in plain.items() if plain_adapter(model.network) and not model.vision}
+    plain = {name: model for name, model in plain.items() if plain_adapter(model.network) and not model.tower.media}
     mixed = _mixed(load(base), list(plain.values())) if len(plain) > 1 else None
     base_host = Host(base, (lambda: mixed) if mixed else partial(load, base), False)
     numbers = {name: number for number, name in enumerate(plain, start=1) if mixed}

@@ -8,15 +8,15 @@ import numpy as np
 
 from ft.engine.data.formats import Chat
 from ft.engine.data.functions import read_tools
+from ft.engine.data.media import attachments_of
 from ft.engine.data.messages import read_messages
-from ft.engine.data.pictures.sources import pictures_of, with_pictures
 from ft.engine.data.read.record import BadRow, check_nesting
 from ft.engine.data.reading import Reading
 from ft.engine.generation.requests import Handle, Request, Sampling
 from ft.tools.serve.models import Served
 from ft.tools.serve.protocol import (
+    MOST_ATTACHMENTS,
     MOST_CHOICES,
-    MOST_PICTURES,
     USUAL_NEW_TOKENS,
     ApiError,
     ChatRequest,
@@ -64,11 +64,14 @@ def read_order(request: ChatRequest | CompletionRequest, served: Served) -> Orde
 def _chat_prompt(request: ChatRequest, served: Served) -> tuple[list[dict[str, Any]] | None, np.ndarray]:
     trained, reading = served.trained, Reading(json_as_text=True)
     check_nesting([request.messages, request.tools])
-    messages = with_pictures(read_messages(request.messages, "messages", reading), [])
-    if len(pictures_of(messages)) > (most := MOST_PICTURES * trained.with_pictures):
-        raise BadRow(
-            f"a request may hold {most} pictures" if most else "this model was trained on text, and takes no pictures"
-        )
+    messages = read_messages(request.messages, "messages", reading)
+    if attachments := attachments_of(messages):
+        if not all(attachments):
+            raise BadRow("a part marks an attachment's place, and gives no data")
+        if attachments[0].kind not in trained.media:
+            raise BadRow(f"this model was trained on text, and takes no {attachments[0].kind}")
+        if len(attachments) > MOST_ATTACHMENTS:
+            raise BadRow(f"a request may hold {MOST_ATTACHMENTS} {attachments[0].kind}")
     tools = None if request.tool_choice == "none" else read_tools(request.tools, "tools")
     if trained.framing.system and messages[0]["role"] not in ("system", "developer"):
         messages = [{"role": "system", "content": trained.framing.system}, *messages]

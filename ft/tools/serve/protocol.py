@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 MOST_BODY_BYTES = 2 << 20
-MOST_BODY_BYTES_WITH_PICTURES = 20 << 20  # if some model takes them
-MOST_PICTURES = 16
+MOST_BODY_BYTES_WITH_MEDIA = 20 << 20  # if some model takes attachments
+MOST_ATTACHMENTS = 16
 MOST_ROWS = 256  # that run or wait, over all requests
 MOST_CHOICES = 16  # of one request
 USUAL_NEW_TOKENS = 1024

@@ -31,7 +31,7 @@ def read(base, source, model=None, **data):
     """Each sequence's ids as the model gets them, its mask, and the hashes of its pictures."""
     source = write_jsonl("rows.jsonl", source) if isinstance(source, list) else Path(source).absolute()
     job = job_for(base, data={"train": source, **data}, model=model or {})
-    table, examples = job.base.pictures, [x for sides in job.corpus.train for x in sides[0]]
+    table, examples = job.base.media, [x for sides in job.corpus.train for x in sides[0]]
     return [
         (
             table.model_ids(x.tokens).tolist(),

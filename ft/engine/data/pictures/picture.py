@@ -5,27 +5,26 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
+from ft.engine.data.media import Attachment, Part
 from ft.engine.data.read.record import BadRow
 from ft.errors import brief
 
+PICTURES = "pictures"
+USE_A_VISION_MODEL = "choose a vision-language model, such as HuggingFaceTB/SmolVLM-256M-Instruct"
 MAX_PIXELS = 80_000_000
 MAX_BYTES = 256 << 20
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # not EPS, for which Pillow runs Ghostscript
 _THUMBNAIL = (160, 160)
 
 
-@dataclass(frozen=True)
-class Picture:
-    """A picture's file, or its bytes. It is never kept decoded."""
-
-    content: Path | bytes | memoryview = field(repr=False)
-    name: str  # for messages
+class Picture(Attachment):
+    kind = PICTURES
+    part_type = "image"
 
     def read(self) -> bytes:
         if not isinstance(path := self.content, Path):
@@ -38,6 +37,24 @@ class Picture:
             return path.read_bytes()
         except (OSError, ValueError) as error:
             raise BadRow(f"{self.name} cannot be read ({brief(error)})", "check its path and permissions") from None
+
+    def decoded(self, data: bytes | None = None) -> Image.Image:
+        return decode(self.read() if data is None else data, self.name)
+
+    def preview(self) -> str:
+        image = self.decoded()
+        image.thumbnail(_THUMBNAIL)
+        return data_url(image, "jpeg")
+
+    def data_url(self) -> str:
+        return data_url(self.decoded(), "png")
+
+    def openai_part(self) -> Part:
+        return {"type": "image_url", "image_url": {"url": self.data_url()}}
+
+    def refusal(self) -> BadRow:
+        fix = f"leave it out, or {USE_A_VISION_MODEL}, and train it with pictures"
+        return BadRow("the row has a picture, and the model takes only text", fix)
 
 
 def measure(data: bytes, name: str) -> tuple[int, int]:
@@ -62,12 +79,6 @@ def decode(data: bytes, name: str) -> Image.Image:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
-
-
-def thumbnail(picture: Picture) -> str:
-    """A small copy, as a data URL."""
-    (image := decode(picture.read(), picture.name)).thumbnail(_THUMBNAIL)
-    return data_url(image, "jpeg")
 
 
 def data_url(image: Image.Image, kind: str) -> str:

@@ -5,27 +5,17 @@ import math
 import threading
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from PIL import Image
 
+from ft.engine.data.media import PROCESSOR_FILES, Footprint
 from ft.engine.data.read.record import BadRow
 from ft.errors import brief
 
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")  # 1 at a picture's tokens
 _SOFT_TOKENS = (70, 140, 280, 560, 1120)  # the sizes that Gemma 4 takes
 _MOST_SIZES = 100_000
-
-
-class Footprint(NamedTuple):
-    """What a picture of some size is to the model."""
-
-    size: tuple[int, int]
-    text: str  # takes the place of the template's placeholder
-    tokens: int  # those of that text that get a feature
-    columns: int  # of their grid, for a model with positions in three dimensions
-    values: int  # in the tower's input
 
 
 @dataclass(frozen=True)
@@ -69,6 +59,10 @@ class Processor:
         if len(self._footprints) > _MOST_SIZES:
             self._footprints.clear()
         return self._footprints.setdefault(key, Footprint(size, text, ids.count(self.token_id), columns, values))
+
+    def ids(self, footprint: Footprint) -> list[int]:
+        """All tokens that stand for a picture, with those around and between its features."""
+        return self.own.tokenizer(footprint.text, add_special_tokens=False)["input_ids"]
 
     def save(self, folder: Path) -> None:
         """With the limit on pixels as its own setting, so that other programs cut pictures as training did."""

@@ -1,7 +1,4 @@
-"""From a cell or a message's part to pictures, and to their places in a conversation.
-
-A message with pictures lists them under `pictures`, and its text has a `MARK` where each stands.
-"""
+"""From a cell or a message's part to pictures, and to their places in a conversation."""
 
 import base64
 import os
@@ -11,20 +8,19 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from ft.engine.data.media import ATTACHMENTS, MARK, Messages, attachments_of
 from ft.engine.data.pictures.picture import Picture
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.read.structure import fields_of, parsed
 from ft.engine.data.values import is_empty
 from ft.errors import quoted
 
-MARK = "\U0001fffe"  # Unicode keeps this character for a program's own use
 PICTURE_TYPES = ("image", "image_url", "input_image")
 _TAG = "<image>"  # in the text of LLaVA's, LLaMA-Factory's and ms-swift's rows
 _SOURCE_KEYS = ("bytes", "base64", "data", "source", *PICTURE_TYPES, "url", "path", "file_uri", "value", "content")
 _WEB = re.compile(r"(https?|ftp|s3|gs)://", re.IGNORECASE)
 _SEPARATOR = re.compile(r"\s*[;|,\n]\s*")
 _LONGEST_PATH = 4096
-Messages = list[dict[str, Any]]
 
 
 def is_picture_part(kind: str, fields: dict[str, Any]) -> bool:
@@ -71,49 +67,33 @@ def pictures_in(value: Any, folder: Path | None) -> list[Picture]:
 
 def with_pictures(messages: Messages, given: list[Picture]) -> Messages:
     """Gives a row's own pictures to the places that wait for one. Without any, they open the user's first turn."""
-    if not (given or any("pictures" in each for each in messages)):
+    listed: list[Any] = attachments_of(messages)
+    if not (given or listed):
         return messages
-    if given and not any("pictures" in each for each in messages):
+    if not listed:
         messages = _marked(messages, len(given))
-    places = sum(each.get("pictures", []).count(None) for each in messages)
-    if places != len(given) and (places or len(given) != len(pictures_of(messages))):  # some rows list them twice
+        listed = attachments_of(messages)
+    places = sum(each is None for each in listed)
+    if places != len(given) and (places or len(given) != len(listed)):  # some rows list them twice
         cause = f"the messages have {places} places for a picture, and the row gives {len(given)}"
         raise BadRow(cause, f"list one picture in the column `images` for each `{_TAG}` or empty image part")
     rest = iter(given)
-    return [x | {"pictures": [own or next(rest) for own in x["pictures"]]} if "pictures" in x else x for x in messages]
-
-
-def pictures_of(messages: Messages | str) -> list[Picture]:
-    return [] if isinstance(messages, str) else [picture for each in messages for picture in each.get("pictures", ())]
-
-
-def without_pictures(messages: Any) -> Any:
-    """The text alone. What is not a list of messages stays as it is."""
-    if not isinstance(messages, list):
-        return messages
-    texts = (each | {"content": each["content"].replace(MARK, "")} if "pictures" in each else each for each in messages)
-    return [{key: value for key, value in each.items() if key != "pictures"} for each in texts]
-
-
-def as_parts(message: dict[str, Any]) -> list[dict[str, Any]]:
-    """A message's content as chat templates take it."""
-    first, *others = message["content"].split(MARK)
-    parts = [{"type": "text", "text": first}]
-    for text in others:
-        parts += [{"type": "image"}, {"type": "text", "text": text}]
-    return [part for part in parts if part.get("text") != ""]
+    return [
+        each | {ATTACHMENTS: [own or next(rest) for own in each[ATTACHMENTS]]} if ATTACHMENTS in each else each
+        for each in messages
+    ]
 
 
 def _marked(messages: Messages, count: int) -> Messages:
     tags = [each["content"].count(_TAG) * (each["role"] != "assistant") for each in messages]
     if any(tags):
         return [
-            each | {"content": each["content"].replace(_TAG, MARK), "pictures": [None] * own} if own else each
+            each | {"content": each["content"].replace(_TAG, MARK), ATTACHMENTS: [None] * own} if own else each
             for each, own in zip(messages, tags, strict=True)
         ]
     if (at := next((at for at, each in enumerate(messages) if each["role"] == "user"), None)) is None:
         raise BadRow("the row has a picture, and no turn of the user to put it in", "add one")
-    opened = messages[at] | {"content": MARK * count + messages[at]["content"], "pictures": [None] * count}
+    opened = messages[at] | {"content": MARK * count + messages[at]["content"], ATTACHMENTS: [None] * count}
     return [*messages[:at], opened, *messages[at + 1 :]]
 
 

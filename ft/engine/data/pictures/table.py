@@ -1,94 +1,103 @@
-"""Gives each distinct picture a negative token id, which stands in a row wherever the model gets one of its features.
+"""Gives each distinct picture its negative token id."""
 
-So whatever compares, cuts or joins rows by their ids tells pictures apart, and need not know of them.
-"""
-
-import hashlib
 import itertools
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from ft.engine.data.pictures.picture import Picture, decode, measure
-from ft.engine.data.pictures.processor import Footprint, Processor
+from ft.engine.data.media import Attachment, Entry, Footprint, Media, content_digest
+from ft.engine.data.pictures.picture import PICTURES, Picture, encoded, measure
+from ft.engine.data.pictures.processor import Processor
 from ft.engine.data.read.record import BadRow
-from ft.errors import UserError
 
 _MOST_SIZES = 100_000
+_SAMPLE_SIZE = 96, 64
 
 
-@dataclass(frozen=True, eq=False)
-class Entry:
-    token: int
-    picture: Picture
-    digest: str  # of its bytes
-    footprint: Footprint
-    processor: Processor
-
-    def image(self) -> Image.Image:
-        try:
-            if _digest(data := self.picture.read()) != self.digest:
-                raise BadRow("this picture has changed since the data was read", "put it back, or start again")
-            return decode(data, self.picture.name)
-        except BadRow as problem:
-            raise UserError(self.picture.name, problem.cause, problem.fix) from None
-
-
-class PictureTable:
+class PictureTable(Media):
     """An entry lasts as long as something else holds it, so a server does not collect its clients' pictures."""
+
+    kinds = (PICTURES,)
+    shortening_advice = "; a lower `model.max_image_pixels` shortens pictures"
 
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
+        self.chat_template = processor.own.chat_template
+        self.placeholder = processor.placeholder
         self._tokens = itertools.count(-1, -1)
         self._by_token = weakref.WeakValueDictionary[int, Entry]()
         self._by_content = weakref.WeakValueDictionary[tuple[str, int | None], Entry]()
         self._sizes: dict[str, tuple[int, int]] = {}
 
-    def __getitem__(self, token: int) -> Entry:
-        return self._by_token[int(token)]
+    @property
+    def key(self) -> object:
+        return self.processor.files, self.processor.max_pixels, self.processor.token_id
 
-    def add(self, picture: Picture, processor: Processor | None = None) -> Entry:
-        """Reads and checks the picture, and raises `BadRow` if it cannot be used."""
-        processor, digest = processor or self.processor, _digest(data := picture.read())
-        if len(self._sizes) > _MOST_SIZES:
-            self._sizes.clear()
-        self._sizes[digest] = size = self._sizes.get(digest) or measure(data, picture.name)
-        return self.add_known(picture, digest, processor.footprint(size), processor)
+    def empty_copy(self) -> "PictureTable":
+        return PictureTable(self.processor)
 
-    def add_known(self, picture: Picture, digest: str, footprint: Footprint, processor: Processor) -> Entry:
-        if not (entry := self._by_content.get(key := (digest, processor.max_pixels))):
-            entry = Entry(next(self._tokens), picture, digest, footprint, processor)
-            self._by_content[key] = self._by_token[entry.token] = entry
-        return entry
+    def save(self, folder: Path) -> None:
+        self.processor.save(folder)
+
+    def add(self, attachment: Attachment) -> Entry:
+        return self._add(attachment, self.processor)
+
+    def restore(self, content: Path | memoryview, name: str, digest: str, footprint: Footprint) -> Entry:
+        return self._entry(Picture(content, name), digest, footprint, self.processor)
+
+    def check_text(self, text: str, count: int) -> None:
+        written = text.count(self.placeholder)
+        if written < count:
+            fix = "use the model's own chat template, and put pictures in the user's turns"
+            raise BadRow(f"the chat template writes {written} of the row's {count} pictures", fix)
+        feature = self.processor.own.tokenizer.convert_ids_to_tokens(self.processor.token_id)
+        if written > count or (feature != self.placeholder and feature in text):
+            cause = f"beside its pictures, the text spells `{self.placeholder if written > count else feature}`"
+            raise BadRow(cause, "remove it, or set `data.control_tokens: text`")
 
     def place(self, tokens: np.ndarray, entries: Sequence[Entry]) -> None:
-        """Writes the pictures' ids over the processor's. Their entries then last as long as the array."""
         counts = [entry.footprint.tokens for entry in entries]
         tokens[tokens == self.processor.token_id] = np.repeat([entry.token for entry in entries], counts)
         weakref.finalize(tokens, list(entries).clear)
 
     def found_in(self, tokens: np.ndarray) -> list[tuple[Entry, np.ndarray]]:
-        """Each picture of a row in turn, with the places of its tokens."""
-        found, places = [], np.flatnonzero(tokens < 0)
+        found = []
+        places = np.flatnonzero(tokens < 0)
         while len(places):
-            count = (entry := self[tokens[places[0]]]).footprint.tokens
-            found.append((entry, places[:count]))
-            places = places[count:]
+            entry = self._by_token[int(tokens[places[0]])]
+            found.append((entry, places[: entry.footprint.tokens]))
+            places = places[entry.footprint.tokens :]
         return found
 
     def model_ids(self, tokens: np.ndarray) -> np.ndarray:
-        """The row as the processor writes it."""
         return np.where(tokens < 0, self.processor.token_id, tokens)
 
+    def size_of(self, entry: Entry) -> str:
+        return "{:,} x {:,} pixels".format(*entry.footprint.size)
 
-def before_picture(tokens: np.ndarray, length: int, table: PictureTable | None) -> int:
-    """The greatest length, up to this one, that does not end inside a picture."""
-    pictures = table.found_in(tokens) if table else []
-    return next((int(places[0]) for _, places in pictures if places[0] < length <= places[-1]), length)
+    def with_sample(self, tokens: np.ndarray, number: int = 0) -> np.ndarray:
+        noise = np.random.RandomState(number).randint(256, size=(4, 6, 3), dtype=np.uint8)
+        picture = Picture(encoded(Image.fromarray(noise).resize(_SAMPLE_SIZE), "png"), "a picture to compare with")
+        entry = self._add(picture, self.processor.limited(max(_SAMPLE_SIZE) ** 2))
+        text = tokens - (tokens == self.processor.token_id)
+        row = np.insert(text, 2, self.processor.ids(entry.footprint)).astype(np.int32)
+        self.place(row, [entry])
+        return row
 
+    def _add(self, picture: Attachment, processor: Processor) -> Entry:
+        data = picture.read()
+        digest = content_digest(data)
+        if len(self._sizes) > _MOST_SIZES:
+            self._sizes.clear()
+        self._sizes[digest] = size = self._sizes.get(digest) or measure(data, picture.name)
+        return self._entry(picture, digest, processor.footprint(size), processor)
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+    def _entry(self, picture: Attachment, digest: str, footprint: Footprint, processor: Processor) -> Entry:
+        key = digest, processor.max_pixels
+        if not (entry := self._by_content.get(key)):
+            entry = Entry(next(self._tokens), picture, digest, footprint, processor)
+            self._by_content[key] = self._by_token[entry.token] = entry
+        return entry

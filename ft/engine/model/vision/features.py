@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ft.engine.core.batch import to_device
 from ft.engine.core.facts import DECODED_AHEAD_BYTES
+from ft.engine.data.media import Entry
 from ft.engine.data.pictures.processor import TYPE_INPUTS
-from ft.engine.data.pictures.table import Entry
 from ft.engine.model.vision.cache import FeatureCache, Tensors
 from ft.engine.model.vision.parts import VisionParts
 
@@ -25,13 +25,17 @@ _ORDER = "order"
 
 
 class Features:
-    def __init__(self, network: Any, parts: VisionParts, device: torch.device) -> None:
-        self.network, self.device, self.cache = network, device, FeatureCache(device)
+    def __init__(self, network: Any, parts: VisionParts, device: torch.device, *, trains: bool) -> None:
+        """An adapter's weights ask for a gradient even in a model that is only asked, so `trains` says which it is."""
+        self.network = network
+        self.device = device
+        self.cache = FeatureCache(device)
         self._projectors: list[nn.Module] = list(map(network.get_submodule, parts.projector))
         projector, everything = ({*parts.weights(network, each)} for each in ("projector", "all"))
-        self.trains_projector = any(weight.requires_grad for weight in projector)
-        self.trains_tower = any(weight.requires_grad for weight in everything - projector)
-        self._decoder, self._decoded = ThreadPoolExecutor(1, "ft-pictures"), dict[Entry, Future[Tensors]]()
+        self.trains_projector = trains and any(weight.requires_grad for weight in projector)
+        self.trains_tower = trains and any(weight.requires_grad for weight in everything - projector)
+        self._decoder = ThreadPoolExecutor(1, "ft-pictures")
+        self._decoded: dict[Entry, Future[Tensors]] = {}
 
     def __call__(self, entry: Entry) -> Tensor:
         """[depths, tokens, width]. The first goes in before the layers, and each further one after a layer."""
@@ -102,7 +106,7 @@ def _key(entry: Entry) -> Hashable:
 
 
 def _decoded(entry: Entry) -> Tensors:
-    return {name: x for name, x in entry.processor([entry.image()]).items() if name not in _TEXT_INPUTS}
+    return {name: x for name, x in entry.processor([entry.decoded()]).items() if name not in _TEXT_INPUTS}
 
 
 def _rows(features: Any) -> Tensor:

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from ft.engine.core.facts import VisionFacts
+from ft.engine.core.facts import TowerFacts
 from ft.engine.model.families.lookup import family_of
 from ft.engine.model.towers import text_modules
 
+_UNKNOWN = "has no place for the pictures of this class, which ft does not know"
 _TOWER = re.compile(r"(vis(ion|ual)|image)[^.]*$")
 _PROJECTOR = re.compile(r"(projector|connector|merger|resampler|aligner)[^.]*$")
 
@@ -48,7 +49,7 @@ class VisionParts:
         paths = (path for path, module in model.named_modules() if type(module) is nn.Linear)
         return [path for path in paths if _is_within(path, self.tower + self.projector)]
 
-    def facts(self, model: Any, vision: str) -> VisionFacts:
+    def facts(self, model: Any, vision: str) -> TowerFacts:
         config = model.config.vision_config
 
         def size(*names: str, usual: int) -> int:
@@ -56,14 +57,15 @@ class VisionParts:
 
         hidden, text = size("embed_dim", "hidden_size", usual=1024), text_modules(model)
         outside = {weight for x in model.modules() if x not in text for weight in x.parameters(recurse=False)}
-        return VisionFacts(
+        return TowerFacts(
             parameters=sum(weight.numel() for weight in outside),
             trained=sum(weight.numel() for weight in self.weights(model, vision)),
             layers=size("depth", "num_hidden_layers", usual=24),
             hidden=hidden,
             intermediate=size("intermediate_size", usual=4 * hidden),
             patch_values=3 * size("patch_size", usual=14) ** 2 * size("temporal_patch_size", usual=1),
-            is_known=self.is_known,
+            keeps_activations=vision == "all",
+            flat_problem=None if self.is_known else _UNKNOWN,
         )
 
 

@@ -10,7 +10,8 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PROCESSOR_MAPPING
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.utils import cached_file, is_torchvision_available
 
-from ft.engine.data.pictures.processor import PROCESSOR_FILES, Processor
+from ft.engine.data.media import PROCESSOR_FILES
+from ft.engine.data.pictures.processor import Processor
 from ft.engine.model.vision.pixtral import PixtralWithoutTorchvision
 from ft.errors import UserError
 
