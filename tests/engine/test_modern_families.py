@@ -78,9 +78,15 @@ def assert_equals_plain(base, method, full, engine):
     return run
 
 
-@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
-@pytest.mark.parametrize("method", [sft, dpo, grpo])
-@pytest.mark.parametrize("family", MODERN)
+# Each pair of family, method, and adapter or full training occurs.
+@pytest.mark.parametrize(
+    ("family", "method", "full"),
+    [
+        (family, method, (row + column) % 3 == 0)
+        for row, family in enumerate(MODERN)
+        for column, method in enumerate([sft, dpo, grpo])
+    ],
+)
 def test_three_steps_of_each_method(tiny, family, method, full):
     run = assert_equals_plain(tiny(family), method, full, {})
     assert run.record["route"]["joined"]

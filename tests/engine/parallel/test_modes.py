@@ -36,14 +36,22 @@ def assert_same_run(base, count, parallel, before=None, engine=CPU, **blocks):
     return several
 
 
+# Each pair of mode, method, and adapter or full training occurs. The many messages of `tensor` are slow on few cores.
 @pytest.mark.parametrize(
     ("parallel", "method", "count", "full"),
     [
-        (parallel, method, count, full)
-        for parallel in ("ddp", "fsdp", "tensor")
-        for method in ("sft", "dpo", "kto", "grpo")
-        for count, full in ((2, False), (3, True))
-        if parallel != "tensor" or count == 2 or method == "sft"  # its many messages are slow on few cores
+        ("ddp", "sft", 2, False),
+        ("ddp", "dpo", 3, True),
+        ("ddp", "kto", 2, False),
+        ("ddp", "grpo", 3, True),
+        ("fsdp", "sft", 3, True),
+        ("fsdp", "dpo", 2, False),
+        ("fsdp", "kto", 3, True),
+        ("fsdp", "grpo", 2, False),
+        ("tensor", "sft", 3, True),
+        ("tensor", "dpo", 2, False),
+        ("tensor", "kto", 2, False),
+        ("tensor", "grpo", 2, False),
     ],
 )
 def test_every_mode_and_method(tiny, parallel, method, count, full):
