@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ft.engine.core.imports import heavy_imports
 from tests.interpreter import skip_repeated_patching
+from tests.shortcuts import take_shortcuts
 
 # Triton reads this on import. With a GPU, the same tests run its kernels natively.
 if not torch.cuda.is_available():
@@ -20,6 +22,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # A shell starts a background job with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with heavy_imports():
+        return (yield)
+
+
+def pytest_collection_modifyitems(items):
+    # The longest tests start first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: item.path.name != "test_compile.py")
+
+
+def pytest_collection_finish():
+    take_shortcuts()
 
 
 def pytest_runtest_logstart():
