@@ -9,6 +9,7 @@ from torch import Tensor
 from ft.kernels.dispatch import Implementation, no_autocast, pick, product_dtype
 from ft.kernels.logprobs import LOWEST, LogitTransform, kept_scores
 from ft.kernels.products import linear, multiply
+from ft.kernels.running_softmax import Running, advance
 
 # Gives the [tokens, vocab] mask of kept tokens for a run of tokens, or None if all are kept.
 Keep = Callable[[slice], Tensor | None]
@@ -144,10 +145,8 @@ class _Head(torch.autograd.Function):
         for rows, logits in _chunks(hidden, matrix, bias, chunk_tokens, implementation):
             loss(logits, rows, grad[rows])
             multiply(logits, matrix, implementation, out=grad_hidden[rows])
-            if grad_weight is not None and logits.dtype == torch.float32:
-                grad_weight.addmm_(logits.T, hidden[rows])
-            elif grad_weight is not None:
-                grad_weight.add_(logits.T @ hidden[rows])
+            if grad_weight is not None:
+                multiply(logits.T, hidden[rows], implementation, into=grad_weight)
             if grad_bias is not None:
                 grad_bias.add_(logits.sum(0, dtype=torch.float32))
         return grad_hidden, grad_weight, grad_bias, *(None,) * 3
@@ -167,28 +166,23 @@ class _StreamedHead(torch.autograd.Function):
         scale: float,
         implementation: Implementation,
     ) -> Tensor:
-        dtype, count = product_dtype(hidden), len(hidden)
-        top, total, picked = torch.full((count, 1), LOWEST), torch.zeros(count, 1), torch.zeros(count, 1)
+        dtype = product_dtype(hidden)
         mean = torch.zeros(hidden.shape) if ctx.needs_input_grad[0] else None
-        block_of, place = targets[:, None] // _STREAMED_WORDS, targets[:, None] % _STREAMED_WORDS
+        running = Running(
+            torch.full(targets.shape, LOWEST), torch.zeros(targets.shape), torch.zeros(targets.shape), mean
+        )
         with no_autocast(hidden):
             hidden = hidden.to(dtype)
-            for index, block in enumerate(weight.split(_STREAMED_WORDS)):
-                block, start = block.to(dtype), index * _STREAMED_WORDS
-                own_bias = None if bias is None else bias[start : start + len(block)].to(dtype)
-                scores = linear(hidden, block, own_bias, implementation)
-                scores = scores.float() if scale == 1 else scores.float().mul_(scale)
-                picked = torch.where(block_of == index, scores.gather(1, place.clamp(max=len(block) - 1)), picked)
-                earlier, top = top, torch.maximum(top, scores.amax(dim=1, keepdim=True))
-                decay = (earlier - top).exp_()
-                total.mul_(decay).add_(scores.sub_(top).exp_().sum(dim=1, keepdim=True))
-                if mean is not None and dtype == torch.float32:
-                    multiply(scores, block, implementation, into=mean.mul_(decay))
-                elif mean is not None:
-                    mean.mul_(decay).add_(scores.to(dtype) @ block)
+            for start in range(0, len(weight), _STREAMED_WORDS):
+                words = slice(start, start + _STREAMED_WORDS)
+                block = weight[words].to(dtype)
+                logits = linear(hidden, block, None if bias is None else bias[words].to(dtype), implementation)
+                pick(advance, implementation)(logits, start, targets, scale, running)
+                if mean is not None:
+                    multiply(logits, block, implementation, into=mean)
         if mean is not None:
-            ctx.save_for_backward(mean.div_(-total).add_(weight[targets]).mul_(scale))
-        return (picked - top - total.log()).squeeze(1)
+            ctx.save_for_backward(mean.div_(-running.total[:, None]).add_(weight[targets]).mul_(scale))
+        return running.picked - running.top - running.total.log()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

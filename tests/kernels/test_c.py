@@ -20,9 +20,9 @@ pytestmark = needs_c
 sizes = st.sampled_from([1, 5, 6, 16, 31, 33, 65, 193, 289, 600])
 
 
-def matrix(rows, columns, layout):
+def matrix(rows, columns, layout, dtype):
     """A view with a margin around it, and all its memory."""
-    memory = torch.randn(2 * (rows + 2) * (columns + 2))
+    memory = torch.randn(2 * (rows + 2) * (columns + 2)).to(dtype)
     strides = {"rows": (columns + 2, 1), "columns": (1, rows + 2), "neither": (2 * columns + 2, 2)}[layout]
     return memory.as_strided((rows, columns), strides, 1), memory
 
@@ -35,24 +35,31 @@ def threads():
 
 
 @pytest.mark.usefixtures("c_layout")
-@settings(max_examples=150)
+@settings(max_examples=300)
 @given(
-    shape=st.tuples(sizes, sizes, sizes) | st.permutations([7, 20, 3500]),
+    shape=st.tuples(sizes, sizes, sizes) | st.permutations([7, 20, 3500]) | st.permutations([48, 101, 1568]),
     layouts=st.lists(st.sampled_from(["rows", "columns", "neither"]), min_size=3, max_size=3),
+    dtypes=st.sampled_from([(torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, torch.float32)]),
+    scale=st.sampled_from([1.0, 0.5]),
     adds=st.booleans(),
     count=st.sampled_from([1, 3]),
 )
-def test_a_product_of_any_shape_and_layout_writes_only_its_own_places(threads, shape, layouts, adds, count):
+def test_a_product_of_any_shape_and_layout_writes_only_its_own_places(
+    threads, shape, layouts, dtypes, scale, adds, count
+):
     torch.manual_seed(0)
     threads(count)
     rows, depth, columns = shape
-    (a, _), (b, _), (out, memory) = map(matrix, (rows, depth, rows), (depth, columns, columns), layouts)
-    exact, expected = 0.5 * a.double() @ b.double(), memory.clone()
-    expected.as_strided(out.shape, out.stride(), 1).add_(exact * adds)
-    result = products.multiply(a, b, out if adds else None, 0.5, adds=adds)
-    tolerance = {"atol": 2e-5 * math.sqrt(depth), "rtol": 1e-5}
-    torch.testing.assert_close(memory, expected, **tolerance)
-    torch.testing.assert_close(result, out if adds else exact.float(), **tolerance)
+    a, _ = matrix(rows, depth, layouts[0], dtypes[0])
+    b, _ = matrix(depth, columns, layouts[1], dtypes[0])
+    out, memory = matrix(rows, columns, layouts[2], dtypes[1])
+    expected = memory.double()
+    expected.as_strided(out.shape, out.stride(), 1).mul_(adds).add_(scale * a.double() @ b.double())
+    products.multiply(a, b, out, scale, adds=adds)
+    rounding = 1e-5 if out.dtype == torch.float32 else 2**-8
+    rounds_partial_sums = out.dtype == torch.bfloat16 and depth > 1600
+    atol = (4 * rounding if rounds_partial_sums else 2e-5) * math.sqrt(depth)
+    torch.testing.assert_close(memory.double(), expected, atol=atol, rtol=rounding)
 
 
 def test_threads_that_take_tasks_in_any_order_give_the_same_bits(threads):

@@ -2,7 +2,6 @@
    of their tokens list are multiplied as tiles, with a query in each lane, and the rest token by token. */
 
 #include "tile.h"
-#include "typed.h"
 
 #define CACHED_KEYS (8 * ROWS)
 #define WIDEST 512
@@ -56,7 +55,7 @@ static void attend_together(const Cached *c, Softmax *s, long first, long last, 
         oldest[lane] = MAX(c->positions[asker_of(c, s, own)] - c->window + 1, 0), start = MIN(start, oldest[lane]);
         top[lane] = higher[lane] = s->top[own], total[lane] = s->total[own];
     }
-    fill_panel(query[0], (View){s->query + first * c->size, 1, c->size}, c->size, last - first, 1);
+    fill_panel(query[0], matrix_of((View){s->query + first * c->size, 1, c->size}), c->size, last - first, 0);
     memset(mixed, 0, c->value_size * sizeof mixed[0]);
     for (const int32_t *slots = slots_of(c, asker_of(c, s, first)); start < end; start += CACHED_KEYS) {
         long count = MIN(CACHED_KEYS, end - start);

@@ -69,6 +69,11 @@ static inline void for_each_row(Task *task, const void *job, long rows, long wid
     in_parallel(some_rows, &all, PARTS(rows, all.rows_per_task));
 }
 
+/* Where part `index` of `parts` nearly equal ones begins, at a multiple of `unit`. */
+INLINE long boundary(long size, long unit, long index, long parts) {
+    return MIN(size, PARTS(size, unit) * index / parts * unit);
+}
+
 INLINE float dot(const float *x, const float *y, long count) {
     float sum = 0;
 #pragma omp simd reduction(+ : sum)

@@ -1,14 +1,8 @@
 /* A few rows times a weight, as in sampling. Both are read along their depth and in place, so the work follows the
    number of rows. */
 
-#include "tile.h"
 #include "typed.h"
 
-#if defined(__AVX512BF16__) && LANES == 16
-#define HAS_PAIRS 1 /* one instruction multiplies two bfloat16 in each lane */
-#else
-#define HAS_PAIRS 0
-#endif
 #define OUTPUTS 4
 #define FEW (LANES == 16 ? 4 : 2) /* so that the sums stay in registers */
 #define TASK_BYTES 65536

@@ -3,13 +3,7 @@
 #include "typed.h"
 
 typedef struct {
-    Typed gate, up, out;
-    long width;
-    float linear, cubic, bare;
-} ForwardGated;
-
-typedef struct {
-    View gate, up, out, grad, grad_gate, grad_up;
+    Typed gate, up, out, grad, grad_gate, grad_up;
     long width;
     float linear, cubic, bare;
 } Gated;
@@ -19,7 +13,7 @@ INLINE float sigmoid(float x, float linear, float cubic) {
 }
 
 static void gate_row(const void *job, long row) {
-    const ForwardGated g = *(const ForwardGated *)job;
+    const Gated g = *(const Gated *)job;
     float buffers[2][g.width], *out = writing(g.out, row, 0, buffers[0]);
     const float *gate = reading(g.gate, row, 0, g.width, buffers[0]), *up = reading(g.up, row, 0, g.width, buffers[1]);
 #pragma omp simd
@@ -30,25 +24,31 @@ static void gate_row(const void *job, long row) {
 
 static void differentiate_gated_row(const void *job, long row) {
     const Gated g = *(const Gated *)job;
-    const float *gate = from(g.gate, row, 0).at, *up = from(g.up, row, 0).at, *grad = from(g.grad, row, 0).at;
-    float *grad_gate = from(g.grad_gate, row, 0).at, *grad_up = from(g.grad_up, row, 0).at;
-    float *out = g.out.at ? from(g.out, row, 0).at : grad_up; /* if it is not wanted, it is written over */
+    float buffers[3][g.width];
+    const float *gate = reading(g.gate, row, 0, g.width, buffers[0]), *up = reading(g.up, row, 0, g.width, buffers[1]);
+    const float *grad = reading(g.grad, row, 0, g.width, buffers[2]);
+    float *grad_gate = writing(g.grad_gate, row, 0, buffers[0]), *grad_up = writing(g.grad_up, row, 0, buffers[1]);
+    float *out = g.out.at ? writing(g.out, row, 0, buffers[2]) : buffers[2];
 #pragma omp simd
     for (long at = 0; at < g.width; at++) {
-        float x = gate[at], share = sigmoid(x, g.linear, g.cubic), factor = g.bare + (1 - g.bare) * x;
+        float x = gate[at], other = up[at], incoming = grad[at];
+        float share = sigmoid(x, g.linear, g.cubic), factor = g.bare + (1 - g.bare) * x;
         float slope = share * (1 - g.bare + factor * (1 - share) * (g.linear + 3 * g.cubic * x * x));
-        grad_gate[at] = grad[at] * up[at] * slope;
-        out[at] = factor * share * up[at];
-        grad_up[at] = grad[at] * factor * share;
+        grad_gate[at] = incoming * other * slope;
+        grad_up[at] = incoming * factor * share;
+        out[at] = factor * share * other;
     }
+    write_back(g.grad_gate, row, 0, g.width, grad_gate);
+    write_back(g.grad_up, row, 0, g.width, grad_up);
+    if (g.out.at) write_back(g.out, row, 0, g.width, out);
 }
 
 void gated_forward(Typed gate, Typed up, Typed out, long rows, long width, double linear, double cubic, double bare) {
-    ForwardGated g = {gate, up, out, width, linear, cubic, bare};
+    Gated g = {gate, up, out, {0}, {0}, {0}, width, linear, cubic, bare};
     for_each_row(gate_row, &g, rows, width);
 }
 
-void gated_backward(View gate, View up, View grad, View grad_gate, View grad_up, View out, long rows, long width,
+void gated_backward(Typed gate, Typed up, Typed grad, Typed grad_gate, Typed grad_up, Typed out, long rows, long width,
                     double linear, double cubic, double bare) {
     Gated g = {gate, up, out, grad, grad_gate, grad_up, width, linear, cubic, bare};
     for_each_row(differentiate_gated_row, &g, rows, width);

@@ -2,7 +2,7 @@ import math
 
 from torch import Tensor
 
-from ft.kernels.c.library import NO_MATRIX, as_rows, call, typed
+from ft.kernels.c.library import as_rows, call, typed
 
 _GELU = 2 * math.sqrt(2 / math.pi)
 _COEFFICIENTS = {"silu": (1.0, 0.0, 0.0), "gelu_tanh": (_GELU, _GELU * 0.044715, 0.0), "sigmoid": (1.0, 0.0, 1.0)}
@@ -25,5 +25,5 @@ def backward(
     output: Tensor | None = None,
 ) -> None:
     inputs = [as_rows(x, grad_gate.shape) for x in (gate, up, grad)]
-    outputs = grad_gate, grad_up, NO_MATRIX if output is None else output
-    call("gated_backward", *inputs, *outputs, *grad_up.shape, *_COEFFICIENTS[activation])
+    matrices = map(typed, (*inputs, grad_gate, grad_up, output))
+    call("gated_backward", *matrices, *grad_up.shape, *_COEFFICIENTS[activation])

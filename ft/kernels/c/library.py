@@ -20,9 +20,10 @@ from ft.cache import cache_folder
 
 _FOLDER = Path(__file__).parent
 # Not -ffast-math, which would hide values that are not finite.
-_FLAGS = ("-O3", "-ffp-contract=fast", "-fopenmp-simd", "-fno-trapping-math", "-shared", "-fPIC")
+_FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fopenmp-simd", "-fno-trapping-math", "-shared", "-fPIC")
 _TARGET = ("-march=native", "-mprefer-vector-width=512")
 _TIMEOUT_SECONDS = 120
+_FLOATS = (torch.float32, torch.bfloat16)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -36,6 +37,11 @@ class _View(ctypes.Structure):
 
 class _Typed(ctypes.Structure):
     _fields_ = (("at", ctypes.c_void_p), ("row_bytes", ctypes.c_long), ("is_narrow", ctypes.c_long))
+    tensor: Tensor  # which it keeps alive
+
+
+class _Matrix(ctypes.Structure):
+    _fields_ = (*_View._fields_, ("is_narrow", ctypes.c_long))
     tensor: Tensor  # which it keeps alive
 
 
@@ -117,12 +123,20 @@ def call(name: str, *arguments: Tensor | ctypes.Structure | float | None) -> Non
 
 
 def typed(matrix: Tensor | None) -> ctypes.Structure:
-    """A matrix for a kernel that also takes bfloat16."""
+    """A matrix of float32 or bfloat16, for a kernel that needs each row in one piece."""
     if matrix is None:
         return _Typed()
-    _check(matrix, (torch.float32, torch.bfloat16))
+    _check(matrix, _FLOATS)
     matrix = matrix if matrix.stride(1) == 1 or matrix.shape[1] == 1 else matrix.contiguous()
     argument = _Typed(matrix.data_ptr(), matrix.stride(0) * matrix.itemsize, matrix.itemsize == 2)
+    argument.tensor = matrix
+    return argument
+
+
+def strided(matrix: Tensor) -> ctypes.Structure:
+    """A matrix of float32 or bfloat16, for a kernel that takes any strides."""
+    _check(matrix, _FLOATS)
+    argument = _Matrix(matrix.data_ptr(), *matrix.stride(), matrix.itemsize == 2)
     argument.tensor = matrix
     return argument
 

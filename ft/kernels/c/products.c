@@ -4,106 +4,161 @@
 
 #include "tile.h"
 
-#define BLOCK_DEPTH 288
-#define BLOCK_COLUMNS 192
-#define BLOCK_FLOATS (BLOCK_DEPTH * BLOCK_COLUMNS) /* under half of a small L2 cache */
-#define LINE 16 /* floats in a line of the cache */
-#define THIN 32
-#define COPIED_ROWS 8
-#define STREAMS 24 /* the columns of a transposed `a` that are read along at once */
+#define BLOCK_WORDS (LANES == 16 ? 128 * 1024 : 54 * 1024) /* about half of such a chip's L2 cache */
+#define USUAL_DEPTH (LANES == 16 ? 640 : 320)              /* words, so that a tile's rows of `a` stay in L1 */
+#define MOST_DEPTH 1616                                    /* for a bfloat16 result, which is rounded after each block */
+#define LINE 64                                            /* bytes in a line of the cache */
+#define THIN 64
+#define COPIED_ROWS 16
 
 typedef struct {
-    View a, b, out;
-    long rows, columns, depth, task_rows, task_columns;
+    Matrix a, b, out;
+    long rows, columns, depth, block_depth, across, down;
     float scale;
-    int adds;
+    int adds, pairs;
 } Product;
 
 /* In the order of its memory, as far as that is known. */
-static void fill_panels(float *panels, View b, long depth, long width, float scale) {
-    long part = b.column == 1 ? COPIED_ROWS : depth;
-    for (long step = 0; step < depth; step += part)
-        for (long column = 0; column < width; column += COLUMNS)
-            fill_panel(panels + column * depth + step * COLUMNS, from(b, step, column), MIN(part, depth - step),
-                       MIN(COLUMNS, width - column), scale);
-}
-
-/* Here `a` is used so briefly that reading it is the limit. It is read in place, and the next part is fetched early. */
-INLINE void narrow_tile(View a, View panel, int vectors, View out, long rows, long columns, long depth, int adds) {
-    Tile tile;
-    if (a.row == 1 && rows == ROWS)
-        multiply_tile(&tile, (View){a.at, 1, a.column}, ROWS, panel, vectors, depth, from(a, 0, depth).at, a.column);
-    else
-        multiply_tile(&tile, a, rows, panel, vectors, depth, from(a, ROWS, 0).at, ROWS);
-    store_tile(&tile, vectors, out, rows, columns, adds);
-}
-
-static void multiply_narrow(View a, float *panels, View out, long rows, long width, long depth, int adds) {
-    for (long row = 0; row < rows; row += ROWS)
+static void fill_panels(float *panels, Matrix b, long depth, long width, int pairs) {
+    long part = b.column == 1 ? COPIED_ROWS : depth, words = words_in(depth, pairs), size = b.is_narrow ? 2 : 4;
+    for (long row = 0; row < depth; row += part)
         for (long column = 0; column < width; column += COLUMNS) {
-            View own = from(a, row, 0), panel = {panels + column * depth, COLUMNS, 1}, place = from(out, row, column);
-            long count = MIN(ROWS, rows - row), columns = MIN(COLUMNS, width - column);
-            if (columns > LANES)
-                narrow_tile(own, panel, 2, place, count, columns, depth, adds);
+            for (long next = row + part; next < MIN(row + 2 * part, depth); next++)
+                for (long at = 0; at < COLUMNS * size; at += LINE) __builtin_prefetch(part_of(b, next, column).at + at, 0, 2);
+            float *target = panels + column * words + (row >> pairs) * COLUMNS;
+            fill_panel(target, part_of(b, row, column), MIN(part, depth - row), MIN(COLUMNS, width - column), pairs);
+        }
+}
+
+/* The rows of `a` up to `readable` times the panel at `column`, for `rows` rows of the result. */
+INLINE void tile_product(const Product *p, Shape shape, View a, long readable, float *panels, long row, long rows,
+                         long column, Ahead ahead) {
+    Tile tile;
+    long words = words_in(p->depth, shape.pairs);
+    multiply_tile(&tile, shape, a, readable, (View){panels + column * words, COLUMNS, 1}, words, ahead);
+    store_tile(&tile, shape, part_of(p->out, row, column), rows, MIN(COLUMNS, p->columns - column), p->scale, p->adds);
+}
+
+/* Here `a` is used so briefly that reading it is the limit, so it is read in place. */
+INLINE void thin_rows(const Product *p, float *panels, int pairs) {
+    for (long row = 0; row < p->rows; row += ROWS)
+        for (long column = 0; column < p->columns; column += COLUMNS) {
+            View a = {(float *)part_of(p->a, row, 0).at, p->a.row >> pairs, 1};
+            Ahead ahead = {{part_of(p->a, row + 2 * ROWS, 0).at, p->a.row, 1, pairs}, ROWS};
+            long rows = MIN(ROWS, p->rows - row);
+            if (p->columns - column > LANES)
+                tile_product(p, (Shape){ROWS, 2, pairs}, a, rows, panels, row, rows, column, ahead);
             else /* under AVX-512, LoRA's usual rank is one vector */
-                narrow_tile(own, panel, 1, place, count, columns, depth, adds);
+                tile_product(p, (Shape){ROWS, 1, pairs}, a, rows, panels, row, rows, column, ahead);
         }
 }
 
-/* A copy of a tile's rows of `a` needs one pointer instead of six, and never collides with itself in the cache. */
-static void multiply_wide(View a, float *panels, View out, long rows, long width, long depth, int adds) {
-    float copy[ROWS][BLOCK_DEPTH] ALIGNED;
-    long lines_per_tile = PARTS(PARTS(depth, LINE), PARTS(width, COLUMNS));
-    for (long row = 0; row < rows; row += ROWS) {
-        for (long own = 0; own < ROWS; own++) {
-            const float *source = from(a, MIN(row + own, rows - 1), 0).at;
-            for (long step = 0; step < depth; step++) copy[own][step] = source[step * a.column];
+NOT_INLINE void multiply_thin(const Product *p, float *panels) {
+    if (HAS_PAIRS && p->pairs)
+        thin_rows(p, panels, 1);
+    else
+        thin_rows(p, panels, 0);
+}
+
+/* A copy of a tile's rows of `a` needs one pointer for all, and never collides with itself in the cache. */
+static void copy_rows(float copy[][MOST_DEPTH], Matrix a, long rows, long depth, int pairs) {
+    long steps = depth >> pairs, done = 0;
+    if (a.column == 1) {
+        Typed source = {a.at, a.row * (a.is_narrow ? 2 : 4), a.is_narrow};
+        for (long row = 0; row < rows; row++)
+            if (a.is_narrow && !pairs)
+                reading(source, row, 0, steps, copy[row]);
+            else
+                memcpy(copy[row], place(source, row, 0), 4 * steps);
+        done = steps;
+    }
+    /* A whole vector is read from each column, so the last columns are left out: it could end past the matrix. */
+    for (; a.row == 1 && a.column > 1 && (done + LANES + 1) * a.column + LANES <= steps * a.column; done += LANES) {
+        Vector square[LANES];
+        UNROLLED(step, LANES) square[step] = words_across(flipped(a), done + step, pairs);
+        transpose(square);
+        UNROLLED(row, MOST_ROWS) *(Vector *)(copy[row] + done) = square[row];
+    }
+    Matrix rest = flipped(part_of(a, 0, done << pairs));
+    copy_words((View){copy[0] + done, 1, MOST_DEPTH}, rest, depth - (done << pairs), rows, rows, pairs);
+}
+
+/* Some copied rows times all the panels. Meanwhile the next rows of `a`, and the next tile of `out`, are fetched. */
+INLINE void wide_rows(const Product *p, float copy[][MOST_DEPTH], long row, long rows, float *panels, int pairs) {
+    const long rows_per_tile = p->a.column == 1 ? PARTS(MOST_ROWS, PARTS(p->columns, COLUMNS)) : 0;
+    const View a = {copy[0], MOST_DEPTH, 1};
+    for (long column = 0, fetched = 0; column < p->columns; column += COLUMNS, fetched += rows_per_tile) {
+        Ahead ahead = {part_of(p->a, row + rows + fetched, 0), MIN(rows_per_tile, MOST_ROWS - fetched)};
+        for (long own = row; own < row + rows; own++) {
+            __builtin_prefetch(part_of(p->out, own, column + COLUMNS - 1).at, 1);
+            __builtin_prefetch(part_of(p->out, own, column + LANES - 1).at, 1);
         }
-        for (long column = 0, fetched = 0; column < width; column += COLUMNS) {
-            Tile tile;
-            View panel = {panels + column * depth, COLUMNS, 1};
-            for (long line = 0; line < lines_per_tile && fetched < depth; line++, fetched += LINE)
-                EACH_ROW(own) __builtin_prefetch(from(a, row + ROWS + own, fetched).at, 0, 2);
-            EACH_ROW(own) __builtin_prefetch(from(out, row + own, column + COLUMNS - 1).at, 1);
-            multiply_tile(&tile, (View){copy[0], BLOCK_DEPTH, 1}, ROWS, panel, 2, depth, 0, 0);
-            store_tile(&tile, 2, from(out, row, column), MIN(ROWS, rows - row), MIN(COLUMNS, width - column), adds);
-        }
+        if (p->columns - column > LANES)
+            tile_product(p, (Shape){MOST_ROWS, 2, pairs}, a, MOST_ROWS, panels, row, rows, column, ahead);
+        else
+            tile_product(p, (Shape){MOST_ROWS, 1, pairs}, a, MOST_ROWS, panels, row, rows, column, ahead);
     }
 }
 
-static void multiply_block(const void *job, long index) {
-    const Product p = *(const Product *)job;
-    float panels[BLOCK_FLOATS] ALIGNED;
-    long across = PARTS(p.columns, p.task_columns);
-    long top = index / across * p.task_rows, rows = MIN(p.task_rows, p.rows - top);
-    long left = index % across * p.task_columns, width = MIN(p.task_columns, p.columns - left);
-    int lies_by_columns = p.a.row == 1, is_narrow = p.task_columns <= (lies_by_columns ? 2 * THIN : 2 * COLUMNS);
-    long most_depth = !is_narrow ? BLOCK_DEPTH : lies_by_columns ? STREAMS : p.depth;
-    most_depth = MIN(most_depth, BLOCK_FLOATS / p.task_columns);
-    long even_depth = PARTS(p.depth, PARTS(p.depth, most_depth));
-    for (long first = 0; first < p.depth; first += even_depth) {
-        long depth = MIN(even_depth, p.depth - first);
-        fill_panels(panels, from(p.b, first, left), depth, width, p.scale);
-        View a = from(p.a, top, first), out = from(p.out, top, left);
-        (is_narrow ? multiply_narrow : multiply_wide)(a, panels, out, rows, width, depth, p.adds || first);
+NOT_INLINE void multiply_wide(const Product *p, float *panels) {
+    float copy[MOST_ROWS][MOST_DEPTH] ALIGNED;
+    for (long row = 0; row < p->rows; row += MOST_ROWS) {
+        long rows = MIN(MOST_ROWS, p->rows - row);
+        copy_rows(copy, part_of(p->a, row, 0), rows, p->depth, p->pairs);
+        for (long spare = rows; spare < MOST_ROWS; spare++) memset(copy[spare], 0, 4 * words_in(p->depth, p->pairs));
+        if (HAS_PAIRS && p->pairs)
+            wide_rows(p, copy, row, rows, panels, 1);
+        else
+            wide_rows(p, copy, row, rows, panels, 0);
     }
 }
 
-/* `out` becomes `scale * a @ b`, or gains it. No size may be 0. */
-void multiply(View a, View b, View out, long rows, long columns, long depth, double scale, long adds) {
-    long threads = omp_get_max_threads();
-    /* With little depth, writing `out` is the limit, and whole rows of it are written fastest. */
-    long across = PARTS(columns, depth <= THIN ? BLOCK_FLOATS / THIN : BLOCK_COLUMNS);
-    if (across > 1) across = PARTS(across, threads) * threads;
-    long task_columns = PARTS(PARTS(columns, across), COLUMNS) * COLUMNS;
-    across = PARTS(columns, task_columns);
-    long task_rows = PARTS(PARTS(rows, PARTS(threads, across)), ROWS) * ROWS;
-    Product p = {a, b, out, rows, columns, depth, task_rows, task_columns, scale, adds};
-    in_parallel(multiply_block, &p, across * PARTS(rows, task_rows));
+INLINE int is_read_in_place(const Product *p) {
+    int has_words = p->pairs ? p->depth % 2 == 0 && p->a.row % 2 == 0 : !p->a.is_narrow;
+    return p->columns <= THIN && p->a.column == 1 && has_words;
 }
 
-int is_amd(void) {
+static void multiply_task(const void *job, long index) {
+    const Product *whole = job;
+    float panels[BLOCK_WORDS] ALIGNED;
+    long top = boundary(whole->rows, MOST_ROWS, index / whole->across, whole->down);
+    long left = boundary(whole->columns, LANES, index % whole->across, whole->across);
+    Product block = *whole;
+    block.rows = boundary(whole->rows, MOST_ROWS, index / whole->across + 1, whole->down) - top;
+    block.columns = boundary(whole->columns, LANES, index % whole->across + 1, whole->across) - left;
+    block.out = part_of(whole->out, top, left);
+    for (long first = 0; first < whole->depth && block.rows && block.columns; first += whole->block_depth) {
+        block.a = part_of(whole->a, top, first);
+        block.depth = MIN(whole->block_depth, whole->depth - first);
+        block.adds = whole->adds || first;
+        fill_panels(panels, part_of(whole->b, first, left), block.depth, block.columns, block.pairs);
+        (is_read_in_place(whole) ? multiply_thin : multiply_wide)(&block, panels);
+    }
+}
+
+/* `out` becomes `scale * a @ b`, or gains it. `a` and `b` have one type. No size may be 0. */
+void multiply(Matrix a, Matrix b, Matrix out, long rows, long columns, long depth, double scale, long adds) {
+    Product p = {a, b, out, rows, columns, depth, 0, 0, 0, scale, adds, HAS_PAIRS && a.is_narrow};
+    long threads = omp_get_max_threads(), words = words_in(depth, p.pairs);
+    long most_words = out.is_narrow ? MOST_DEPTH : USUAL_DEPTH;
+    if (is_read_in_place(&p)) most_words = BLOCK_WORDS / (PARTS(columns, COLUMNS) * COLUMNS);
+    long block_words = PARTS(words, PARTS(words, most_words));
+    p.block_depth = block_words << p.pairs;
+    p.across = PARTS(PARTS(columns, LANES), BLOCK_WORDS / block_words / COLUMNS * 2);
+    /* Every thread gets the same share. Parts of the rows each copy `b` again, so few rows are not parted. */
+    if (p.across > 1 || rows < columns / 4) {
+        while (p.across % threads && (threads % p.across || rows < 32 * threads)) p.across++;
+    }
+    p.down = PARTS(threads, p.across);
+    in_parallel(multiply_task, &p, p.across * p.down);
+}
+
+/* MKL is tuned for float32 only on Intel's chips, and oneDNN is ahead in bfloat16 only with AMX. */
+int has_faster_library(long is_narrow) {
     unsigned vendor = 0;
     __get_cpuid_max(0, &vendor);
-    return vendor == signature_AMD_ebx;
+#ifndef __AMX_BF16__
+    if (is_narrow) return 0;
+#endif
+    return is_narrow || vendor != signature_AMD_ebx;
 }

@@ -9,13 +9,13 @@ typedef struct {
     float eps, offset;
 } ForwardNorm;
 
-/* `other` is the gradient of the sum, and `also` gets the norm once more. */
+/* `normed` gets the norm once more. */
 typedef struct {
-    View x, other, out, also, grad;
-    float *weight, *inverse_rms;
+    Typed x, grad_total, grad_x, normed, grad, weight;
+    float *inverse_rms;
     long width;
     float offset;
-} Norm;
+} BackwardNorm;
 
 static void norm_row(const void *job, long row) {
     const ForwardNorm n = *(const ForwardNorm *)job;
@@ -35,23 +35,26 @@ static void norm_row(const void *job, long row) {
 }
 
 static void differentiate_norm_row(const void *job, long row) {
-    const Norm n = *(const Norm *)job;
-    const float *x = from(n.x, row, 0).at, *grad = from(n.grad, row, 0).at, inverse = n.inverse_rms[row];
-    float *out = from(n.out, row, 0).at;
+    const BackwardNorm n = *(const BackwardNorm *)job;
+    float buffers[4][n.width], *out = writing(n.grad_x, row, 0, buffers[0]);
+    const float *x = reading(n.x, row, 0, n.width, buffers[1]), *grad = reading(n.grad, row, 0, n.width, buffers[2]);
+    const float *weight = reading(n.weight, 0, 0, n.width, buffers[3]), inverse = n.inverse_rms[row];
 #pragma omp simd
-    for (long at = 0; at < n.width; at++) out[at] = grad[at] * (n.weight[at] + n.offset);
+    for (long at = 0; at < n.width; at++) out[at] = grad[at] * (weight[at] + n.offset);
     float along = dot(out, x, n.width) * inverse * inverse / n.width;
 #pragma omp simd
     for (long at = 0; at < n.width; at++) out[at] = (out[at] - x[at] * along) * inverse;
-    if (n.other.at) {
-        const float *grad_total = from(n.other, row, 0).at;
+    if (n.grad_total.at) {
+        const float *grad_total = reading(n.grad_total, row, 0, n.width, buffers[2]);
 #pragma omp simd
         for (long at = 0; at < n.width; at++) out[at] += grad_total[at];
     }
-    if (n.also.at) {
-        float *normed = from(n.also, row, 0).at;
+    write_back(n.grad_x, row, 0, n.width, out);
+    if (n.normed.at) {
+        float *normed = writing(n.normed, row, 0, buffers[0]);
 #pragma omp simd
-        for (long at = 0; at < n.width; at++) normed[at] = x[at] * inverse * (n.weight[at] + n.offset);
+        for (long at = 0; at < n.width; at++) normed[at] = x[at] * inverse * (weight[at] + n.offset);
+        write_back(n.normed, row, 0, n.width, normed);
     }
 }
 
@@ -61,8 +64,8 @@ void rms_norm_forward(Typed x, Typed update, Typed normed, Typed total, Typed we
     for_each_row(norm_row, &n, rows, width);
 }
 
-void rms_norm_backward(View x, View grad_total, View grad_x, View normed, View grad, float *weight, float *inverse_rms,
-                       long rows, long width, double offset) {
-    Norm n = {x, grad_total, grad_x, normed, grad, weight, inverse_rms, width, offset};
+void rms_norm_backward(Typed x, Typed grad_total, Typed grad_x, Typed normed, Typed grad, Typed weight,
+                       float *inverse_rms, long rows, long width, double offset) {
+    BackwardNorm n = {x, grad_total, grad_x, normed, grad, weight, inverse_rms, width, offset};
     for_each_row(differentiate_norm_row, &n, rows, width);
 }

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from ft.kernels.c.library import NO_MATRIX, as_rows, call, typed
+from ft.kernels.c.library import as_rows, call, typed
 from ft.kernels.rms_norm import Norm
 
 
@@ -22,7 +22,8 @@ def backward(
     out: Tensor,
     normed: Tensor | None = None,
 ) -> Tensor | None:
-    added = NO_MATRIX if grad_total is None else as_rows(grad_total, x.shape)
-    matrices = as_rows(x, out.shape), added, out, NO_MATRIX if normed is None else normed, as_rows(grad, x.shape)
-    call("rms_norm_backward", *matrices, norm.weight.contiguous(), inverse_rms, *x.shape, float(norm.offset))
-    return inverse_rms @ (grad * x) if norm.weight.requires_grad else None
+    added = None if grad_total is None else as_rows(grad_total, x.shape)
+    weight = as_rows(norm.weight, x.shape[1:])
+    matrices = map(typed, (as_rows(x, out.shape), added, out, normed, as_rows(grad, x.shape), weight))
+    call("rms_norm_backward", *matrices, inverse_rms, *x.shape, float(norm.offset))
+    return (inverse_rms @ (grad.float() * x)).to(norm.weight.dtype) if norm.weight.requires_grad else None

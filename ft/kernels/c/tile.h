@@ -2,136 +2,131 @@
 
 #pragma once
 
-#include "common.h"
+#include "panel.h"
 
-#ifdef __AVX512F__
-#define OWN_LANES 16
-#else
-#define OWN_LANES 8
-#endif
-#ifndef LANES /* the tests set it, to try another chip's layout */
-#define LANES OWN_LANES
-#endif
-
-/* A tile's sums fill 12 of AVX2's 16 registers, which is enough to hide the latency of a multiply-add. */
+/* The sums of ROWS rows fill 12 of AVX2's 16 registers, and those of MOST_ROWS 24 of AVX-512's 32. */
 #define ROWS 6
-#define COLUMNS (2 * LANES)
-#define EACH_ROW(row) _Pragma("GCC unroll 6") for (long row = 0; row < ROWS; row++)
+#define MOST_ROWS (LANES == 16 ? 12 : ROWS)
+#define WORDS_IN_LINE 16 /* of the cache */
 
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+/* Constant wherever a tile is multiplied, so that its loops unroll. */
+typedef struct {
+    int rows, vectors, pairs;
+} Shape;
 
 typedef struct {
-    Vector rows[ROWS][2];
+    Vector rows[MOST_ROWS][2];
 } Tile;
 
-INLINE void add_multiple(Vector sums[2], const float *factor, const Vector *by, int vectors) {
-    if (vectors == 1) {
-        sums[0] += *factor * by[0];
-        return;
-    }
+/* Written in C, an unrolled loop of these makes GCC spill the sums, and runs at half the speed. */
+#define ADD_ONE(operation) \
+    __asm__ volatile("vbroadcastss %2, %1; " operation " %1, %3, %0" : "+v"(sums[0]), "=&v"(spread) : "m"(*word), "v"(by[0]))
+#define ADD_TWO(operation)                                                                 \
+    __asm__ volatile("vbroadcastss %3, %2; " operation " %2, %4, %0; " operation " %2, %5, %1" \
+                     : "+v"(sums[0]), "+v"(sums[1]), "=&v"(spread)                         \
+                     : "m"(*word), "v"(by[0]), "v"(by[1]))
+
+INLINE void add_multiple(Vector *sums, const float *word, const Vector *by, Shape shape) {
 #if LANES == OWN_LANES
-    /* Written in C, an unrolled loop of these makes GCC spill the sums, and runs at half the speed. */
     Vector spread;
-    __asm__ volatile("vbroadcastss %3, %2; vfmadd231ps %2, %4, %0; vfmadd231ps %2, %5, %1"
-                     : "+v"(sums[0]), "+v"(sums[1]), "=&v"(spread)
-                     : "m"(*factor), "v"(by[0]), "v"(by[1]));
+#if HAS_PAIRS
+    if (shape.pairs && shape.vectors == 1) ADD_ONE("vdpbf16ps");
+    if (shape.pairs && shape.vectors == 2) ADD_TWO("vdpbf16ps");
+#endif
+    if (!shape.pairs && shape.vectors == 1) ADD_ONE("vfmadd231ps");
+    if (!shape.pairs && shape.vectors == 2) ADD_TWO("vfmadd231ps");
 #else
-    sums[0] += *factor * by[0], sums[1] += *factor * by[1];
+    UNROLLED(at, shape.vectors) sums[at] += *word * by[at];
 #endif
 }
 
-/* Up to ROWS of `a` times the first one or two vectors of a panel's rows. Each step also fetches a place from `ahead`
-   on. */
-INLINE void multiply_tile(Tile *tile, View a, long rows, View panel, int vectors, long depth, const float *ahead,
-                          long stride) {
-    const float *left[ROWS], *right = panel.at;
-    EACH_ROW(row) {
+INLINE void add_step(Tile *tile, int slot, const float **left, long at, const float *right, Shape shape) {
+    Vector by[2] = {*(const Vector *)right, *(const Vector *)(right + LANES)};
+    UNROLLED(row, shape.rows) add_multiple(tile->rows[row] + slot, left[row] + at, by, shape);
+}
+
+/* Rows that are needed next. They are fetched bit by bit, since many fetches at once would hold the product up. */
+typedef struct {
+    Matrix matrix;
+    long rows;
+} Ahead;
+
+/* The first `rows` of `a` times a panel, over `depth` words. With one vector, odd steps have sums of their own,
+   because too few sums would wait for each other. */
+INLINE void multiply_tile(Tile *tile, Shape shape, View a, long rows, View panel, long depth, Ahead ahead) {
+    const float *left[MOST_ROWS], *right = panel.at;
+    UNROLLED(row, shape.rows) {
         left[row] = a.at + MIN(row, rows - 1) * a.row;
         tile->rows[row][0] = tile->rows[row][1] = (Vector){0};
     }
-#pragma GCC unroll 4
-    for (long step = 0; step < depth; step++, right += panel.row) {
-        Vector by[2] = {*(const Vector *)right, *(const Vector *)(right + LANES)};
-        if (ahead) __builtin_prefetch(ahead + step * stride, 0, 2);
-        EACH_ROW(row) add_multiple(tile->rows[row], left[row] + step * a.column, by, vectors);
-    }
-}
-
-NOT_INLINE void store_part(float whole[][COLUMNS], View out, long rows, long columns, int adds) {
-    for (long column = 0; column < columns; column++)
-        for (long row = 0; row < rows; row++) {
-            float *target = from(out, row, column).at;
-            *target = adds ? *target + whole[row][column] : whole[row][column];
-        }
-}
-
-INLINE void store_tile(Tile *tile, int vectors, View out, long rows, long columns, int adds) {
-    float whole[ROWS][COLUMNS];
-    int fits = rows == ROWS && columns == vectors * LANES && out.column == 1;
-    View target = fits ? out : (View){whole[0], COLUMNS, 1};
-    EACH_ROW(row) {
-        Vector *sums = tile->rows[row], *stored = (Vector *)from(target, row, 0).at;
-        for (int at = 0; at < vectors; at++) {
-            if (fits && adds) sums[at] += stored[at];
-            stored[at] = sums[at];
+    long step = 0;
+    for (; step + WORDS_IN_LINE <= depth; step += WORDS_IN_LINE) {
+        for (long row = 0; row < ahead.rows; row++) __builtin_prefetch(part_of(ahead.matrix, row, step << shape.pairs).at, 0, 2);
+#pragma GCC unroll 2
+        for (long own = step; own < step + WORDS_IN_LINE; own += 2, right += 2 * panel.row) {
+            add_step(tile, 0, left, own * a.column, right, shape);
+            add_step(tile, shape.vectors == 1, left, (own + 1) * a.column, right + panel.row, shape);
         }
     }
-    if (!fits) store_part(whole, out, rows, columns, adds);
+#pragma GCC unroll 1
+    for (; step < depth; step++, right += panel.row) add_step(tile, 0, left, step * a.column, right, shape);
+    if (shape.vectors == 1) UNROLLED(row, shape.rows) tile->rows[row][0] += tile->rows[row][1];
 }
 
-/* Copies `depth` x `columns` of `source`, scaled, into rows of COLUMNS floats that end in zeros. */
-NOT_INLINE void fill_panel(float *restrict panel, View source, long depth, long columns, float scale) {
-    const float *restrict at = source.at;
-    for (long step = 0; step < depth; step++, panel += COLUMNS, at += source.row)
-        if (columns == COLUMNS && source.column == 1)
-            for (long column = 0; column < COLUMNS; column++) panel[column] = scale * at[column];
-        else if (columns == COLUMNS)
-            for (long column = 0; column < COLUMNS; column++) panel[column] = scale * at[column * source.column];
+INLINE void store_row_part(const float *sums, char *target, float scale, int adds, int is_narrow) {
+    Vector values = scale * *(const Vector *)sums;
+    if (adds) values += load_vector(target, is_narrow);
+    store_vector(target, values, is_narrow);
+}
+
+/* `out` becomes `scale` times the sums, or gains that. */
+NOT_INLINE void store_sums(float sums[][COLUMNS], const Matrix *out, long rows, long columns, float scale, int adds) {
+    const Matrix m = *out;
+    long column = 0;
+    for (; m.column == 1 && column + LANES <= columns; column += LANES)
+        if (m.is_narrow)
+            for (long row = 0; row < rows; row++) store_row_part(sums[row] + column, m.at + 2 * (row * m.row + column), scale, adds, 1);
         else
-            for (long column = 0; column < COLUMNS; column++)
-                panel[column] = column < columns ? scale * at[column * source.column] : 0.0f;
+            for (long row = 0; row < rows; row++) store_row_part(sums[row] + column, m.at + 4 * (row * m.row + column), scale, adds, 0);
+    if (m.row == 1 && rows == ROWS && !m.is_narrow && !adds) /* as in sampling, so it is worth a loop without choices */
+        for (; column < columns; column++) UNROLLED(row, ROWS) ((float *)m.at)[column * m.column + row] = scale * sums[row][column];
+    for (; column < columns; column++)
+        for (long row = 0; row < rows; row++)
+            set_element(m, row, column, scale * sums[row][column] + (adds ? element(m, row, column) : 0));
 }
 
-#define PANEL(array) ((View){array[0], COLUMNS, 1})
-#define EACH(lane) _Pragma("omp simd") for (int lane = 0; lane < COLUMNS; lane++)
+INLINE void store_whole(Tile *tile, Shape shape, View out, int adds) {
+    UNROLLED(row, shape.rows) UNROLLED(at, shape.vectors) {
+        Vector *target = (Vector *)from(out, row, 0).at + at;
+        if (adds) tile->rows[row][at] += *target;
+        *target = tile->rows[row][at];
+    }
+}
 
-/* The rows of `b` must be padded to whole tiles. */
+INLINE void store_tile(Tile *tile, Shape shape, Matrix out, long rows, long columns, float scale, int adds) {
+    float sums[MOST_ROWS][COLUMNS] ALIGNED;
+    int fits = rows == shape.rows && columns == shape.vectors * LANES && out.column == 1 && !out.is_narrow && scale == 1;
+    store_whole(tile, shape, fits ? (View){(float *)out.at, out.row, 1} : PANEL(sums), fits && adds);
+    if (!fits) store_sums(sums, &out, rows, columns, scale, adds);
+}
+
+INLINE void multiply_small_rows(int height, View a, View b, View out, long rows, long columns, long depth, int adds) {
+    Shape shape = {height, 2, 0};
+    for (long column = 0; column < columns; column += COLUMNS) {
+        Tile tile;
+        multiply_tile(&tile, shape, a, rows, from(b, 0, column), depth, (Ahead){0});
+        store_tile(&tile, shape, matrix_of(from(out, 0, column)), rows, MIN(COLUMNS, columns - column), 1, adds);
+    }
+}
+
+/* For float32 that is in the cache already. The rows of `b` must be padded to whole tiles. */
 NOT_INLINE void multiply_small(View a, View b, View out, long rows, long columns, long depth, int adds) {
-    for (long row = 0; row < rows; row += ROWS)
-        for (long column = 0; column < columns; column += COLUMNS) {
-            Tile tile;
-            multiply_tile(&tile, from(a, row, 0), rows - row, from(b, 0, column), 2, depth, 0, 0);
-            store_tile(&tile, 2, from(out, row, column), MIN(ROWS, rows - row), MIN(COLUMNS, columns - column), adds);
-        }
-}
-
-#define UNROLLED(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < (count); index++)
-
-typedef uint32_t Bits __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
-typedef float Quarter __attribute__((vector_size(16), aligned(4), may_alias));
-
-#ifdef __clang__
-#define SHUFFLED(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLED(a, b, ...) __builtin_shuffle(a, b, (Bits){__VA_ARGS__})
-#endif
-#define IN_FOUR(at, a, b) at + a, at + b, LANES + at + a, LANES + at + b
-#if LANES == 16
-#define IN_EACH_FOUR(a, b) IN_FOUR(0, a, b), IN_FOUR(4, a, b), IN_FOUR(8, a, b), IN_FOUR(12, a, b)
-#else
-#define IN_EACH_FOUR(a, b) IN_FOUR(0, a, b), IN_FOUR(4, a, b)
-#endif
-
-INLINE Vector add_neighbours(Vector a, Vector b) {
-    return SHUFFLED(a, b, IN_EACH_FOUR(0, 2)) + SHUFFLED(a, b, IN_EACH_FOUR(1, 3));
-}
-
-/* The sums across the lanes of four vectors. */
-INLINE Quarter add_across(Vector a, Vector b, Vector c, Vector d) {
-    union {
-        Vector whole;
-        Quarter quarters[LANES / 4];
-    } sums = {add_neighbours(add_neighbours(a, b), add_neighbours(c, d))};
-    UNROLLED(at, LANES / 4 - 1) sums.quarters[0] += sums.quarters[at + 1];
-    return sums.quarters[0];
+    for (long row = 0, count; row < rows; row += count) {
+        long left = rows - row;
+        count = left == 4 || left == 8 ? 4 : MIN(ROWS, left); /* so that an even size is all whole tiles */
+        if (count == 4)
+            multiply_small_rows(4, from(a, row, 0), b, from(out, row, 0), 4, columns, depth, adds);
+        else
+            multiply_small_rows(ROWS, from(a, row, 0), b, from(out, row, 0), count, columns, depth, adds);
+    }
 }

@@ -6,13 +6,14 @@
 #define KEYS (16 * ROWS)
 #define LARGEST_HEAD 512
 
-/* Queries, outputs and their gradients are [tokens, heads, size]. Keys and values are [key heads, tokens, size], and
-   their gradients [heads, tokens, size], so that no two heads add to one place. Values and outputs have `value_size`.
-   `sinks` has a score for each head, or is null. */
+/* A `Typed` has a row for each token, with its heads side by side. Keys and values are [key heads, tokens, size].
+   Their gradients are summed in `parts`, each [key heads, tokens, size], so that no two tasks add to one place.
+   Values and outputs have `value_size`. `sinks` has a score for each head, or is null. */
 typedef struct {
-    float *query, *key, *value, *sinks, *output, *sums, *grad, *grad_query, *grad_key, *grad_value;
+    Typed query, output, grad, grad_query, grad_key, grad_value;
+    float *key, *value, *sinks, *sums, *key_parts, *value_parts;
     const int32_t *reach, *positions;
-    long tokens, heads, key_heads, size, value_size, window;
+    long tokens, heads, key_heads, size, value_size, window, parts;
     float scale, cap;
 } Attention;
 
@@ -23,8 +24,8 @@ typedef struct {
     float scaled[LARGEST_HEAD][COLUMNS] ALIGNED, scores[KEYS][COLUMNS] ALIGNED;
 } Queries;
 
-INLINE View of_queries(const Attention *a, const Queries *q, float *tensor, long size) {
-    return (View){tensor + (q->first * a->heads + q->head) * size, a->heads * size, 1};
+INLINE Matrix of_queries(const Queries *q, Typed tensor, long size) {
+    return part_of(strided(tensor), q->first, q->head * size);
 }
 
 INLINE View of_keys(const Attention *a, const Queries *q, float *tensor, long head, long size) {
@@ -38,7 +39,8 @@ static void begin(const Attention *a, Queries *q, long head, long first) {
         q->positions[lane] = a->positions[first + MIN(lane, q->count - 1)];
         q->earliest = MIN(q->earliest, q->positions[lane]);
     }
-    fill_panel(q->scaled[0], transposed(of_queries(a, q, a->query, a->size)), a->size, q->count, a->scale);
+    fill_panel(q->scaled[0], flipped(of_queries(q, a->query, a->size)), a->size, q->count, 0);
+    for (long row = 0; row < a->size; row++) EACH(lane) q->scaled[row][lane] *= a->scale;
 }
 
 INLINE int may_be_seen(const Attention *a, const Queries *q, long key) {
@@ -93,25 +95,27 @@ static void attend(const void *job, long index) {
         View values = transposed(of_keys(a, &q, a->value, key_head, a->value_size));
         multiply_small(values, PANEL(q.scores), PANEL(mixed), a->value_size, COLUMNS, q.key_count, 1);
     }
-    for (long lane = 0; lane < q.count; lane++) {
-        float *output = from(of_queries(a, &q, a->output, a->value_size), lane, 0).at, share = 1 / total[lane];
-        for (long row = 0; row < a->value_size; row++) output[row] = mixed[row][lane] * share;
+    for (long lane = 0; lane < q.count; lane++)
         a->sums[head * a->tokens + q.first + lane] = top[lane] + __builtin_logf(total[lane]);
-    }
+    EACH(lane) decay[lane] = 1 / total[lane];
+    for (long row = 0; row < a->value_size; row++) EACH(lane) mixed[row][lane] *= decay[lane];
+    store_as_rows(mixed[0], of_queries(&q, a->output, a->value_size), a->value_size, q.count);
 }
 
 /* The queries' own rows of a tensor, scaled, and padded to whole tiles. */
-static View padded_rows(const Attention *a, const Queries *q, float *tensor, long size, float scale, float *buffer) {
+static View padded_rows(const Queries *q, Typed tensor, long size, float scale, float *buffer) {
     View rows = {buffer, PARTS(size, COLUMNS) * COLUMNS, 1};
     for (long lane = 0; lane < q->count; lane++) {
-        const float *source = from(of_queries(a, q, tensor, size), lane, 0).at;
-        for (long at = 0; at < size; at++) buffer[lane * rows.row + at] = scale * source[at];
-        for (long at = size; at < rows.row; at++) buffer[lane * rows.row + at] = 0;
+        float *row = from(rows, lane, 0).at;
+        const float *source = reading(tensor, q->first + lane, q->head * size, size, row);
+#pragma omp simd
+        for (long at = 0; at < size; at++) row[at] = scale * source[at];
+        for (long at = size; at < rows.row; at++) row[at] = 0;
     }
     return rows;
 }
 
-static void differentiate_queries(const Attention *a, long head, long first) {
+static void differentiate_queries(const Attention *a, long head, long first, long part) {
     long key_head = head / (a->heads / a->key_heads), size = a->size, value_size = a->value_size;
     const float inverse_cap = a->cap ? 1 / a->cap : 0;
     Queries q;
@@ -119,14 +123,14 @@ static void differentiate_queries(const Attention *a, long head, long first) {
     float grad_scores[KEYS][COLUMNS] ALIGNED, buffers[2][COLUMNS * LARGEST_HEAD] ALIGNED;
     float sums[COLUMNS] = {0}, along[COLUMNS] = {0};
     begin(a, &q, head, first);
-    fill_panel(grads[0], transposed(of_queries(a, &q, a->grad, value_size)), value_size, q.count, 1);
+    fill_panel(grads[0], flipped(of_queries(&q, a->grad, value_size)), value_size, q.count, 0);
     memset(grad_query, 0, size * sizeof grad_query[0]);
-    View query_rows = padded_rows(a, &q, a->query, size, a->scale, buffers[0]);
-    View grad_rows = padded_rows(a, &q, a->grad, value_size, 1, buffers[1]);
-    View outputs = of_queries(a, &q, a->output, value_size);
+    View query_rows = padded_rows(&q, a->query, size, a->scale, buffers[0]);
+    View grad_rows = padded_rows(&q, a->grad, value_size, 1, buffers[1]);
     for (long lane = 0; lane < q.count; lane++) {
         sums[lane] = a->sums[head * a->tokens + first + lane];
-        along[lane] = dot(from(grad_rows, lane, 0).at, from(outputs, lane, 0).at, value_size);
+        const float *output = reading(a->output, first + lane, head * value_size, value_size, grad_scores[0]);
+        along[lane] = dot(from(grad_rows, lane, 0).at, output, value_size);
     }
     while (next_keys(a, &q)) {
         View keys = of_keys(a, &q, a->key, key_head, size), values = of_keys(a, &q, a->value, key_head, value_size);
@@ -141,34 +145,55 @@ static void differentiate_queries(const Attention *a, long head, long first) {
                 grad_scores[row][lane] = weight * slope * (grad_scores[row][lane] - along[lane]);
             }
         multiply_small(transposed(keys), PANEL(grad_scores), PANEL(grad_query), size, COLUMNS, q.key_count, 1);
-        View grad_values = of_keys(a, &q, a->grad_value, head, value_size);
-        View grad_keys = of_keys(a, &q, a->grad_key, head, size);
+        View grad_values = of_keys(a, &q, a->value_parts, part, value_size);
+        View grad_keys = of_keys(a, &q, a->key_parts, part, size);
         multiply_small(PANEL(q.scores), grad_rows, grad_values, q.key_count, value_size, q.count, 1);
         multiply_small(PANEL(grad_scores), query_rows, grad_keys, q.key_count, size, q.count, 1);
     }
-    for (long lane = 0; lane < q.count; lane++) {
-        float *target = from(of_queries(a, &q, a->grad_query, size), lane, 0).at;
-        for (long row = 0; row < size; row++) target[row] = grad_query[row][lane] * a->scale;
+    for (long row = 0; row < size; row++) EACH(lane) grad_query[row][lane] *= a->scale;
+    store_as_rows(grad_query[0], of_queries(&q, a->grad_query, size), size, q.count);
+}
+
+/* The parts of one key head take its blocks of queries in turn. */
+static void differentiate_part(const void *job, long part) {
+    const Attention *a = job;
+    long keys = a->tokens * a->size, values = a->tokens * a->value_size, group = a->heads / a->key_heads;
+    memset(a->key_parts + part * keys, 0, keys * sizeof(float));
+    memset(a->value_parts + part * values, 0, values * sizeof(float));
+    for (long block = part / a->key_heads; block < group * PARTS(a->tokens, COLUMNS); block += a->parts)
+        differentiate_queries(a, part % a->key_heads * group + block % group, block / group * COLUMNS, part);
+}
+
+static void add_parts(const Attention *a, const float *parts, Typed out, long token, long size) {
+    for (long head = 0; head < a->key_heads; head++) {
+        float buffer[LARGEST_HEAD], *total = writing(out, token, head * size, buffer);
+        for (long part = 0; part < a->parts; part++) {
+            const float *own = parts + ((part * a->key_heads + head) * a->tokens + token) * size;
+#pragma omp simd
+            for (long at = 0; at < size; at++) total[at] = (part ? total[at] : 0) + own[at];
+        }
+        write_back(out, token, head * size, size, total);
     }
 }
 
-static void differentiate_head(const void *job, long head) {
+static void add_parts_of_token(const void *job, long token) {
     const Attention *a = job;
-    long keys = a->tokens * a->size, values = a->tokens * a->value_size;
-    memset(a->grad_key + head * keys, 0, keys * sizeof(float));
-    memset(a->grad_value + head * values, 0, values * sizeof(float));
-    for (long first = 0; first < a->tokens; first += COLUMNS) differentiate_queries(a, head, first);
+    add_parts(a, a->key_parts, a->grad_key, token, a->size);
+    add_parts(a, a->value_parts, a->grad_value, token, a->value_size);
 }
 
 /* Without `grad` this is the forward pass. */
-void tree_attention(float *query, float *key, float *value, float *sinks, float *output, float *sums, float *grad,
-                    float *grad_query, float *grad_key, float *grad_value, int32_t *reach, int32_t *positions,
-                    long tokens, long heads, long key_heads, long size, long value_size, long window, double scale,
-                    double cap) {
-    Attention a = {query, key, value, sinks, output, sums, grad, grad_query, grad_key, grad_value, reach, positions,
-                   tokens, heads, key_heads, size, value_size, window ? MIN(window, 1 << 30) : 1 << 30, scale, cap};
-    if (grad)
-        in_parallel(differentiate_head, &a, heads);
-    else
+void tree_attention(Typed query, Typed output, Typed grad, Typed grad_query, Typed grad_key, Typed grad_value,
+                    float *key, float *value, float *sinks, float *sums, float *key_parts, float *value_parts,
+                    int32_t *reach, int32_t *positions, long tokens, long heads, long key_heads, long size,
+                    long value_size, long window, long parts, double scale, double cap) {
+    Attention a = {query, output, grad, grad_query, grad_key, grad_value, key, value, sinks, sums, key_parts,
+                   value_parts, reach, positions, tokens, heads, key_heads, size, value_size,
+                   window ? MIN(window, 1 << 30) : 1 << 30, parts, scale, cap};
+    if (!grad.at) {
         in_parallel(attend, &a, heads * PARTS(tokens, COLUMNS));
+        return;
+    }
+    in_parallel(differentiate_part, &a, parts * key_heads);
+    for_each_row(add_parts_of_token, &a, tokens, key_heads * (size + value_size));
 }

@@ -1,8 +1,8 @@
-/* Matrices of float32 or bfloat16, for the forward passes. A row is widened for the arithmetic, and rounded afterwards. */
+/* Matrices of float32 or bfloat16. A row is widened for the arithmetic, and rounded afterwards. */
 
 #pragma once
 
-#include "common.h"
+#include "vector.h"
 
 /* Each row is in one piece. */
 typedef struct {
@@ -32,10 +32,11 @@ INLINE uint16_t rounded(float value) {
 
 /* The values where they lie if they are float32, and else in `buffer`. */
 INLINE float *reading(Typed matrix, long row, long column, long count, float *buffer) {
-    if (!matrix.is_narrow) return (float *)place(matrix, row, column);
-    const uint16_t *narrow = (const uint16_t *)place(matrix, row, column);
-#pragma omp simd
-    for (long at = 0; at < count; at++) buffer[at] = widened(narrow[at]);
+    char *start = place(matrix, row, column);
+    if (!matrix.is_narrow) return (float *)start;
+    long at = 0;
+    for (; at + LANES <= count; at += LANES) *(Vector *)(buffer + at) = load_vector(start + 2 * at, 1);
+    for (; at < count; at++) buffer[at] = widened(((const uint16_t *)start)[at]);
     return buffer;
 }
 
@@ -45,8 +46,39 @@ INLINE float *writing(Typed matrix, long row, long column, float *buffer) {
 }
 
 INLINE void write_back(Typed matrix, long row, long column, long count, const float *values) {
-    uint16_t *narrow = (uint16_t *)place(matrix, row, column);
+    char *start = place(matrix, row, column);
     if (!matrix.is_narrow) return;
-#pragma omp simd
-    for (long at = 0; at < count; at++) narrow[at] = rounded(values[at]);
+    long at = 0;
+    for (; at + LANES <= count; at += LANES) store_vector(start + 2 * at, *(const Vector *)(values + at), 1);
+    for (; at < count; at++) ((uint16_t *)start)[at] = rounded(values[at]);
+}
+
+/* One with any strides, in elements. */
+typedef struct {
+    char *at;
+    long row, column, is_narrow;
+} Matrix;
+
+INLINE Matrix matrix_of(View view) { return (Matrix){(char *)view.at, view.row, view.column, 0}; }
+
+INLINE Matrix strided(Typed rows) { return (Matrix){rows.at, rows.row_bytes / (rows.is_narrow ? 2 : 4), 1, rows.is_narrow}; }
+
+INLINE Matrix flipped(Matrix m) { return (Matrix){m.at, m.column, m.row, m.is_narrow}; }
+
+INLINE Matrix part_of(Matrix m, long row, long column) {
+    m.at += (row * m.row + column * m.column) * (m.is_narrow ? 2 : 4);
+    return m;
+}
+
+INLINE float element(Matrix m, long row, long column) {
+    const char *at = part_of(m, row, column).at;
+    return m.is_narrow ? widened(*(const uint16_t *)at) : *(const float *)at;
+}
+
+INLINE void set_element(Matrix m, long row, long column, float value) {
+    char *at = part_of(m, row, column).at;
+    if (m.is_narrow)
+        *(uint16_t *)at = rounded(value);
+    else
+        *(float *)at = value;
 }
