@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ft.kernels.dispatch import Implementation
 from ft.kernels.products import multiply
 
 
@@ -28,15 +27,14 @@ def add_gradients(
     low: Tensor,
     grad: Tensor,
     grad_low: Tensor,
-    products: Implementation = "torch",
 ) -> None:
     """`low` is `x @ A.T`, and `grad` is the gradient of the product's output."""
     width = x.shape[1]
     # With the wide matrix on the left, a CPU takes these in little over half the time.
-    grad_downs = multiply(x.T, grad_low, products)
+    grad_downs = multiply(x.T, grad_low, "torch")
     for slot in slots:
         ranks = slice(slot.first_rank, slot.first_rank + slot.rank)
         gradients[slot.down_at :][: slot.rank * width].view(-1, width).add_(grad_downs[:, ranks].T)
         grad_up = gradients[slot.up_at :][: slot.outputs * slot.rank].view(-1, slot.rank)
         own = grad.narrow(1, slot.first_output, slot.outputs)
-        multiply(own.T, low[:, ranks], products, into=grad_up, scale=slot.scale)
+        multiply(own.T, low[:, ranks], "torch", into=grad_up, scale=slot.scale)

@@ -11,8 +11,11 @@ from ft.engine.core.batch import Segments
 from ft.kernels.c import products
 from ft.kernels.c.library import CompileError, build, compiler
 from ft.kernels.gated import gated
+from ft.kernels.head import head_log_probs
+from ft.kernels.logprobs import LogitTransform
 from ft.kernels.products import multiply
 from ft.kernels.rms_norm import Norm, rms_norm
+from ft.kernels.tree_attention import Tree, tree_attention
 from tests.properties import given, settings, st
 from tests.support import needs_c
 
@@ -60,6 +63,51 @@ def test_a_product_of_any_shape_and_layout_writes_only_its_own_places(
     rounds_partial_sums = out.dtype == torch.bfloat16 and depth > 1600
     atol = (4 * rounding if rounds_partial_sums else 2e-5) * math.sqrt(depth)
     torch.testing.assert_close(memory.double(), expected, atol=atol, rtol=rounding)
+
+
+@pytest.mark.usefixtures("c_layout")
+@settings(max_examples=40)
+@given(
+    lengths=st.lists(st.integers(1, 130), min_size=1, max_size=4),
+    window=st.sampled_from([None, 3, 50]),
+    softcap=st.sampled_from([0.0, 2.0]),
+    key_heads=st.sampled_from([1, 3]),
+    head_sizes=st.sampled_from([(32, 32), (96, 64), (40, 40)]),
+    count=st.sampled_from([1, 2]),
+)
+def test_attention_in_bfloat16_is_its_twins_but_for_rounding(
+    threads, lengths, window, softcap, key_heads, head_sizes, count
+):
+    torch.manual_seed(0)
+    threads(count)
+    segments = Segments(tuple(lengths), (-1, 0, 0, -1)[: len(lengths)])
+    tree = Tree(torch.from_numpy(segments.reach), torch.from_numpy(segments.positions), window)
+    size, value_size = head_sizes
+    shapes = (3, size), (key_heads, size), (key_heads, value_size), (3, value_size)
+    *inputs, grad = (torch.randn(sum(lengths), *shape).bfloat16() for shape in shapes)
+
+    def outcome(implementation, dtype):
+        own = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
+        output = tree_attention(*own, None, tree, size**-0.5, softcap, implementation)
+        return [x.float() for x in (output, *torch.autograd.grad(output, own, grad.to(dtype)))]
+
+    for found, exact in zip(outcome("c", torch.bfloat16), outcome("torch", torch.float32), strict=True):
+        assert (found - exact).norm() <= 1e-2 * max(exact.norm(), 1)
+
+
+@pytest.mark.parametrize(("dtype", "allowed"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)], ids=str)
+@pytest.mark.parametrize("implementation", ["torch", "c"])
+def test_the_streamed_head_over_several_blocks_of_words(implementation, dtype, allowed):
+    hidden = torch.randn(37, 24).to(dtype).requires_grad_()
+    weight = (torch.randn(4500, 24) * torch.linspace(0.1, 0.4, 4500)[:, None]).to(dtype)  # so that the top rises
+    bias = torch.randn(4500).to(dtype)
+    targets = torch.tensor([0, 2047, 2048, 4499, *range(7, 4500, 137)])
+    found = head_log_probs(hidden, weight, bias, targets, LogitTransform(0.5), 8, implementation)
+    logits = 0.5 * (hidden.double() @ weight.double().T + bias.double())
+    exact = -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    torch.testing.assert_close(found.double(), exact, atol=allowed, rtol=allowed)
+    gradients = (torch.autograd.grad(x.sum(), hidden)[0] for x in (found, exact))
+    torch.testing.assert_close(*gradients, atol=allowed, rtol=allowed)
 
 
 def test_threads_that_take_tasks_in_any_order_give_the_same_bits(threads):

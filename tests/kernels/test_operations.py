@@ -19,7 +19,7 @@ needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton"
 _DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 _IN_TORCH = [("torch", dtype) for dtype in _DTYPES]
 _IN_TRITON = [pytest.param("triton", dtype, marks=needs_triton) for dtype in _DTYPES]
-_IN_C = [pytest.param("c", torch.float32, marks=needs_c)]
+_IN_C = [pytest.param("c", dtype, marks=needs_c) for dtype in (torch.float32, torch.bfloat16)]
 implementations = pytest.mark.parametrize(("implementation", "dtype"), _IN_TORCH + _IN_TRITON + _IN_C, ids=str)
 without_triton = pytest.mark.parametrize(("implementation", "dtype"), _IN_TORCH + _IN_C, ids=str)
 layouts = pytest.mark.parametrize("layout", ["contiguous", "wide rows", "strided"])

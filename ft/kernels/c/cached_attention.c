@@ -60,7 +60,7 @@ static void attend_together(const Cached *c, Softmax *s, long first, long last, 
     for (const int32_t *slots = slots_of(c, asker_of(c, s, first)); start < end; start += CACHED_KEYS) {
         long count = MIN(CACHED_KEYS, end - start);
         copy_stored(c, c->keys, s->key_head, slots + start, count, c->size, stored);
-        multiply_small((View){stored, c->size, 1}, PANEL(query), PANEL(scores), count, COLUMNS, c->size, 0);
+        multiply_small((View){stored, c->size, 1}, PANEL(query), PANEL(scores), count, COLUMNS, c->size, 0, 0);
         for (int32_t key = 0, at = start; key < count; key++, at++) {
             float *own = scores[key];
             if (c->cap) EACH(lane) own[lane] = capped(own[lane], c->cap);
@@ -74,7 +74,7 @@ static void attend_together(const Cached *c, Softmax *s, long first, long last, 
             EACH(lane) total[lane] += scores[key][lane] = exponential(scores[key][lane] - top[lane]);
         for (long row = 0; row < c->value_size; row++) EACH(lane) mixed[row][lane] *= decay[lane];
         copy_stored(c, c->values, s->key_head, slots + start, count, c->value_size, stored);
-        multiply_small((View){stored, 1, c->value_size}, PANEL(scores), PANEL(mixed), c->value_size, COLUMNS, count, 1);
+        multiply_small((View){stored, 1, c->value_size}, PANEL(scores), PANEL(mixed), c->value_size, COLUMNS, count, 1, 0);
     }
     for (long lane = first; lane < last; lane++) {
         s->top[lane] = top[lane - first], s->total[lane] = total[lane - first];

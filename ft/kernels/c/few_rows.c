@@ -1,7 +1,7 @@
 /* A few rows times a weight, as in sampling. Both are read along their depth and in place, so the work follows the
    number of rows. */
 
-#include "typed.h"
+#include "products.h"
 
 #define OUTPUTS 4
 #define FEW (LANES == 16 ? 4 : 2) /* so that the sums stay in registers */
@@ -99,8 +99,7 @@ static void few_rows_task(const void *job, long index) {
         few_rows_outputs(&p, index * p.task_outputs, 0);
 }
 
-/* `out` becomes `scale * x @ weight.T`, or gains it. All three have one type. */
-void multiply_few_rows(Typed x, Typed weight, Typed out, long rows, long outputs, long depth, double scale, long adds) {
+static void multiply_few_rows(Typed x, Typed weight, Typed out, long rows, long outputs, long depth, float scale, int adds) {
     long depth_bytes = depth * (x.is_narrow ? 2 : 4), threads = omp_get_max_threads();
     long tasks = MIN(PARTS(outputs * MAX(depth_bytes, 256) * rows, TASK_BYTES), rows < FEW ? threads : 4 * threads);
     long task_outputs = PARTS(PARTS(outputs, tasks), OUTPUTS) * OUTPUTS;

@@ -8,10 +8,11 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,6 +47,12 @@ class _Matrix(ctypes.Structure):
 
 
 NO_MATRIX = _View()
+_C_TYPES: dict[type, Any] = {
+    **dict.fromkeys((int, bool), ctypes.c_long),
+    float: ctypes.c_double,
+    **dict.fromkeys((type(None), bytes, ctypes.c_void_p), ctypes.c_void_p),
+    **{struct: struct for struct in (_View, _Typed, _Matrix)},
+}
 # While this is a list, each call adds a function that makes it again, and the tensors that must live until then.
 recorded_calls: ContextVar[list[tuple[Callable[[], object], object]] | None] = ContextVar("recorded", default=None)
 
@@ -113,13 +120,23 @@ def compile_problem() -> str | None:
     return None
 
 
-def call(name: str, *arguments: Tensor | ctypes.Structure | float | None) -> None:
+def call(name: str, *arguments: Tensor | ctypes.Structure | bytes | float | None) -> None:
     """A matrix goes as a `View`, and any other tensor as a pointer. Whole numbers are `long`, and others `double`."""
-    function = partial(getattr(library(), name), *map(_argument, arguments))
-    with torch.profiler.record_function(f"c::{name}") if torch.autograd._profiler_enabled() else nullcontext():
+    converted = [value if type(value) in _C_TYPES else _tensor_argument(value) for value in arguments]
+    function = partial(_function(library(), name, tuple(map(type, converted))), *converted)
+    if torch.autograd._profiler_enabled():
+        with torch.profiler.record_function(f"c::{name}"):
+            function()
+    else:
         function()
     if (calls := recorded_calls.get()) is not None:
         calls.append((function, arguments))
+
+
+@cache
+def _function(kernels: ctypes.CDLL, name: str, types: tuple[type, ...]) -> Callable[..., None]:
+    """With a prototype, ctypes converts numbers by itself, which is several times as fast."""
+    return ctypes.CFUNCTYPE(None, *(_C_TYPES[each] for each in types))((name, kernels))
 
 
 def typed(matrix: Tensor | None) -> ctypes.Structure:
@@ -127,8 +144,11 @@ def typed(matrix: Tensor | None) -> ctypes.Structure:
     if matrix is None:
         return _Typed()
     _check(matrix, _FLOATS)
-    matrix = matrix if matrix.stride(1) == 1 or matrix.shape[1] == 1 else matrix.contiguous()
-    argument = _Typed(matrix.data_ptr(), matrix.stride(0) * matrix.itemsize, matrix.itemsize == 2)
+    row, column = matrix.stride()
+    if column != 1 and matrix.shape[1] > 1 and matrix.numel():
+        return typed(matrix.contiguous())
+    size = matrix.itemsize
+    argument = _Typed(matrix.data_ptr(), row * size, size == 2)
     argument.tensor = matrix
     return argument
 
@@ -155,13 +175,9 @@ def _check(value: Tensor, dtypes: Sequence[torch.dtype]) -> None:
         raise NotImplementedError(f"it has a {type(value).__name__} of {value.dtype} on {value.device}")
 
 
-def _argument(value: Tensor | ctypes.Structure | float | None) -> object:
-    if isinstance(value, Tensor):
-        _check(value, (torch.float32, torch.int32, torch.int64))
-        if value.ndim == 2:
-            return _View(value.data_ptr(), *value.stride())
-        assert value.is_contiguous()
-        return ctypes.c_void_p(value.data_ptr())
-    if isinstance(value, int):
-        return ctypes.c_long(value)
-    return ctypes.c_double(value) if isinstance(value, float) else value
+def _tensor_argument(tensor: Any) -> _View | ctypes.c_void_p:
+    _check(tensor, (torch.float32, torch.int32, torch.int64))
+    if tensor.ndim == 2:
+        return _View(tensor.data_ptr(), *tensor.stride())
+    assert tensor.is_contiguous()
+    return ctypes.c_void_p(tensor.data_ptr())

@@ -1,10 +1,10 @@
 /* `wide.T @ thin`, as for an adapter's gradient. Both have a row for each token. `wide` is read once and in place, a
    few tokens at a time, so the sums live in memory between those. */
 
+#include "products.h"
 #include "tile.h"
 
 #define RANKS LANES /* the columns of `thin` whose sums are in registers at once */
-#define MOST_RANKS 64
 #define MOST_WIDTH 768
 #define TOKEN_WORDS 24
 
@@ -35,8 +35,8 @@ static void sum_some_columns(const void *job, long index) {
     const int pairs = HAS_PAIRS && o.wide.is_narrow;
     const long left = boundary(o.width, LANES, index, o.tasks), groups = PARTS(o.ranks, RANKS);
     const long vectors = (boundary(o.width, LANES, index + 1, o.tasks) - left) / LANES;
-    float panels[MOST_RANKS / COLUMNS][TOKEN_WORDS][COLUMNS] ALIGNED;
-    Vector sums[MOST_WIDTH / LANES * MOST_RANKS] ALIGNED;
+    float panels[THIN / COLUMNS][TOKEN_WORDS][COLUMNS] ALIGNED;
+    Vector sums[MOST_WIDTH / LANES * THIN] ALIGNED;
     memset(sums, 0, vectors * groups * RANKS * sizeof(Vector));
     for (long first = 0; first < o.tokens; first += TOKEN_WORDS << pairs) {
         long tokens = MIN(TOKEN_WORDS << pairs, o.tokens - first);
@@ -67,8 +67,7 @@ static void sum_some_columns(const void *job, long index) {
         }
 }
 
-/* `out` becomes `scale * wide.T @ thin`, or gains it. The rows of `wide` are in one piece, and whole vectors long. */
-void sum_outer_products(Matrix wide, Matrix thin, Matrix out, long tokens, long width, long ranks, double scale, long adds) {
+static void sum_outer_products(Matrix wide, Matrix thin, Matrix out, long tokens, long width, long ranks, float scale, int adds) {
     long threads = omp_get_max_threads();
     Outer o = {wide, thin, out, tokens, width, ranks, PARTS(PARTS(width, MOST_WIDTH), threads) * threads, scale, adds};
     in_parallel(sum_some_columns, &o, o.tasks);

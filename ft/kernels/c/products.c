@@ -2,13 +2,13 @@
 
 #include <cpuid.h>
 
+#include "products.h"
 #include "tile.h"
 
 #define BLOCK_WORDS (LANES == 16 ? 128 * 1024 : 54 * 1024) /* about half of such a chip's L2 cache */
 #define USUAL_DEPTH (LANES == 16 ? 640 : 320)              /* words, so that a tile's rows of `a` stay in L1 */
 #define MOST_DEPTH 1616                                    /* for a bfloat16 result, which is rounded after each block */
 #define LINE 64                                            /* bytes in a line of the cache */
-#define THIN 64
 #define COPIED_ROWS 16
 
 typedef struct {
@@ -64,7 +64,7 @@ NOT_INLINE void multiply_thin(const Product *p, float *panels) {
 static void copy_rows(float copy[][MOST_DEPTH], Matrix a, long rows, long depth, int pairs) {
     long steps = depth >> pairs, done = 0;
     if (a.column == 1) {
-        Typed source = {a.at, a.row * (a.is_narrow ? 2 : 4), a.is_narrow};
+        Typed source = by_rows(a);
         for (long row = 0; row < rows; row++)
             if (a.is_narrow && !pairs)
                 reading(source, row, 0, steps, copy[row]);
@@ -136,8 +136,7 @@ static void multiply_task(const void *job, long index) {
     }
 }
 
-/* `out` becomes `scale * a @ b`, or gains it. `a` and `b` have one type. No size may be 0. */
-void multiply(Matrix a, Matrix b, Matrix out, long rows, long columns, long depth, double scale, long adds) {
+static void multiply_in_blocks(Matrix a, Matrix b, Matrix out, long rows, long columns, long depth, float scale, int adds) {
     Product p = {a, b, out, rows, columns, depth, 0, 0, 0, scale, adds, HAS_PAIRS && a.is_narrow};
     long threads = omp_get_max_threads(), words = words_in(depth, p.pairs);
     long most_words = out.is_narrow ? MOST_DEPTH : USUAL_DEPTH;
@@ -151,6 +150,20 @@ void multiply(Matrix a, Matrix b, Matrix out, long rows, long columns, long dept
     }
     p.down = PARTS(threads, p.across);
     in_parallel(multiply_task, &p, p.across * p.down);
+}
+
+void multiply(Matrix a, Matrix b, Matrix out, long rows, long columns, long depth, double scale, long adds) {
+    int has_few_rows = rows <= (a.is_narrow ? 32 : 12) && a.column == 1 && out.column == 1 && out.is_narrow == a.is_narrow;
+    if (!rows || !columns || !depth) {
+        for (long at = 0; at < rows * columns && !adds; at++) set_element(out, at / columns, at % columns, 0);
+    } else if (b.row == 1 && has_few_rows)
+        multiply_few_rows(by_rows(a), by_rows(flipped(b)), by_rows(out), rows, columns, depth, scale, adds);
+    else if (b.row == 1 && rows <= THIN && THIN < columns) /* as in sampling: the weight is then read in place */
+        multiply_in_blocks(flipped(b), flipped(a), flipped(out), columns, rows, depth, scale, adds);
+    else if (a.row == 1 && columns <= THIN && rows % LANES == 0) /* as for an adapter's gradient */
+        sum_outer_products(flipped(a), b, out, depth, rows, columns, scale, adds);
+    else
+        multiply_in_blocks(a, b, out, rows, columns, depth, scale, adds);
 }
 
 /* MKL is tuned for float32 only on Intel's chips, and oneDNN is ahead in bfloat16 only with AMX. */

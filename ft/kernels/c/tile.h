@@ -7,6 +7,7 @@
 /* The sums of ROWS rows fill 12 of AVX2's 16 registers, and those of MOST_ROWS 24 of AVX-512's 32. */
 #define ROWS 6
 #define MOST_ROWS (LANES == 16 ? 12 : ROWS)
+#define SMALL_ROWS (LANES == 16 ? 8 : ROWS) /* which divides the size of a head */
 #define WORDS_IN_LINE 16 /* of the cache */
 
 /* Constant wherever a tile is multiplied, so that its loops unroll. */
@@ -110,8 +111,7 @@ INLINE void store_tile(Tile *tile, Shape shape, Matrix out, long rows, long colu
     if (!fits) store_sums(sums, &out, rows, columns, scale, adds);
 }
 
-INLINE void multiply_small_rows(int height, View a, View b, View out, long rows, long columns, long depth, int adds) {
-    Shape shape = {height, 2, 0};
+INLINE void multiply_small_rows(Shape shape, View a, View b, View out, long rows, long columns, long depth, int adds) {
     for (long column = 0; column < columns; column += COLUMNS) {
         Tile tile;
         multiply_tile(&tile, shape, a, rows, from(b, 0, column), depth, (Ahead){0});
@@ -119,14 +119,13 @@ INLINE void multiply_small_rows(int height, View a, View b, View out, long rows,
     }
 }
 
-/* For float32 that is in the cache already. The rows of `b` must be padded to whole tiles. */
-NOT_INLINE void multiply_small(View a, View b, View out, long rows, long columns, long depth, int adds) {
-    for (long row = 0, count; row < rows; row += count) {
-        long left = rows - row;
-        count = left == 4 || left == 8 ? 4 : MIN(ROWS, left); /* so that an even size is all whole tiles */
-        if (count == 4)
-            multiply_small_rows(4, from(a, row, 0), b, from(out, row, 0), 4, columns, depth, adds);
+/* For words that are in the cache already. The rows of `b` must be padded to whole tiles. */
+NOT_INLINE void multiply_small(View a, View b, View out, long rows, long columns, long depth, int adds, int pairs) {
+    for (long row = 0; row < rows; row += SMALL_ROWS) {
+        long count = MIN(SMALL_ROWS, rows - row);
+        if (HAS_PAIRS && pairs)
+            multiply_small_rows((Shape){SMALL_ROWS, 2, 1}, from(a, row, 0), b, from(out, row, 0), count, columns, depth, adds);
         else
-            multiply_small_rows(ROWS, from(a, row, 0), b, from(out, row, 0), count, columns, depth, adds);
+            multiply_small_rows((Shape){SMALL_ROWS, 2, 0}, from(a, row, 0), b, from(out, row, 0), count, columns, depth, adds);
     }
 }

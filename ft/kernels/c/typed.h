@@ -63,6 +63,8 @@ INLINE Matrix matrix_of(View view) { return (Matrix){(char *)view.at, view.row, 
 
 INLINE Matrix strided(Typed rows) { return (Matrix){rows.at, rows.row_bytes / (rows.is_narrow ? 2 : 4), 1, rows.is_narrow}; }
 
+INLINE Typed by_rows(Matrix m) { return (Typed){m.at, m.row * (m.is_narrow ? 2 : 4), m.is_narrow}; }
+
 INLINE Matrix flipped(Matrix m) { return (Matrix){m.at, m.column, m.row, m.is_narrow}; }
 
 INLINE Matrix part_of(Matrix m, long row, long column) {

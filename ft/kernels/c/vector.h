@@ -54,6 +54,11 @@ INLINE void store_vector(char *at, Vector values, int is_narrow) {
 #endif
 }
 
+/* Rounds to bfloat16, and puts two in each word. */
+INLINE Vector as_pairs(Vector low, Vector high) {
+    return (Vector)(((Bits)low + 0x8000) >> 16 | (((Bits)high + 0x8000) & 0xFFFF0000));
+}
+
 #ifdef __clang__
 #define SHUFFLED(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
