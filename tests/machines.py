@@ -53,14 +53,18 @@ class FakeProbe:
 
 
 def timed(milliseconds):
-    """A race in which each backend takes the same time on every kind of batch that it can serve."""
+    """A race in which each backend takes the same time on every kind of batch that it can serve. A backend without a
+    time gave wrong results, and a text in place of the times is why the race failed."""
 
-    def autotune(alternatives, needs):
+    def autotune(alternatives, needs, may_time=True):
         def of(kind):
             names = {"triton", *alternatives} - ({"cudnn"} if kind != "equal" else set())
             pick = Pick("triton", usual_tiles(64, 2, 227 * 1024), kind.startswith("shared"))
-            return pick.as_json() | {"milliseconds": {name: x for name, x in milliseconds.items() if name in names}}
+            times = {name: x for name, x in (milliseconds or {}).items() if name in names}
+            return pick.as_json() | {"milliseconds": times}
 
-        return milliseconds and {kind: of(kind) for kind in EXAMPLES}
+        if not may_time:
+            return "this run is too short"
+        return milliseconds if isinstance(milliseconds, str) else {kind: of(kind) for kind in EXAMPLES}
 
     return autotune

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import current_thread
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -30,6 +31,8 @@ class Device:
         self.sampling = Activity()  # all steps of the generation engine during training
         self.activity = Activity()  # where the log goes now
         self.unpicked_cudnn = []  # calls of attention for which PyTorch was free to take cuDNN
+        self.unordered_sums = []  # where atomic additions met in one place, so that the last bits could vary
+        self.faulty = {}  # functions that a test puts in place of Triton's, by names such as `gated.forward`
         self.destination = None  # the place that the function under way was told to put its result
         self.graph = None  # the one being captured
         self.stream = None
@@ -37,6 +40,7 @@ class Device:
         self.sync_debug_mode = 0
         self.downloads = []  # storages on the host whose values have not arrived yet
         self._is_idle = True
+        self._thread = current_thread()
 
     @contextmanager
     def logging(self, activity=None):
@@ -74,7 +78,9 @@ class Device:
         self._is_idle = False
 
     def wait(self, cause):
-        """Waits with no work between them count as one."""
+        """Waits with no work between them count as one. Another thread may wait freely."""
+        if current_thread() is not self._thread:
+            return
         if self.graph or self.sync_debug_mode:
             raise RuntimeError(f"{cause} waits for the device, which cannot be captured, at {call_site()}")
         if not self._is_idle:

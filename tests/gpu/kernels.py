@@ -42,12 +42,14 @@ class _Twins:
     def __getattr__(self, name):
         getattr(import_module(f"ft.kernels.triton.{self._module}"), name)  # a card would need it
         twin = getattr(import_module(f"ft.kernels.{self._module}"), name)
-        return partial(_launch, self._device, f"{self._module}.{name}", partial(_call_twin, twin))
+        name = f"{self._module}.{name}"
 
+        def call(*args, **kwargs):
+            # A twin keeps what it has worked out in the layout, where a replay would find it stale.
+            args = [replace(each, kept={}) if isinstance(each, Layout) else each for each in args]
+            return self._device.faulty.get(name, twin)(*args, **kwargs)
 
-def _call_twin(twin, *args, **kwargs):
-    """A twin keeps what it has worked out in the layout, where a replay would find it stale."""
-    return twin(*(replace(each, kept={}) if isinstance(each, Layout) else each for each in args), **kwargs)
+        return partial(_launch, self._device, name, call)
 
 
 def _as_one_operation(device, name, function):

@@ -3,6 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.gpu.device import call_site
 from tests.gpu.memory import Place, mark, place_of, place_of_result, spoil, storage_id, tensors_in
 
 # The host needs their value, or the size of their result.
@@ -56,6 +57,8 @@ class Operations(TorchDispatchMode):
             self.device.wait(name)
         if name == "repeat_interleave" and kwargs.get("output_size") is None:
             self.device.wait("repeat_interleave without output_size")
+        if name in ("index_add", "index_add_") and len(args[2].unique()) < len(args[2]):
+            self.device.unordered_sums.append(call_site())
         if name == "copy_":
             is_blocking = not (args[2] if len(args) > 2 else kwargs.get("non_blocking"))
             if on_host and (is_blocking or self.device.graph):

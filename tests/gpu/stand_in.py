@@ -14,9 +14,12 @@ A device mismatch or a stale graph fails the test at the end of the block, even 
 from contextlib import contextmanager, nullcontext
 
 import pytest
+import torch
 
 from ft.engine.device import detect, graphs
 from ft.engine.generation.engine import CachedEngine
+from ft.engine.model.comparison_inputs import SHORT
+from ft.engine.plan import sampler, verify
 from ft.engine.plan.probe import ChildProbe
 from ft.engine.train.pipeline import StepPipeline
 from ft.engine.train.supervisor import Supervisor
@@ -32,8 +35,11 @@ _SHARED_MEMORY = {"H100": 227, "B200": 227, "T4": 64}  # KB; the others have 99
 
 
 @contextmanager
-def stand_in(card="H100", interpreted=()):
-    """Yields the `Device`. `interpreted` names modules of `ft.kernels.triton` that run in place of their twins."""
+def stand_in(card="H100", interpreted=(), long_rows=False):
+    """Yields the `Device`. `interpreted` names modules of `ft.kernels.triton` that run in place of their twins.
+
+    The comparison leaves out its long rows, which take a CPU seconds, unless `long_rows` is set.
+    """
     if DEVICE != "cpu":
         pytest.skip("the stand-in is for machines without a GPU")
     device = Device()
@@ -43,6 +49,9 @@ def stand_in(card="H100", interpreted=()):
         kernels.install(device, patch, interpreted)
         _show_the_card(patch, hardware)
         _log_by_step(device, patch)
+        for module in () if long_rows else (verify, sampler):
+            patch.setattr(module, "sizes_for", lambda model: (SHORT,))
+        torch.backends.cuda.enable_cudnn_sdp(True)  # as a process begins
         _clear_caches()
         try:
             with Functions(device), Operations(device):
@@ -60,10 +69,10 @@ def any_card(**options):
 class CardRun(Run):
     """Trains on the stand-in, in the dtype that ft chooses for the card unless `model` names one."""
 
-    def __init__(self, base, card="H100", interpreted=(), **blocks):
+    def __init__(self, base, card="H100", interpreted=(), long_rows=False, **blocks):
         blocks["model"] = {"dtype": "auto", **blocks.get("model", {})}
         blocks["engine"] = {"device": "cuda", **blocks.get("engine", {})}
-        with stand_in(card, interpreted) as self.gpu:
+        with stand_in(card, interpreted, long_rows) as self.gpu:
             super().__init__(base, **blocks)
 
     def assert_fast(self, *, graphs=True, joined=True):
@@ -77,6 +86,8 @@ class CardRun(Run):
         for step in self.gpu.steps:
             assert step.replays or not graphs, "lost a fast path: a step replayed no graph"
         self.assert_waits_once()
+        assert not self.gpu.unordered_sums, f"sums in no fixed order: {set(self.gpu.unordered_sums)}"
+        assert not self.gpu.unpicked_cudnn, f"cuDNN was not picked, but may run: {set(self.gpu.unpicked_cudnn)}"
 
     def assert_waits_once(self):
         assert len(self.gpu.steps) == len(self.steps)

@@ -49,3 +49,4 @@ def test_an_old_card_trains_in_float16_and_waits_once_a_step(tiny):
     run = CardRun(tiny(), "T4")
     assert (run.plan["dtype"], run.plan["attention"], run.plan["kernels"]) == ("float16", "sdpa", "triton")
     run.assert_waits_once()
+    assert not (run.gpu.unordered_sums or run.gpu.unpicked_cudnn)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ft.engine.attention.tables import Attend, Tables
-from ft.engine.core.batch import Segments, to_device
+from ft.engine.core.batch import Segments, rows_at, to_device
 
 Kernel = Callable[..., Tensor]
 
@@ -53,7 +53,7 @@ class Sequences(NamedTuple):
 
     def gather(self, x: Tensor, heads: int | None = None) -> Tensor:
         """Puts keys or values in the order that the kernel reads them, repeated to `heads` if that is given."""
-        x = x if self.key_index is None else x.index_select(0, self.key_index)
+        x = x if self.key_index is None else rows_at(x, self.key_index)
         return x if heads in (None, x.shape[1]) else x.repeat_interleave((heads or 0) // x.shape[1], dim=1)
 
 

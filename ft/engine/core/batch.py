@@ -22,6 +22,11 @@ def to_device(values: Tensor | np.ndarray | Sequence[Any], device: torch.device 
     return tensor.pin_memory().to(device, non_blocking=True) if is_upload else tensor.to(device)
 
 
+def rows_at(x: Tensor, places: Tensor) -> Tensor:
+    """`x[places]`, in the form whose backward pass sums a repeated place in a fixed order on this device."""
+    return x[places] if x.is_cuda else x.index_select(0, places)
+
+
 @dataclass(frozen=True)
 class StepRow:
     """A row of the data. `original` has its `prompt` and `columns` as the file had them, if rewards need those."""

@@ -159,3 +159,4 @@ class DataFacts:
     is_whole_run: bool = False  # those first steps are all that the run has
     largest_attachment: int = 0  # the values that enter the tower
     largest_attachment_tokens: int = 1
+    run_tokens: int | None = None  # about what all steps compute together

@@ -1,4 +1,4 @@
-"""Settings that libraries take only from the environment, and read once. The user's own values stay."""
+"""Settings that libraries keep for the whole process. The user's own values in the environment stay."""
 
 import logging
 import os
@@ -13,6 +13,15 @@ def bound_product_caches() -> None:
     and every micro-batch has a new length, so they would grow to a gigabyte that is never used again."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, str(_KEPT_PRODUCTS))
+
+
+def keep_cudnn_for_picks() -> None:
+    """Stops PyTorch from preferring cuDNN's attention, which builds a plan for each new shape, in up to 0.4 s.
+    A batch that was timed faster with it asks for it by name. A backward pass may recompute a layer anywhere, so no
+    block could hold this setting."""
+    import torch
+
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def use_huge_pages() -> None:

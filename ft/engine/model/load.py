@@ -14,7 +14,7 @@ from ft.engine.model.base import Base, explaining_load_errors, hub_options
 from ft.engine.model.dequantize import PlainWeights
 from ft.engine.model.flat import FlatWeights
 from ft.engine.model.heads.lookup import output_layer
-from ft.engine.model.libraries import bound_product_caches, keep_bitsandbytes_off_the_hub
+from ft.engine.model.libraries import bound_product_caches, keep_bitsandbytes_off_the_hub, keep_cudnn_for_picks
 from ft.engine.model.linear import linear_forward
 from ft.engine.model.model import Model, stop_tokens
 from ft.engine.model.origin import adapter_config
@@ -84,6 +84,7 @@ def adapted(
 def load_weights(base: Base, device: str, dtype: torch.dtype | str) -> Any:
     keep_bitsandbytes_off_the_hub()
     bound_product_caches()  # here and no earlier, so that the benchmark's peers do not inherit it
+    keep_cudnn_for_picks()
     settings = base.settings
     options = {"dtype": dtype, "device_map": {"": device}, "output_loading_info": True}
     if settings.quantize and not base.is_quantized:

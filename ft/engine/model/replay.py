@@ -17,7 +17,7 @@ from ft.engine.core.tolerances import tolerance
 from ft.engine.data.pack import micro_batches
 from ft.engine.device.graphs import Capture, Outputs
 from ft.engine.device.memory import free_memory, is_out_of_memory
-from ft.engine.model.comparison_inputs import short_rows
+from ft.engine.model.comparison_inputs import short_rows, with_each_pick
 from ft.engine.model.model import Model
 from ft.engine.model.score import flat_states, score
 from ft.errors import brief
@@ -101,7 +101,8 @@ class ReplayedPass:
         states = self._states.index_select(0, places)
 
         def backward(grad: Tensor) -> None:
-            self._states[: shape.tokens].zero_().index_add_(0, places, grad)
+            # Rows that share a prefix share places, which `index_add_` would sum in no fixed order.
+            self._states[: shape.tokens].zero_().index_put_((places,), grad, accumulate=True)
             self.flat.mark_used(graphs.used)
             graphs.backward()
 
@@ -175,24 +176,39 @@ class ReplayedPass:
         free_memory(self.model.device)
 
     def _difference(self) -> str | None:
-        """Compares a replay with an eager pass, forward and backward, on other rows than were captured."""
-        model, results = self.model, []
-        batch = next(micro_batches(short_rows(model), replace(model.route, micro_batch_tokens=1024)))
-        for replay, rows in ((None, batch), (self, replace(batch, input_ids=batch.input_ids + 1)), (self, batch)):
-            model.replay = replay and replay._replay
-            model.clear_gradients()
-            with model.adapter_dropout():
-                torch.manual_seed(0)
-                log_probs = score(model, rows)
-                (log_probs.sum() / 8).backward()
-            norms = [weight.grad.norm() for weight in model.trainable.values() if weight.grad is not None]
-            results.append((log_probs.detach(), torch.stack(norms)))
-            del log_probs  # its autograd nodes know their stream, which would spoil a capture
+        """Compares a replay with an eager pass, for ft's attention and for each library that was picked."""
+        route = self.model.route
+        whole = replace(route, micro_batch_tokens=1024)
+        libraries = [each for each in with_each_pick(whole) if {x["backend"] for x in each.picks.values()} - {TUNED}]
+        try:
+            for each in (whole, *(replace(library, share_prefixes=False) for library in libraries)):
+                self.model.route = each
+                if not self._matches(next(micro_batches(short_rows(self.model), each))):
+                    return "a replay differs from an eager pass"
+        finally:
+            self.model.route = route
+        return None
+
+    def _matches(self, batch: Batch) -> bool:
+        """Forward and backward, on other tokens than were captured."""
+        eager = self._figures(batch, None)
+        self._figures(replace(batch, input_ids=batch.input_ids + 1), self._replay)
+        replayed = self._figures(batch, self._replay)
         # A replay draws other dropout masks than an eager pass does.
-        allowed = tolerance("training graph", model.dtype) + 0.5 * model.has_dropout
-        pairs = zip(results[-1], results[0], strict=True)
-        is_close = all((own - eager).norm() <= allowed * eager.norm() for own, eager in pairs)
-        return None if is_close else "a replay differs from an eager pass"
+        allowed = tolerance("training graph", self.model.dtype) + 0.5 * self.model.has_dropout
+        return all((own - true).norm() <= allowed * true.norm() for own, true in zip(replayed, eager, strict=True))
+
+    def _figures(self, batch: Batch, replay: Callable[[Batch, Tensor], Tensor] | None) -> tuple[Tensor, Tensor]:
+        """The log-probabilities, and the norm of each gradient."""
+        model = self.model
+        model.replay = replay
+        model.clear_gradients()
+        with model.adapter_dropout():
+            torch.manual_seed(0)
+            log_probs = score(model, batch)
+            (log_probs.sum() / 8).backward()
+        norms = [weight.grad.norm() for weight in model.trainable.values() if weight.grad is not None]
+        return log_probs.detach(), torch.stack(norms)
 
 
 class _Replayed(torch.autograd.Function):

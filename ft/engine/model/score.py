@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ft.engine.attention.both_ways import StoredKeys
 from ft.engine.attention.segments import Attention, SegmentAttention
-from ft.engine.core.batch import Batch, Segments, Step
+from ft.engine.core.batch import Batch, Segments, Step, rows_at
 from ft.engine.core.example import Example
 from ft.engine.data.pack import micro_batches
 from ft.engine.model.heads.tokens import head_logits
@@ -27,7 +27,7 @@ class _NeededPlaces:
 
     def take(self, x: Tensor) -> Tensor:
         self.is_taken = True
-        return x.flatten(0, 1).index_select(0, self.places)[None]
+        return rows_at(x.flatten(0, 1), self.places)[None]
 
 
 def score(model: Model, batch: Batch, temperature: float = 1.0) -> Tensor:
@@ -143,4 +143,4 @@ def _features(model: Model, input_ids: Tensor, inputs: dict[str, Any], places: T
     if places is not None and len(places) < input_ids.numel() and "ft_attention" in inputs and not model.row_adapters:
         inputs["ft_wanted"] = needed = _NeededPlaces(places)
     features = model.head.features(model.network, model.route, inputs).flatten(0, 1)
-    return features if places is None or (needed and needed.is_taken) else features.index_select(0, places)
+    return features if places is None or (needed and needed.is_taken) else rows_at(features, places)

@@ -6,13 +6,24 @@ from typing import Any
 
 from ft.backends.attention import TUNED, AttentionNeeds, shape_name
 from ft.engine.attention.picks import Pick, can_capture
-from ft.engine.core.facts import LayerFacts
+from ft.engine.core.facts import DataFacts, LayerFacts, ModelFacts
 
 # For each kind of batch: the best `Pick` of the tuned backend, and the `milliseconds` of it and of each alternative.
 # With several shapes of heads, `heads` has that for each shape, with its number of `layers`.
 Timings = dict[str, dict[str, Any]]
-# Times the tuned backend beside these alternatives. Returns None if that failed.
-Autotune = Callable[[tuple[str, ...], AttentionNeeds], Timings | None]
+# Times the tuned backend beside these alternatives, or says why it has not. With False, it gives only cached timings.
+Autotune = Callable[[tuple[str, ...], AttentionNeeds, bool], Timings | str]
+# Timing takes half a minute and gains perhaps a tenth. So a run must have five minutes' work, at 200 TFLOP/s.
+_LEAST_TIMED_OPERATIONS = 6e16
+
+
+def repays_timing(model: ModelFacts, data: DataFacts, dtype: str) -> bool:
+    if data.run_tokens is None:
+        return True
+    active = (model.parameters - model.embedding_parameters) * model.active_share + model.hidden * model.vocabulary
+    attention = data.longest_row * sum(layer.query_size for layer in model.layers if layer.has_attention)
+    slowness = 10 if dtype == "float32" else 1
+    return slowness * data.run_tokens * (4 * active + 7 * attention) >= _LEAST_TIMED_OPERATIONS
 
 
 def needs_of(layers: Sequence[LayerFacts], dtype: str) -> AttentionNeeds:
@@ -56,6 +67,7 @@ def timings_of_each(shapes: Mapping[AttentionNeeds, Timings]) -> Timings:
 @dataclass(frozen=True)
 class AttentionTimings:
     timings: Timings
+    why_none: str = ""
 
     def picks(self, *, in_graphs: bool, alternatives: bool = True) -> dict[str, dict[str, Any]]:
         def pick(kind: str, timing: dict[str, Any]) -> Pick:

@@ -1,12 +1,9 @@
 """Times attention on this card: ft's kernel with a short list of tiles, and other backends. `probe.py` runs it in a
 child process. Whatever fails, or differs from plain PyTorch, is left out."""
 
-import json
 import math
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from statistics import median
 
 import torch
@@ -18,6 +15,7 @@ from ft.engine.attention.segments import SegmentAttention
 from ft.engine.core.batch import Segments
 from ft.engine.core.tolerances import tolerance
 from ft.engine.plan.attention import Timings
+from ft.errors import brief
 from ft.kernels.tiles import Tile, Tiles, short_lists, usual_tiles
 
 _CLEAR_GAIN = 0.97  # less than this is noise, and no reason to leave the measured tiles
@@ -49,6 +47,8 @@ def autotune(
     for kind, segments in examples.items():
         track = AttentionBenchmark(segments, needs, device)
         best, own = fastest_pick(track.milliseconds, usual_tiles(*card), short_lists(*card), segments.shares_prefixes)
+        if own == math.inf and not track.has_differed:
+            raise RuntimeError(f"no tiles ran on {kind} rows: {track.first_failure}")
         others = [name for name in alternatives if kind == "equal" or not BACKENDS[name].equal_rows_only]
         times = {TUNED: own} | {name: track.milliseconds(Pick(name)) for name in others}
         timings[kind] = best.as_json() | {"milliseconds": {name: x for name, x in times.items() if x < math.inf}}
@@ -80,14 +80,18 @@ class AttentionBenchmark:
     """Checks and times attention on one batch, against plain PyTorch in float32."""
 
     def __init__(self, segments: Segments, needs: AttentionNeeds, device: str) -> None:
-        self.segments, self.needs, self.device = segments, needs, device
-        generator, dtype = torch.Generator().manual_seed(0), getattr(torch, needs.dtype)
+        self.segments = segments
+        self.needs = needs
+        self.device = device
+        self.has_differed = False
+        self.first_failure: str | None = None
         # Queries, keys, values, the output's gradient, and the sinks if there are any.
-        (size, value_size), tokens = needs.sizes, sum(segments.lengths)
+        size, value_size = needs.sizes
         heads = (needs.heads, size), (needs.key_heads, size), (needs.key_heads, value_size), (needs.heads, value_size)
-        shapes = [*((tokens, *each) for each in heads), *[(needs.heads,)] * needs.sinks]
-        self.tensors = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
-        self.expected = self._both_passes(SegmentAttention("sdpa", segments), [x.float() for x in self.tensors])
+        shapes = [*((sum(segments.lengths), *each) for each in heads), *[(needs.heads,)] * needs.sinks]
+        options = {"generator": torch.Generator(device).manual_seed(0), "dtype": getattr(torch, needs.dtype)}
+        self.tensors = [torch.randn(shape, device=device, **options) for shape in shapes]
+        self.expected = self._reference()
 
     def milliseconds(self, pick: Pick) -> float:
         """Times forward and backward. A pick that fails or differs takes infinitely long."""
@@ -97,20 +101,32 @@ class AttentionBenchmark:
             for _ in range(_CALLS_IN_A_ROW):
                 self._both_passes(attention, self.tensors)
 
-        with suppress(Exception):  # such as tiles that need more shared memory than the card has
+        allowed = tolerance("attention", self.needs.dtype)
+        try:
             pairs = zip(self._both_passes(attention, self.tensors), self.expected, strict=True)
-            allowed = tolerance("attention", self.needs.dtype)
             if all((own - true).norm() <= allowed * true.norm() for own, true in pairs):
                 return 1000 * median_seconds([in_a_row], self.device, rounds=5)[0] / _CALLS_IN_A_ROW
+            self.has_differed = True
+        except Exception as error:  # such as tiles that need more shared memory than the card has
+            self.first_failure = self.first_failure or brief(error)
         return math.inf
+
+    def _reference(self) -> list[Tensor]:
+        """The output and the three gradients in float32. All heads at once would take gigabytes."""
+        query, key, value, grad, *sinks = self.tensors
+        attention = SegmentAttention("sdpa", self.segments)
+        expected = [torch.zeros_like(x, dtype=torch.float32) for x in (grad, query, key, value)]
+        for head in range(self.needs.heads):
+            key_head = head * self.needs.key_heads // self.needs.heads
+            inputs = [query[:, head, None], key[:, key_head, None], value[:, key_head, None], grad[:, head, None]]
+            inputs += [each[head, None] for each in sinks]
+            parts = self._both_passes(attention, [x.float() for x in inputs])
+            for whole, place, part in zip(expected, (head, head, key_head, key_head), parts, strict=True):
+                whole[:, place] += part[:, 0]
+        return expected
 
     def _both_passes(self, attention: SegmentAttention, tensors: Sequence[Tensor]) -> list[Tensor]:
         query, key, value = inputs = [x.detach().requires_grad_() for x in tensors[:3]]
         softcap = _SOFTCAP if self.needs.softcap else None
         output = attention(query, key, value, query.shape[2] ** -0.5, None, softcap, *tensors[4:])
         return [output.detach(), *torch.autograd.grad(output, inputs, tensors[3])]
-
-
-if __name__ == "__main__":
-    alternatives, needs, device = json.loads(sys.argv[1])
-    print(json.dumps(autotune(alternatives, AttentionNeeds(**needs), device)))

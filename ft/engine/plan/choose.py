@@ -7,7 +7,7 @@ from ft.backends.attention import SELECTABLE, TUNED, backend_problem
 from ft.backends.hardware import Hardware, Probe
 from ft.engine.core.facts import DataFacts, FrozenFacts, ModelFacts
 from ft.engine.core.plan import Choice, Plan, Route
-from ft.engine.plan.attention import AttentionTimings, Autotune
+from ft.engine.plan.attention import AttentionTimings, Autotune, repays_timing
 from ft.engine.plan.dtype import choose_dtype
 from ft.engine.plan.estimate import Estimator
 from ft.engine.plan.graphs import GraphPlanner
@@ -28,7 +28,7 @@ class Planner:
     model: ModelFacts
     data: DataFacts
     probe: Probe
-    autotune: Autotune = lambda alternatives, needs: None
+    autotune: Autotune = lambda alternatives, needs, may_time: "nothing is there to time others"
     launched: int | None = None  # processes that a launcher has started
     frozen: tuple[FrozenFacts, ...] = ()
 
@@ -44,7 +44,12 @@ class Planner:
         divided = replace(alone, parallel=self.parallel_plan.parallel, processes=self.parallel_plan.processes)
         self.memory = MemoryPlanner(divided)
         self.graphs = GraphPlanner(self.memory)
-        options = self.probe, self.autotune, self.graphs.is_required_for_training
+        options = (
+            self.probe,
+            self.autotune,
+            self.graphs.is_required_for_training,
+            repays_timing(self.model, self.data, dtype),
+        )
         self.routes = RouteChooser(self.engine, self.hardware, self.model, dtype, *options)
         self.needs = self.routes.needs
 
@@ -94,6 +99,8 @@ class Planner:
         if timings.timings:
             route, timed = self._picked(route, timings, compare)
             layout["attention"] = Choice(route.attention, timed if self.routes.alternatives else f"{ASKED}; {timed}")
+        elif timings.why_none:
+            layout["attention"] = layout["attention"].adding(f"with its usual tiles, because {timings.why_none}")
         if route.graphs and self.engine.packing == "auto":
             layout["packing"] = Choice(route.packing, "a few fixed sizes, so that graphs are reused")
         hardware = self.hardware

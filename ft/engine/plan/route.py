@@ -30,6 +30,7 @@ class RouteChooser:
     probe: Probe
     autotune: Autotune | None = None
     requires_graphs: bool = False
+    may_time: bool = True  # else only timings that are cached count
 
     def __post_init__(self) -> None:
         self.needs = needs_of(self.model.layers, self.dtype)
@@ -101,7 +102,7 @@ class RouteChooser:
         for backend in [TUNED, *candidates] if asked == "auto" and self._can_autotune else candidates:
             problem = leak or backend_problem(backend, self.hardware, self.needs, self.probe)
             if not problem and backend == TUNED and asked == "auto" and self.timings is None:
-                problem = "could not be timed"
+                problem = "differed from plain PyTorch when it was timed"
             if problem:
                 rejected_for[backend] = problem
             else:
@@ -121,12 +122,13 @@ class RouteChooser:
 
     @cached_property
     def timings(self) -> AttentionTimings | None:
-        """Times the tuned backend, which must have passed its probe. None if that fails; empty for a tiny model."""
+        """Times the tuned backend, which must have passed its probe. None if it gave wrong results."""
         if not (self.autotune and self._can_autotune and self.model.is_worth_compiling):
             return AttentionTimings({})
-        timings = self.autotune(self.alternatives, self.needs)
-        is_timed = timings and all(TUNED in each["milliseconds"] for each in timings.values())
-        return AttentionTimings(timings) if timings and is_timed else None
+        timings = self.autotune(self.alternatives, self.needs, self.may_time)
+        if isinstance(timings, str):
+            return AttentionTimings({}, timings)
+        return AttentionTimings(timings) if all(TUNED in each["milliseconds"] for each in timings.values()) else None
 
     def _refuse_explicit_flat(self, rejected_for: dict[str, str]) -> None:
         engine = self.engine

@@ -1,6 +1,7 @@
 """Chooses how to generate: ft's engine with the fastest kernels that match the training pass, or else `generate`."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,11 +14,14 @@ from ft.engine.data.pack import micro_batches
 from ft.engine.generation.generate import GenerateSampler
 from ft.engine.generation.requests import Request, Sampler, Sampling
 from ft.engine.generation.sampler import CachedSampler
-from ft.engine.model.comparison_inputs import shrunk_windows
+from ft.engine.model.comparison_inputs import LONG, SHORT, Sizes, shrunk_windows, sizes_for
 from ft.engine.model.model import Model
 from ft.engine.model.score import score
+from ft.engine.plan.verdicts import checked_once, fingerprint
 from ft.errors import UserError, brief
 from ft.recipes.schema import Recipe
+
+_LONG_PROMPT = 600
 
 
 def select_sampler(
@@ -53,23 +57,33 @@ def sampling_kernels(model: Model, *, may_differ: bool = True) -> tuple[str | No
     route, problem = model.route, None
     takes_c = may_differ and (route.attention, route.kernels, model.dtype) == ("c", "torch", torch.bfloat16)
     for kernels in dict.fromkeys(["c"] * takes_c + [route.kernels] + ["torch"] * (route.kernels != "off")):
-        if not (found := model.parallelism.process_group.first_problem(sampler_difference(model, kernels))):
+        key = "sampler", fingerprint(model), replace(route, micro_batch_tokens=1, sampler_slots=0), kernels
+        if not (found := checked_once(model, key, partial(sampler_difference, model, kernels))):
             return kernels, problem
         problem = found
     return None, problem
 
 
-@torch.no_grad()
 def sampler_difference(model: Model, kernels: str | None = None) -> str | None:
-    """Samples a few tokens, and scores them as training would. Prompts share a prefix, and one joins from the cache."""
-    prompts = [np.arange(20, 23), np.arange(20, 39), np.array([*range(20, 37), 7])]
-    prompts = [
-        model.tower.media.with_sample(prompt) if index else prompt.astype(np.int32)
-        for index, prompt in enumerate(prompts)
-    ]
-    requests = [Request(prompt, 2, (index,)) for index, prompt in enumerate(prompts)]
+    """Samples a few tokens, and scores them as training would. Prompts share a prefix, and one joins from the cache.
+
+    On a GPU it also decodes after a long prompt, whose keys are split among programs.
+    """
+    with_sample = model.tower.media.with_sample
+    prompts = [np.arange(20, 23), with_sample(np.arange(20, 39)), with_sample(np.array([*range(20, 37), 7]))]
+    problem = _difference(model, kernels, prompts, SHORT)
+    if problem or LONG not in sizes_for(model):
+        return problem
+    prompt = np.random.RandomState(0).randint(20, 120, _LONG_PROMPT)
+    problem = _difference(model, kernels, [prompt], LONG)
+    return problem and f"{problem} after a long prompt"
+
+
+@torch.no_grad()
+def _difference(model: Model, kernels: str | None, prompts: list[np.ndarray], sizes: Sizes) -> str | None:
+    requests = [Request(prompt.astype(np.int32, copy=False), 2, (index,)) for index, prompt in enumerate(prompts)]
     try:
-        with shrunk_windows(model):
+        with shrunk_windows(model, sizes):
             completions = CachedSampler(model, Sampling(4, frozenset()), 4, kernels)(requests)
             prompts = [request.prompt for request in requests for _ in range(request.count)]
             drawn = {Example.of(prompt, x.tokens): x.log_probs for prompt, x in zip(prompts, completions, strict=True)}

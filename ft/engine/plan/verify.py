@@ -2,200 +2,147 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 
-from ft.backends.attention import BACKENDS
-from ft.engine.core.example import Example
 from ft.engine.core.plan import PLAIN_ROUTE, Route
 from ft.engine.core.sharding import copy_into, full_tensor, local
 from ft.engine.core.tolerances import tolerance
 from ft.engine.data.pack import micro_batches
-from ft.engine.device.memory import is_out_of_memory
-from ft.engine.model.comparison_inputs import short_rows, shrunk_windows
-from ft.engine.model.experts import experts_in
-from ft.engine.model.layers import replaced_forward
+from ft.engine.device.memory import free_memory, is_out_of_memory
+from ft.engine.model.base import decoder_layers
+from ft.engine.model.comparison_inputs import LONG, SHORT, Sizes, rows_of, shrunk_windows, sizes_for, with_each_pick
 from ft.engine.model.model import Model
 from ft.engine.model.score import score
-from ft.engine.store import cache
+from ft.engine.plan.outcome import Outcome, Pass, difference
+from ft.engine.plan.plain import PlainOutcomes, plain_outcomes
+from ft.engine.plan.verdicts import checked_once, fingerprint
 from ft.errors import RunError, UserError, brief
 
-_WIDENED_VALUES = 1 << 24
-_GRADIENT_SAMPLE = 4096  # values of each gradient that are kept, so that comparing needs no second copy of them
-_Pass = tuple[tuple[Example, ...], Tensor]  # some rows, and their log-probabilities
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    log_probs: Tensor
-    gradients: list[Tensor]
-
-    def errors(self, truth: "_Outcome") -> tuple[float, float, Tensor]:
-        """The RMS error in log-probability, the whole gradient's relative error, and each tensor's absolute one."""
-        each = torch.stack([(own - true).norm() for own, true in zip(self.gradients, truth.gradients, strict=True)])
-        log_prob_error = (self.log_probs - truth.log_probs).square().mean().sqrt()
-        return float(log_prob_error), float(each.norm() / truth.norms.norm().clamp(min=1e-30)), each
-
-    @cached_property
-    def norms(self) -> Tensor:
-        return torch.stack([gradient.norm() for gradient in self.gradients])
-
-    @property
-    def is_finite(self) -> bool:
-        return bool(self.log_probs.isfinite().all() and self.norms.isfinite().all())
+_SEEDS = 0, 1, 2
+_WHOLE_STEP = 2048  # tokens; the rows must meet in one batch for a leak to show
 
 
 class Comparison:
-    """Called with a route, returns how that differs from plain PyTorch, or None. A pass is cached under `setting`,
-    which names all else that the verdict depends on. With None, nothing is cached."""
+    """Called with a route, returns how that differs from plain PyTorch, or None.
 
-    def __init__(self, model: Model, setting: object, *, backward: bool = True) -> None:
-        self.model, self.setting, self.backward = model, setting, backward
-        self.step = short_rows(model, two_attachments=backward)
+    A pass is cached for this model and device. `context` names what else it depends on; with None, nothing is cached.
+    """
+
+    def __init__(self, model: Model, context: object, *, backward: bool = True) -> None:
+        self.model = model
+        self.backward = backward
+        self._key = None if context is None else (context, backward, fingerprint(model))
+        self._plain: dict[tuple[Sizes, int], PlainOutcomes] = {}
 
     def __call__(self, route: Route) -> str | None:
-        # The rows must meet in one batch for a leak to show.
-        route = replace(route, micro_batch_tokens=1 if route.micro_batch_tokens == 1 else 1024, apart_above=None)
-        route = replace(route, head_tokens=PLAIN_ROUTE.head_tokens, mlp_tokens=route.mlp_tokens and 16)
-        route = replace(route, graphs=False, sampler_slots=0)
-        process_group = self.model.parallelism.process_group
-        if self.setting is not None and all(process_group.gather(cache.recall("route", self.setting, route))):
-            return None
-        if not (problem := process_group.first_problem(self._problem(route))) and self.setting is not None:
-            cache.remember(True, "route", self.setting, route)
-        return problem
+        route = replace(
+            route,
+            micro_batch_tokens=1 if route.micro_batch_tokens == 1 else _WHOLE_STEP,
+            apart_above=None,
+            head_tokens=PLAIN_ROUTE.head_tokens,
+            mlp_tokens=route.mlp_tokens and 16,
+            graphs=False,
+            sampler_slots=0,
+        )
+        if self._key is None:
+            return self.model.parallelism.process_group.first_problem(self._problem(route))
+        return checked_once(self.model, (self._key, route), partial(self._problem, route))
 
     def _problem(self, route: Route) -> str | None:
-        with _exposing_faults(self.model), torch.set_grad_enabled(self.backward):
-            truth, reference = self._references
-            try:
-                with self.model.using(route):
-                    outcomes = [self._outcome(self._on_route(each)) for each in _with_each_pick(route)]
-            except NotImplementedError as error:
-                return f"does not support this model ({error})"
-            except Exception as error:  # any fault of a fast path is a reason to go without it
-                return f"failed a test run ({brief(error)})"
-        return next(filter(None, (_difference(outcome, reference, truth) for outcome in outcomes)), None)
+        with _nonzero_weights(self.model), torch.set_grad_enabled(self.backward):
+            problem = self._difference(route, SHORT)
+            if problem or LONG not in sizes_for(self.model):
+                return problem
+            return self._difference_on_long_rows(route)
+
+    def _difference_on_long_rows(self, route: Route) -> str | None:
+        """A card that is too full for these rows has shown no fault."""
+        try:
+            return self._difference(replace(route, mlp_tokens=route.mlp_tokens and 512), LONG)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        free_memory(self.model.device)
+        return None
+
+    def _difference(self, route: Route, sizes: Sizes) -> str | None:
+        """Rounding can send a token to other experts. So there a route that differs may still pass on two more sets."""
+        problem = self._agreed(self._difference_on(route, sizes, _SEEDS[0]))
+        if not (problem and problem.startswith("differs") and self._has_experts):
+            return problem
+        others = (self._agreed(self._difference_on(route, sizes, seed)) for seed in _SEEDS[1:])
+        return problem if any(others) else None
+
+    def _agreed(self, problem: str | None) -> str | None:
+        """Processes that share the weights make each pass together, so they must decide alike on the next."""
+        parallelism = self.model.parallelism
+        return parallelism.process_group.first_problem(problem) if parallelism.is_sharded else problem
+
+    def _difference_on(self, route: Route, sizes: Sizes, seed: int) -> str | None:
+        plain = self._plain_outcomes(sizes, seed)
+        if sizes == SHORT:
+            self._refuse_unusable_model(plain)
+        elif not (plain.reference.is_finite and plain.truth.is_finite):  # sums over long rows may overflow float16
+            return None
+        try:
+            with shrunk_windows(self.model, sizes), self.model.using(route):
+                outcomes = [self._outcome(each, sizes, seed) for each in with_each_pick(route)]
+        except NotImplementedError as error:
+            return f"does not support this model ({error})"
+        except Exception as error:  # any fault of a fast path is a reason to go without it
+            if sizes == LONG and is_out_of_memory(error):
+                raise
+            return f"failed a test run ({brief(error)})"
+        problem = next(filter(None, (difference(outcome, *plain) for outcome in outcomes)), None)
+        return f"{problem} on long rows" if problem and sizes == LONG else problem
+
+    def _outcome(self, route: Route, sizes: Sizes, seed: int) -> Outcome:
+        self.model.route = route
+        step = rows_of(self.model, sizes, seed, two_attachments=self.backward)
+        passes: Iterator[Pass] = ((batch.examples, score(self.model, batch)) for batch in micro_batches(step, route))
+        return Outcome.of(self.model, step, passes)
+
+    def _plain_outcomes(self, sizes: Sizes, seed: int) -> PlainOutcomes:
+        if (sizes, seed) not in self._plain:
+            route = PLAIN_ROUTE if sizes == SHORT else self._leanest_plain_route
+            step = rows_of(self.model, sizes, seed, two_attachments=self.backward)
+            with shrunk_windows(self.model, sizes):
+                self._plain[sizes, seed] = plain_outcomes(self.model, step, route, widens_once=sizes == SHORT)
+        return self._plain[sizes, seed]
 
     @cached_property
-    def _references(self) -> tuple[_Outcome, _Outcome]:
-        """The unchanged model with eager attention: in float32, and row by row in the run's dtype."""
-        with self.model.using(PLAIN_ROUTE), _recomputing_experts(self.model), _naming_library_errors(self.model):
-            truth = reference = self._outcome(self._row_by_row())
-            if self.model.dtype != torch.float32:
-                with _in_float32(self.model):
-                    truth = self._outcome(self._all_at_once())
-        if not truth.is_finite:
+    def _leanest_plain_route(self) -> Route:
+        """Eager attention keeps every score of a long row, so its layers are recomputed if that changes nothing."""
+        route = replace(PLAIN_ROUTE, recompute=len(decoder_layers(self.model.network)))
+        return route if self.backward and not self._difference(route, SHORT) else PLAIN_ROUTE
+
+    @cached_property
+    def _has_experts(self) -> bool:
+        return any("experts" in name for name, _ in self.model.network.named_parameters())
+
+    def _refuse_unusable_model(self, plain: PlainOutcomes) -> None:
+        if not plain.truth.is_finite:
             raise RunError("The model gives values that are not finite before training. Its weights may be damaged.")
-        if not reference.is_finite:
+        if not plain.reference.is_finite:
             raise UserError("model.dtype", f"the model overflows in {self.model.dtype}", "use float32 or bfloat16")
-        return truth, reference
+        if all(map(self._sees_later_tokens, _SEEDS)):
+            cause = "a token of this model sees later ones, so it would learn to copy each answer and not to predict it"
+            raise UserError("model.name", cause, "choose a model that reads its text from left to right")
 
-    def _row_by_row(self) -> Iterator[_Pass]:
-        for example in self.step.examples:
-            with self.model.autocast():
-                log_probs = self._plain([example])
-            yield (example,), log_probs
-
-    def _all_at_once(self) -> Iterator[_Pass]:
-        """Runs all rows in one pass, because widening the weights is slow and this only measures rounding."""
-        yield tuple(self.step.examples), self._plain(self.step.examples)
-
-    def _plain(self, examples: list[Example]) -> Tensor:
-        rows = [torch.tensor(example.tokens, dtype=torch.long, device=self.model.device) for example in examples]
-        head = self.model.head
-        inputs = {"input_ids": (ids := pad_sequence(rows, batch_first=True))}
-        inputs |= self.model.tower.own_inputs([each.tokens for each in examples], ids)
-        is_target = pad_sequence([ids.new_tensor(x.supervised, dtype=torch.bool) for x in examples], batch_first=True)
-
-        def forward() -> Tensor:
-            return head.plain_values(head.plain_outputs(self.model.network, inputs), ids, is_target)
-
-        return self.model.parallelism.run(forward)
-
-    def _on_route(self, route: Route) -> Iterator[_Pass]:
-        self.model.route = route
-        return ((batch.examples, score(self.model, batch)) for batch in micro_batches(self.step, route))
-
-    def _outcome(self, passes: Iterator[_Pass]) -> _Outcome:
-        log_probs: dict[Example, Tensor] = {}
-        self.model.clear_gradients()
-        try:
-            for examples, values in passes:
-                if self.backward:
-                    (values.sum() / 8).backward()  # a size at which float16 neither overflows nor underflows
-                parts = values.detach().cpu().split([example.supervised_tokens for example in examples])
-                log_probs |= zip(examples, parts, strict=True)
-            gradients = [_sample(weight) for weight in self.model.trainable.values() if self.backward]
-        finally:
-            self.model.module.zero_grad(set_to_none=True)
-        in_order = torch.cat([log_probs[example] for example in self.step.examples])
-        return _Outcome(in_order, gradients or [torch.zeros(1)])
-
-
-def _with_each_pick(route: Route) -> list[Route]:
-    """Returns a route for each pick that forces it on the short rows. cuDNN gets one row at a time."""
-    routes: list[Route] = []
-    for pick in route.picks.values():
-        forced = replace(route, picks=dict.fromkeys(route.picks, pick))
-        if BACKENDS[pick["backend"]].equal_rows_only:
-            forced = replace(forced, packing="padding_free", micro_batch_tokens=1)
-        routes += [forced] * (forced not in routes)
-    return routes or [route]
-
-
-def _difference(outcome: _Outcome, reference: _Outcome, truth: _Outcome) -> str | None:
-    if not outcome.is_finite:
-        return "gives values that are not finite"
-    log_probs, gradient, each = outcome.errors(truth)
-    own_log_probs, own_gradient, own_each = reference.errors(truth)
-    if log_probs > 2 * own_log_probs + tolerance("log-probabilities", "float32"):
-        return f"differs from plain PyTorch by {log_probs:.1e} in log-probability"
-    allowed = tolerance("gradient", "float32")
-    # A fault in one small layer can hide in the whole gradient, so each tensor is also held to a looser bound.
-    one_is_off = (each > 6 * own_each + 0.05 * truth.norms + allowed * truth.norms.mean()).any()
-    if gradient > 2 * own_gradient + allowed or one_is_off:
-        return f"differs from plain PyTorch by {gradient:.1e} of the gradient"
-    return None
-
-
-def _sample(weight: Tensor) -> Tensor:
-    gradient = local(torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten()
-    return gradient[:: max(1, len(gradient) // _GRADIENT_SAMPLE) | 1].cpu().double()  # MPS has no float64
+    def _sees_later_tokens(self, seed: int) -> bool:
+        """Two of the rows begin alike, so a causal model gives both the same values until they part."""
+        first, second = self._plain_outcomes(SHORT, seed).truth.by_row[1:]
+        shared = len(second) - SHORT.endings[1]
+        error = (first[:shared] - second[:shared]).square().mean().sqrt()
+        return bool(error > tolerance("causality", "float32"))
 
 
 @contextmanager
-def _recomputing_experts(model: Model) -> Iterator[None]:
-    """PEFT adds the adapter to a copy of a layer's experts. Kept for the backward pass, they double the model."""
-    outermost = {experts_in(module): module for module in reversed(list(model.network.modules()))}
-    with ExitStack() as undo:
-        for module in (module for experts, module in outermost.items() if experts is not None):
-            undo.enter_context(replaced_forward(module, partial(checkpoint, module.forward, use_reentrant=False)))
-        yield
-
-
-@contextmanager
-def _naming_library_errors(model: Model) -> Iterator[None]:
-    """transformers runs recurrent layers through whichever kernel package is installed, which may refuse this card."""
-    try:
-        yield
-    except (RuntimeError, AssertionError) as error:
-        if not model.has_mixers or is_out_of_memory(error):
-            raise
-        fix = "update or uninstall flash-linear-attention, mamba-ssm and causal-conv1d; ft can train without them"
-        raise UserError("model.name", f"the model's own recurrent layers fail here ({brief(error)})", fix) from None
-
-
-@contextmanager
-def _exposing_faults(model: Model) -> Iterator[None]:
-    """Makes faults visible: a new B or head is zero, and real windows outreach the rows."""
+def _nonzero_weights(model: Model) -> Iterator[None]:
+    """A new B or head is zero, which would hide every fault before it."""
     with ExitStack() as undo:
         generator = torch.Generator().manual_seed(0)
         in_head = set(model.head.layer(model.network).parameters()) if model.head.new_weights else set()
@@ -204,38 +151,4 @@ def _exposing_faults(model: Model) -> Iterator[None]:
             if starts_at_zero and not full_tensor(weight).any():
                 undo.callback(local(weight).zero_)
                 copy_into(weight, torch.randn(weight.shape, generator=generator) * 0.01)
-        undo.enter_context(shrunk_windows(model))
         yield
-
-
-@contextmanager
-def _in_float32(model: Model) -> Iterator[None]:
-    """Float32 arithmetic on 16-bit weights, each widened only while it is used, so that no copy of them is kept."""
-    with ExitStack() as undo:
-        for module in model.network.modules():
-            if isinstance(module, torch.nn.Embedding) or module is model.network.get_input_embeddings():
-                undo.callback(module.register_forward_hook(lambda module, inputs, output: output.float()).remove)
-            if getattr(module, "compute_dtype", None) is not None:
-                undo.callback(setattr, module, "compute_dtype", module.compute_dtype)
-                module.compute_dtype = torch.float32
-        undo.enter_context(_WidenMixedOperands())
-        yield
-
-
-class _WidenMixedOperands(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not func._schema.is_mutable and any(isinstance(x, Tensor) and x.dtype == torch.float32 for x in args):
-            narrow = torch.bfloat16, torch.float16
-            if func is torch.ops.aten.mm.default and args[1].dtype in narrow and args[1].numel() > _WIDENED_VALUES:
-                return _product_in_parts(*args)
-            args = [x.float() if isinstance(x, Tensor) and x.dtype in narrow else x for x in args]
-        return func(*args, **kwargs or {})
-
-
-def _product_in_parts(x: Tensor, weight: Tensor) -> Tensor:
-    """A large head in float32 would be the peak of the whole run."""
-    size = _WIDENED_VALUES // min(weight.shape)
-    if weight.shape[1] >= len(weight):
-        return torch.cat([x @ part.float() for part in weight.split(size, dim=1)], dim=1)
-    parts = zip(x.split(size, dim=1), weight.split(size), strict=True)
-    return torch.stack([own @ part.float() for own, part in parts]).sum(dim=0)

@@ -169,6 +169,7 @@ def prepare(
     if recipe.lora:
         facts = replace(facts, adapter_parameters=adapter.size if adapter else adapter_size(recipe.lora, base))
     data = DataFacts(longest, _largest_step(recipe, schedule), is_whole_run=len(schedule) <= _SAMPLED_STEPS)
+    data = replace(data, run_tokens=len(schedule) * (data.largest_step or _MOST_SAMPLED_TOKENS))
     if largest := max((each.footprint for each in corpus.entries), key=lambda x: x.values, default=None):
         data = replace(data, largest_attachment=largest.values, largest_attachment_tokens=largest.tokens)
     # All processes must make one plan, so they plan for the one with the least memory, and share what probes find.
@@ -179,9 +180,10 @@ def prepare(
     def probe_all(name: str, dtype: str) -> str | None:
         return process_group.first_problem(probe.for_use(name, dtype))
 
-    def autotune(alternatives: tuple[str, ...], needs: AttentionNeeds) -> Timings | None:
-        report(Working("Timing attention, which is done once for each card and shape of heads"))
-        return process_group.on_main(lambda: probe.autotune(alternatives, needs))
+    def autotune(alternatives: tuple[str, ...], needs: AttentionNeeds, may_time: bool) -> Timings | str:
+        if may_time:
+            report(Working("Timing attention, which is done once for each card and shape of heads"))
+        return process_group.on_main(lambda: probe.autotune(alternatives, needs, may_time))
 
     launched = process_group.size if process_group.size > 1 else None
     options = probe_all, autotune, launched, tuple(frozen)

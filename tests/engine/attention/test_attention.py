@@ -277,10 +277,11 @@ def test_soft_capping_is_honoured_or_refused(backend, segments, monkeypatch):
 @pytest.mark.parametrize("backend", ["flash", "varlen", "xformers"])
 def test_the_probe_passes_a_working_kernel_and_catches_a_failing_backward(backend, monkeypatch):
     stand_ins.install(monkeypatch)
-    assert try_call(backend, "bfloat16", "cpu") is None
+    try_call(backend, "bfloat16", "cpu")
     kernels = stand_ins.flash_attn_varlen_func, stand_ins.varlen_attn_2_11, stand_ins.memory_efficient_attention
     stand_ins.install(monkeypatch, *(stand_ins.failing_in_backward(kernel) for kernel in kernels))
-    assert "no kernel image" in try_call(backend, "bfloat16", "cpu")
+    with pytest.raises(RuntimeError, match="no kernel image"):
+        try_call(backend, "bfloat16", "cpu")
 
 
 def test_the_probe_tries_unusual_heads_as_they_are(monkeypatch):
@@ -288,13 +289,16 @@ def test_the_probe_tries_unusual_heads_as_they_are(monkeypatch):
         assert query.shape[2] <= 128, "too wide"
         return stand_ins.flash_attn_varlen_func(query, *arguments, **options)
 
-    def problem(backend, **heads):
-        return try_call(AttentionNeeds("bfloat16", **heads).probe_name(backend), "bfloat16", "cpu")
+    def probe(backend, **heads):
+        try_call(AttentionNeeds("bfloat16", **heads).probe_name(backend), "bfloat16", "cpu")
 
     stand_ins.install(monkeypatch, flash=without_wide_heads)
-    assert problem("flash", head_size=128) is problem("sdpa", head_size=192, value_head_size=128, sinks=True) is None
-    assert "too wide" in problem("flash", head_size=192, value_head_size=128)
-    assert "no sinks" in problem("flash", sinks=True)
+    probe("flash", head_size=128)
+    probe("sdpa", head_size=192, value_head_size=128, sinks=True)
+    with pytest.raises(AssertionError, match="too wide"):
+        probe("flash", head_size=192, value_head_size=128)
+    with pytest.raises(NotImplementedError, match="no sinks"):
+        probe("flash", sinks=True)
 
 
 def test_a_probe_that_crashes_costs_only_its_child_and_runs_once(tmp_path, monkeypatch):

@@ -101,7 +101,7 @@ def race(by_size):
         times = {name: x for name, x in by_size[size].items() if name != "cudnn" or kind == "equal"}
         return Pick("triton", tiles_for(size)).as_json() | {"milliseconds": times}
 
-    return lambda alternatives, needs: timings_of_each(
+    return lambda alternatives, needs, may_time=True: timings_of_each(
         {each: {kind: of(each.head_size, kind) for kind in EXAMPLES} for each in needs.shapes}
     )
 
@@ -132,7 +132,7 @@ def test_what_graphs_cost_is_weighed_by_the_layers_of_each_shape():
 
 def test_our_kernel_must_have_been_timed_for_every_shape():
     choice = planner(race({256: {"sdpa": 9}, 512: {"triton": 1, "sdpa": 6}})).provisional().choices["attention"]
-    assert (choice.choice, "could not be timed" in choice.reason) == ("sdpa", True)
+    assert (choice.choice, "when it was timed" in choice.reason) == ("sdpa", True)
 
 
 def test_a_stored_pick_that_names_no_shape_serves_every_layer():

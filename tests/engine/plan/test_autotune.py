@@ -1,16 +1,25 @@
+import json
 import math
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from ft import Recipe
 from ft.backends.attention import AttentionNeeds
+from ft.engine.attention.backends import sdpa
+from ft.engine.attention.backends import triton as triton_backend
 from ft.engine.attention.picks import EXAMPLES, Pick
 from ft.engine.core.batch import Segments
+from ft.engine.core.facts import DataFacts
 from ft.engine.plan.autotune import AttentionBenchmark, autotune, fastest_pick
+from ft.engine.plan.choose import Planner
 from ft.engine.plan.probe import ChildProbe
 from ft.kernels.tiles import Tile, short_lists, usual_tiles
 from tests.engine.attention import stand_ins
-from tests.machines import card
+from tests.machines import SMALL, card
 from tests.support import DEVICE, needs_triton_loops
 
 H100 = 128, 2, 227 * 1024
@@ -72,21 +81,95 @@ def test_a_race_gives_a_pick_and_times_for_each_kind(monkeypatch):
     assert ("cudnn" in timings["equal"]["milliseconds"]) == (DEVICE == "cpu")  # a GPU's has no float32
 
 
-def test_a_card_is_timed_once_for_each_shape_of_heads(monkeypatch):
-    calls = []
+def test_the_reference_holds_one_head_at_a_time(monkeypatch):
+    heads = []
+    prepare = sdpa.prepare
 
-    def child(command, **options):
-        calls.append(command)
-        return type("Done", (), {"stdout": b'{"long": {"milliseconds": {"triton": 2}}}'})
+    def watched(*settings):
+        return lambda query, *others: heads.append(query.shape[1]) or prepare(*settings)(query, *others)
 
-    monkeypatch.setattr("ft.engine.plan.probe.subprocess.run", child)
+    monkeypatch.setattr(sdpa, "prepare", watched)
+    needs = replace(SMALL_HEADS, heads=6, key_heads=2, sinks=True)
+    track = AttentionBenchmark(Segments((9, 5, 4), (-1, 0, 0)), needs, "cpu")
+    assert heads == [1] * 6
+    assert track.milliseconds(Pick("sdpa")) < math.inf
+
+
+def test_tiles_that_cannot_run_are_a_failure_with_a_cause_and_tiles_that_differ_are_not(monkeypatch):
+    def fail(*arguments):
+        raise torch.OutOfMemoryError("out of memory")
+
+    examples = {"short": Segments((6, 5), (-1, -1))}
+    monkeypatch.setattr(triton_backend, "prepare", fail)
+    with pytest.raises(RuntimeError, match="short rows: OutOfMemoryError"):
+        autotune([], SMALL_HEADS, "cpu", examples)
+    monkeypatch.setattr(triton_backend, "prepare", lambda *_: lambda query, key, value, *rest: query + key + value)
+    assert autotune([], SMALL_HEADS, "cpu", examples)["short"]["milliseconds"] == {}
+
+
+TIMINGS = {"long": {"milliseconds": {"triton": 2}}}
+NEEDS = AttentionNeeds("bfloat16")
+
+
+@pytest.fixture
+def children(monkeypatch):
+    """Stands in for child processes. Each gives `answer` to all its calls, or crashes if that is None."""
+    children = SimpleNamespace(calls=[], answer={"result": TIMINGS})
+
+    def run(command, **options):
+        calls = json.loads(command[-1])[1]
+        children.calls.append(calls)
+        output = f"a library's warning\nft-probe: {json.dumps(children.answer)}\n" * len(calls) * bool(children.answer)
+        return SimpleNamespace(stdout=output.encode(), stderr=b"...\nan illegal memory access\n", returncode=-6)
+
+    monkeypatch.setattr("ft.engine.plan.probe.subprocess.run", run)
+    return children
+
+
+def test_a_card_is_timed_once_for_each_shape_of_heads(children):
     for name, size in (("H100", 64), ("H100", 64), ("H100", 128), ("B200", 64)):
-        timings = ChildProbe(card(name)).autotune(("varlen",), AttentionNeeds("bfloat16", size))
-        assert timings == {"long": {"milliseconds": {"triton": 2}}}
-    assert len(calls) == 3
-    needs = AttentionNeeds("bfloat16", 512, layers=2, others=(AttentionNeeds("bfloat16", 128, layers=9),))
-    assert list(ChildProbe(card("H100")).autotune(("varlen",), needs)["long"]["heads"]) == ["512", "128"]
-    assert len(calls) == 4
+        assert ChildProbe(card(name)).autotune(("varlen",), AttentionNeeds("bfloat16", size)) == TIMINGS
+    needs = AttentionNeeds("bfloat16", 512, others=(replace(NEEDS, head_size=256), replace(NEEDS, layers=9)))
+    assert list(ChildProbe(card("H100")).autotune(("varlen",), needs)["long"]["heads"]) == ["512", "256", "64"]
+    assert list(map(len, children.calls)) == [1, 1, 1, 2]
+
+
+def test_a_short_run_times_nothing_but_takes_what_a_long_one_found(children):
+    probe = ChildProbe(card("H100"))
+    assert "too short" in probe.autotune((), NEEDS, may_time=False)
+    assert children.calls == []
+    assert probe.autotune((), NEEDS) == probe.autotune((), NEEDS, may_time=False) == TIMINGS
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"), [(None, "status -6: an illegal memory access"), ({"problem": "had no memory"}, "no memory")]
+)
+def test_a_failed_timing_gives_its_cause_and_is_not_tried_again_for_a_day(children, answer, cause, monkeypatch):
+    children.answer = answer
+    for _ in range(2):
+        assert cause in ChildProbe(card("H100")).autotune((), NEEDS)
+    assert len(children.calls) == 1
+    children.answer = {"result": TIMINGS}
+    tomorrow = time.time() + 25 * 3600
+    monkeypatch.setattr("ft.engine.plan.probe.time", SimpleNamespace(time=lambda: tomorrow))
+    assert ChildProbe(card("H100")).autotune((), NEEDS) == TIMINGS
+
+
+def test_on_a_card_that_admits_one_process_this_one_probes_and_times(children, monkeypatch):
+    children.answer = {"problem": "failed (CUDA error: CUDA-capable device(s) is/are busy or unavailable)"}
+    monkeypatch.setattr("ft.engine.plan.autotune.autotune", lambda *asked: TIMINGS)
+    probe = ChildProbe(replace(card("H100"), device="cpu"))
+    assert probe.autotune((), NEEDS) == TIMINGS
+    assert probe("sdpa", "float32") is None
+    assert "No module named" in probe("flash4", "float32")
+
+
+def test_the_probes_of_a_usual_plan_share_one_child_process(children):
+    hardware = card("H100")
+    probe = ChildProbe(hardware)
+    data = DataFacts(300, run_tokens=1000)
+    plan = Planner(Recipe(model="a/b", data="rows.csv"), hardware, SMALL, data, probe, probe.autotune).provisional()
+    assert (plan.route.attention, plan.route.kernels, len(children.calls)) == ("triton", "triton", 1)
 
 
 @pytest.mark.gpu

@@ -136,7 +136,8 @@ def test_failed_probes_are_passed_over_with_their_reason():
     ).choices
     assert (choices["attention"].choice, choices["kernels"].choice) == ("sdpa", "torch")
     assert choices["attention"].reason.startswith(
-        "triton: could not be timed; flash4, flash3: is not installed; flash, varlen, xformers: failed a test"
+        "triton: differed from plain PyTorch when it was timed; flash4, flash3: is not installed; "
+        "flash, varlen, xformers: failed a test"
     )
     assert "no kernel image" in choices["kernels"].reason
 
@@ -218,8 +219,7 @@ def test_a_micro_batch_has_room_to_share_a_long_prefix():
     [
         ({"autotune": OURS_WINS}, "triton", "tiles were timed on this card"),
         ({"autotune": {"triton": 4.0, "varlen": 1.0}}, "varlen", "long rows (1.00 ms against 4.00)"),
-        ({"autotune": None}, "varlen", "triton: could not be timed"),
-        ({"autotune": {"varlen": 1.0}}, "varlen", "triton: could not be timed"),
+        ({"autotune": {"varlen": 1.0}}, "varlen", "triton: differed from plain PyTorch"),
         ({"autotune": OURS_WINS, "probe": FakeProbe("triton attention")}, "varlen", "triton: failed a test call"),
         ({"autotune": OURS_WINS, "compare": lambda route: route.attention == "triton" and "leaks"}, "varlen", "leaks"),
     ],
@@ -228,6 +228,22 @@ def test_our_attention_is_preferred_only_where_it_matched_and_was_timed_faster(o
     choice = plan(card("H100"), **options).choices["attention"]
     assert choice.choice == expected
     assert reason in choice.reason
+
+
+def test_a_failed_timing_costs_only_the_tuning_and_the_plan_says_why():
+    result = plan(card("H100"), autotune="the search for others ran out of memory")
+    assert (result.route.attention, result.route.picks, result.route.graphs) == ("triton", {}, True)
+    assert "usual tiles, because the search for others ran out of memory" in result.choices["attention"].reason
+
+
+@pytest.mark.parametrize(
+    ("model", "run_tokens", "is_timed"), [(SMALL, 10**6, False), (SMALL, 10**9, True), (LARGE, 10**7, True)]
+)
+def test_only_a_run_that_repays_it_is_timed(model, run_tokens, is_timed):
+    data = DataFacts(300, run_tokens=run_tokens)
+    planner = Planner(Recipe(model="a/b", data="rows.csv"), card("H100"), model, data, FakeProbe(), timed(OURS_WINS))
+    route = planner.provisional().route
+    assert (route.attention, route.graphs, bool(route.picks)) == ("triton", True, is_timed)
 
 
 def backends(route):

@@ -9,13 +9,18 @@ from ft.engine.attention.backends import cudnn, sdpa
 from ft.engine.attention.backends.sdpa import SdpaAttention
 from ft.engine.attention.picks import EXAMPLES, Pick
 from ft.engine.core.batch import Segments
-from ft.engine.core.plan import Route
+from ft.engine.core.plan import PLAIN_ROUTE, Route
 from ft.engine.data.pack import micro_batches
 from ft.engine.model import mixers
+from ft.engine.model.comparison_inputs import short_rows
 from ft.engine.model.load import load_model
 from ft.engine.model.score import score
+from ft.engine.plan import verify
+from ft.engine.plan.plain import plain_outcomes
 from ft.engine.plan.verify import Comparison
+from ft.errors import UserError
 from ft.kernels import joined, projections
+from ft.tools.tiny import save_tiny_model
 from tests.engine.attention import stand_ins
 from tests.support import example, job_for, step_of
 
@@ -115,6 +120,37 @@ def test_a_pass_is_remembered_for_its_setting_only(tiny, monkeypatch):
     assert "failed a test run" in Comparison(model, "another")(FAST)
 
 
+def test_a_pass_is_not_taken_for_a_model_that_may_get_other_kernels(tiny, monkeypatch):
+    assert compare(loaded(tiny())) is None
+    monkeypatch.setattr(sdpa, "TiledAttention", None)
+    assert compare(loaded(tiny(), train={"seed": 5, "learning_rate": 1e-5})) is None
+    for lora in ({"r": 3}, {"alpha": 7}, {"dropout": 0.1}, {"rslora": True}, {"targets": ["q_proj"]}, False):
+        assert "failed a test run" in compare(loaded(tiny(), lora=lora))
+    assert "failed a test run" in compare(loaded(tiny(), "bfloat16"))
+
+
+@pytest.mark.parametrize(
+    ("family", "wrong_sets", "passes"), [("qwen3_moe", 1, True), ("qwen3_moe", 2, False), ("llama", 1, False)]
+)
+def test_a_difference_on_one_set_of_rows_may_be_a_flipped_routing(tiny, family, wrong_sets, passes, monkeypatch):
+    calls = []
+
+    def wrong_at_first(model, batch):
+        calls.append(batch)
+        return score(model, batch) + (len(calls) <= wrong_sets)
+
+    monkeypatch.setattr(verify, "score", wrong_at_first)
+    assert (compare(loaded(tiny(family), "bfloat16")) is None) == passes
+    assert len({tuple(batch.targets.tolist()) for batch in calls}) == len(calls)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_whose_tokens_see_later_ones_is_refused(tmp_path, dtype):
+    base = save_tiny_model(tmp_path / "both ways", "gemma3_text", use_bidirectional_attention=True)
+    with pytest.raises(UserError, match="sees later ones"):
+        compare(loaded(base, dtype), PLAIN_ROUTE)
+
+
 @pytest.mark.parametrize("backend", ["flash", "varlen", "xformers", "sdpa"])
 def test_replacing_one_packed_row_does_not_move_the_next(tiny, backend, monkeypatch):
     model, route, y = loaded(tiny()), replace(FAST, attention=backend), example([9, 8, 7, 6])
@@ -132,5 +168,5 @@ def test_the_reference_keeps_no_merged_copy_of_the_experts(tiny):
     model, kept = loaded(tiny("qwen3_moe")), []
     stacks = {weight.numel() for name, weight in model.network.named_parameters() if weight.ndim == 3}
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-        truth, _ = Comparison(model, None)._references
+        _, truth = plain_outcomes(model, short_rows(model), PLAIN_ROUTE, widens_once=True)
     assert stacks and truth.norms.any() and not [x for x in kept if x.ndim == 3 and x.numel() in stacks]

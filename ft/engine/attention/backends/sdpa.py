@@ -10,7 +10,7 @@ from ft.engine.attention.blocks import Block, blocks_of, segments_in, visibility
 from ft.engine.attention.picks import Pick
 from ft.engine.attention.tables import Attend
 from ft.engine.attention.tiled import TiledAttention
-from ft.engine.core.batch import Segments, to_device
+from ft.engine.core.batch import Segments, rows_at, to_device
 
 _SINK_COLUMNS = 8  # the fused kernels take heads whose size is a multiple of this
 
@@ -38,7 +38,8 @@ class SdpaAttention:
             key, value = F.pad(key, (0, _SINK_COLUMNS)), F.pad(value, (0, _SINK_COLUMNS))
             sink, sinks = _sink_key(sinks, key, scale), None
         if self.key_index is not None:
-            key, value = key.index_select(0, self.key_index), value.index_select(0, self.key_index)
+            key = rows_at(key, self.key_index)
+            value = rows_at(value, self.key_index)
         # Grouped heads can send SDPA to its slow fallback.
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
         # One split has one backward copy; slices would each fill a tensor of the whole row's size.

@@ -4,7 +4,9 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO
 
@@ -18,7 +20,10 @@ from ft.engine.core.facts import RECENT_FEATURE_BYTES
 from ft.errors import UserError, quoted
 from ft.recipes.units import size_in_bytes
 
-_LIMIT_VARIABLE, _USUAL_LIMIT = "FT_FEATURE_CACHE", 20 * 10**9
+_LIMIT_VARIABLE = "FT_FEATURE_CACHE"
+_USUAL_LIMIT = 20 * 10**9
+_MOST_PENDING_WRITES = 32
+_Stored = range | bytes  # a place in the file, or the bytes that could not be written there
 Tensors = dict[str, Tensor]
 
 
@@ -26,7 +31,10 @@ class FeatureCache:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._recent: dict[Hashable, Tensors] = {}
-        self._stored: dict[Hashable, tuple[int, int]] = {}
+        self._stored: dict[Hashable, Future[_Stored]] = {}
+        self._latest_writes: deque[Future[_Stored]] = deque()
+        self._disk = ThreadPoolExecutor(1, "feature-cache")  # the only thread that touches the file
+        self._has_failed = False
         self._file: IO[bytes] | None = None
         self._room = 0
 
@@ -47,21 +55,43 @@ class FeatureCache:
 
     def __getitem__(self, key: Hashable) -> Tensors:
         if (tensors := self._recent.pop(key, None)) is None:
-            assert self._file is not None
-            start, size = self._stored[key]
-            self._file.seek(start)
-            tensors = {name: to_device(x, self._device) for name, x in load(self._file.read(size)).items()}
+            data = self._disk.submit(self._read, self._stored[key]).result()
+            tensors = {name: to_device(x, self._device) for name, x in load(data).items()}
         self._remember(key, tensors)
         return tensors
 
     def __setitem__(self, key: Hashable, tensors: Tensors) -> None:
+        """The host waits for neither the device nor the disk, unless it is far ahead of them."""
         self._remember(key, tensors)
-        if self._file and _size(tensors) <= self._room:
-            data, start = save({name: x.cpu() for name, x in tensors.items()}), self._file.seek(0, os.SEEK_END)
-            room, self._room = self._room, 0
-            with suppress(OSError):
-                if self._file.write(data) == len(data):
-                    self._stored[key], self._room = (start, len(data)), room - len(data)
+        if not self._file or self._has_failed or _size(tensors) > self._room:
+            return
+        self._room -= _size(tensors)
+        is_on_gpu = self._device.type == "cuda"
+        on_host = {name: x.to("cpu", non_blocking=is_on_gpu) for name, x in tensors.items()}
+        arrival = torch.cuda.current_stream().record_event() if is_on_gpu else None
+        self._stored[key] = self._disk.submit(self._write, on_host, arrival)
+        self._latest_writes.append(self._stored[key])
+        if len(self._latest_writes) > _MOST_PENDING_WRITES:
+            self._latest_writes.popleft().result()
+
+    def _write(self, tensors: Tensors, arrival: torch.cuda.Event | None) -> _Stored:
+        assert self._file is not None
+        if arrival:
+            arrival.synchronize()
+        data = save(tensors)
+        with suppress(OSError):
+            start = self._file.seek(0, os.SEEK_END)
+            if self._file.write(data) == len(data):
+                return range(start, start + len(data))
+        self._has_failed = True
+        return data
+
+    def _read(self, written: Future[_Stored]) -> bytes:
+        assert self._file is not None
+        if isinstance(stored := written.result(), bytes):
+            return stored
+        self._file.seek(stored.start)
+        return self._file.read(len(stored))
 
     def _remember(self, key: Hashable, tensors: Tensors) -> None:
         self._recent[key] = tensors
