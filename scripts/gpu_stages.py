@@ -101,7 +101,7 @@ def random_network(job):
 def loaded(recipe):
     job = prepare(recipe, lambda event: None)
     network = random_network(job)
-    model = adapted(network, job.recipe, job.base, DEVICE, network.dtype, None)
+    model = adapted(network, job.base, DEVICE, network.dtype)
     model.flat = FlatWeights(model.trainable.values())
     return job, model, Comparison(model, time.time())  # so that no earlier pass is taken for this one
 

@@ -211,7 +211,7 @@ def ft_command(*arguments, **options):
 def save_own_adapter(base, folder="adapter"):
     """Like `save_adapter`, on the layers that ft itself adapts, which include experts."""
     job = job_for(base, lora={"r": 4, "alpha": 6})
-    model = load_model(job.recipe, job.base, "cpu", "float32", None)
+    model = load_model(job.base, "cpu", "float32")
     for name, weight in model.trainable.items():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.05)

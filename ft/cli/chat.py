@@ -11,8 +11,9 @@ from ft.cli.options import AcceptChanges, RunPath
 from ft.cli.status import StatusLine
 from ft.cli.terminal import plain, print_error
 from ft.engine.core.imports import heavy_imports
+from ft.engine.store.run import StoredRun
 from ft.errors import UserError
-from ft.tools.stored import StoredRun
+from ft.tools.stored import refuse_reward_model
 
 if TYPE_CHECKING:
     from ft.engine.data.pictures.picture import Picture
@@ -42,7 +43,7 @@ def chat(
     """Talk to the tuned model, with the template and system prompt that it was trained with."""
     stored = StoredRun.open(run, accept_changes=accept_changes)
     stored.finished_model()
-    stored.refuse_reward_model("`ft chat`")
+    refuse_reward_model(stored, "`ft chat`")
     if prompt is not None and not (prompt.strip() or image):
         raise UserError("--prompt", "it is empty", "give the text to answer")
     with heavy_imports():
@@ -93,7 +94,7 @@ def _introduce(conversation: "Conversation", run: StoredRun, status: StatusLine)
         "{" in pattern and f"Its prompts in training had the form {pattern!r}",
         not framing.is_chat and "It was not trained on chats, so it continues each line by itself.",
         _HELP,
-        conversation.trained.media and "/image FILE adds a picture to the next question.",
+        conversation.trained.spec.media and "/image FILE adds a picture to the next question.",
     ]
     status.console.print(plain("\n".join(map(str, filter(None, lines))), "dim"), soft_wrap=True)
 

@@ -8,9 +8,10 @@ from ft.cli.options import AcceptChanges, Json, LlamaCppFolder, RunPath
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, only_json_on_stdout, plain, print_json, print_table
 from ft.engine.core.imports import heavy_imports
+from ft.engine.store.run import StoredRun
 from ft.errors import UserError
 from ft.tools.evaluate import shown
-from ft.tools.stored import StoredRun
+from ft.tools.stored import refuse_reward_model
 
 _SHOWN_CHARACTERS = 160
 _SHOWN_LABELS, _SHOWN_CONFUSIONS = 10, 5
@@ -52,7 +53,7 @@ def evaluate(
     if checkpoint is None:
         stored.finished_model()
     for flag in (name for name, value in {"--tasks": tasks, "--metric": metric, "--export": export}.items() if value):
-        stored.refuse_reward_model(f"`{flag}`")
+        refuse_reward_model(stored, f"`{flag}`")
     if llama_cpp and not export:
         raise UserError("--llama-cpp", "this applies only to an export", "add `--export PATH`")
     with heavy_imports():

@@ -8,10 +8,11 @@ from ft.cli.options import AcceptChanges, LlamaCppFolder, RunPath
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, plain, print_table, typed
 from ft.engine.core.imports import heavy_imports
+from ft.engine.store.run import StoredRun
 from ft.errors import UserError
 from ft.tools.export.target import Target
 from ft.tools.llama_cpp import LlamaCpp
-from ft.tools.stored import StoredRun
+from ft.tools.stored import refuse_reward_model
 
 
 class _Format(StrEnum):
@@ -60,7 +61,7 @@ def export(
         if value and kind != "gguf":
             raise UserError(flag, "this applies only to GGUF", "add `--format gguf`")
     if kind == "gguf":
-        stored.refuse_reward_model("`--format gguf`")
+        refuse_reward_model(stored, "`--format gguf`")
     if public and not push:
         raise UserError("--public", "this applies only to an upload", "add `--push REPO`")
     tools = LlamaCpp.find(llama_cpp, quantize or "f16") if kind == "gguf" else None
@@ -81,7 +82,7 @@ def export(
     print_table(console, f"Wrote {near(target.path)} ({size / 1e6:,.0f} MB)", shipped.facts.items())
     if shipped.gguf:
         gguf, modelfile = (typed(target.folder / name) for name in (shipped.gguf, target.modelfile))
-        projector = f" --mmproj {typed(target.folder / target.projector)}" * bool(stored.media)
+        projector = f" --mmproj {typed(target.folder / target.projector)}" * bool(stored.spec.media)
         print_table(
             console, "\nTo serve it", [[f"llama-server -m {gguf}{projector}"], [f"ollama create NAME -f {modelfile}"]]
         )

@@ -32,20 +32,20 @@ def predict(
 ) -> None:
     """Answer each row of a file. Run again, it goes on where it stopped."""
     source, listed = given_source(data), _choices(choices)
-    opened = open_run_or_model(run, source, accept_changes=accept_changes)
+    opened = open_run_or_model(run, accept_changes=accept_changes)
     _check_out(out, Path(source.path), overwrite=overwrite)
     if temperature and isinstance(listed, list):
         raise UserError("--temperature", "the likeliest of the choices is taken, so nothing is sampled", "remove one")
     with heavy_imports():
         from ft.engine.data.read.inputs import find_inputs
         from ft.tools.predict import job
-        from ft.tools.trained import open_model
+        from ft.tools.trained import Trained
 
     with StatusLine() as status:
         inputs = find_inputs(source, lambda text: status(Notice(text)))
-        trained, identity = open_model(opened, status, loads_base=base)
+        trained = Trained.open(opened, status)
         settings = job.Settings("base" if base else "tuned", listed, system, max_new_tokens, temperature, seed)
-        made = job.predict(trained, identity, inputs, out, settings, status)
+        made = job.predict(trained, inputs, out, settings, status)
     among = f", each the likeliest of {made.choices} answers" * bool(made.choices)
     text = f"Wrote {made.rows:,} rows to {near(out.absolute())}, with `{made.names[0]}` and `{made.names[1]}`{among}."
     new_console().print(plain(text), soft_wrap=True)

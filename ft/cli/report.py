@@ -5,7 +5,7 @@ import typer
 
 from ft.cli.terminal import near, new_console, plain
 from ft.engine.store.folder import REPORT
-from ft.tools.stored import StoredRun
+from ft.engine.store.run import StoredRun
 
 
 def report(

@@ -10,8 +10,9 @@ from ft.cli.status import StatusLine
 from ft.cli.terminal import new_console, print_table
 from ft.engine.core.events import Notice
 from ft.engine.core.imports import heavy_imports
+from ft.engine.store.run import StoredRun
 from ft.errors import UserError
-from ft.tools.stored import StoredRun
+from ft.tools.stored import refuse_reward_model
 
 _SECONDS_TO_FINISH = 5
 
@@ -29,7 +30,7 @@ def serve(
     stored = list({run.path: run for run in (StoredRun.open(x, accept_changes=accept_changes) for x in runs)}.values())
     for run in stored:
         run.finished_model()
-        run.refuse_reward_model("`ft serve`")
+        refuse_reward_model(run, "`ft serve`")
     with _listening(host, port) as listener, StatusLine() as status:
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):
@@ -40,10 +41,10 @@ def serve(
             from ft.tools.serve.app import make_app
             from ft.tools.serve.models import offer
             from ft.tools.serve.worker import Worker
-            from ft.tools.trained import open_model
+            from ft.tools.trained import Trained
 
         names = [run.name for run in stored]
-        trained = [open_model(run, status, loads_base=True)[0] for run in stored]
+        trained = [Trained.open(run, status) for run in stored]
         models = offer(
             {x.name if names.count(x.name) == 1 else str(x.path): y for x, y in zip(stored, trained, strict=True)}
         )

@@ -13,7 +13,7 @@ from ft.recipes.methods import BUILT_IN_REWARDS
 from ft.recipes.shape import Key
 
 BUILT_IN_TEMPLATES = ("chatml",)
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _DATA_SUFFIX = re.compile(r"\.(\w{1,3}|jsonl?|ndjson|xlsx|parquet|arrow|feather|markdown|zstd)$(?<!\d)", re.IGNORECASE)
 
 
@@ -55,7 +55,7 @@ def _entries(draft: Draft, key: Key) -> list[Key]:
 
 def _resolve_model(draft: Draft, key: Key, what: str) -> None:
     name = draft.get(*key)
-    if isinstance(name, str) and (_exists(_absolute(draft, key)) or not _HUB_NAME.fullmatch(name)):
+    if isinstance(name, str) and (_exists(_absolute(draft, key)) or not HUB_NAME.fullmatch(name)):
         _resolve(draft, key, what)
 
 
@@ -74,7 +74,7 @@ def _resolve_source(draft: Draft, key: Key) -> None:
                 draft.refuse(key, f"no file matches {path}", "check the pattern")
             draft.get(*key[:-1])[key[-1]] = str(pattern)
             return
-        is_hub_name = _HUB_NAME.fullmatch(written) and "/" in written and not _DATA_SUFFIX.search(written)
+        is_hub_name = HUB_NAME.fullmatch(written) and "/" in written and not _DATA_SUFFIX.search(written)
         if is_hub_name and not _exists(path.parent):
             return
     _resolve(draft, key, "file or folder")

@@ -128,7 +128,7 @@ def _save_start(kind: str, folder: Path, recipe: dict[str, Any], with_tool: bool
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
-    from ft.engine.model.base import inspect_base
+    from ft.engine.model.base import inspect_recipe
     from ft.engine.model.load import load_model
     from ft.tools.tiny import TINY_FAMILIES, save_calling_model, save_tiny_model
 
@@ -140,7 +140,7 @@ def _save_start(kind: str, folder: Path, recipe: dict[str, Any], with_tool: bool
     if spec.has_teacher:
         save_tiny_model(folder / "teacher", "qwen3", hidden_size=48)
     new = load_recipe(recipe | {"lora": {"r": 4}})
-    model = load_model(new, inspect_base(new), "cpu", "float32", None)
+    model = load_model(inspect_recipe(new), "cpu", "float32")
     # Behind a new head of scores, a new adapter's A would get its first gradient only in the third step.
     for weight in (x for name, x in model.trainable.items() if not spec.writes_text and "lora_B" in name):
         weight.data.fill_diagonal_(0.1)

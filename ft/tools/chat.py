@@ -3,10 +3,9 @@
 import gc
 import secrets
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,18 +14,16 @@ from ft.engine.core.events import Notice, Report
 from ft.engine.data.formats import Chat
 from ft.engine.data.media import ATTACHMENTS, MARK, Attachment, attachments_of
 from ft.engine.data.messages import Message
-from ft.engine.data.read.inputs import find_inputs
 from ft.engine.data.read.record import BadRow
-from ft.engine.data.reread import reread
 from ft.engine.generation.requests import Handle, Request, Sampling
 from ft.engine.methods.episodes.play import Opening
-from ft.engine.methods.episodes.toolbox import Session, Toolbox
+from ft.engine.methods.episodes.toolbox import Session
+from ft.engine.store.run import StoredRun
 from ft.errors import UserError
 from ft.tools.evaluate.shown import episode_turns
 from ft.tools.generator import Generator, generating, plan_room
-from ft.tools.stored import StoredRun
 from ft.tools.stream import TextStream
-from ft.tools.trained import Side, Trained, checked_recipe
+from ft.tools.trained import Side, Trained
 
 Show = Callable[[str], None]
 
@@ -43,8 +40,7 @@ class Conversation:
         media: tuple[str, ...] = (),
     ) -> None:
         self.run, self.report = run, report
-        self.trained = Trained.of(run, report, checked_recipe(run, report, loads_base=False))
-        self.trained.media = self.trained.media or media
+        self.trained = Trained.open(run, report).with_media(media)
         self.max_new_tokens, self.temperature = max_new_tokens, temperature
         self.prompter = self.trained.prompter
         framing = self.trained.framing
@@ -52,7 +48,7 @@ class Conversation:
         self.turns: list[Message] = []
         self.side: Side = "tuned"
         self.was_cut_off = False
-        self.toolbox = Toolbox(run.recipe.grpo, {}) if run.recipe.grpo.has_tools else None
+        self.toolbox = self.trained.new_toolbox()
         self.show_tool_use: Callable[[str, str], None] = lambda kind, text: None
         self._session: Session | None = None
         self._generator: Generator | None = None
@@ -63,7 +59,7 @@ class Conversation:
         """The conversation stays. One model is in memory at a time."""
         if side != self.side or not self._generator:
             if side == "base":
-                checked_recipe(self.run, lambda event: None, loads_base=True, loads_adapter=True)
+                _ = self.trained.untuned  # if that is refused, the loaded model stays
             self._generator = None
             self._loaded.close()
             gc.collect()
@@ -143,17 +139,7 @@ class Conversation:
         return episode.messages
 
     def _row(self, turns: list[Message]) -> dict[str, Any]:
-        return {"prompt": turns, "chat": self._with_system(turns), "columns": self._columns}
-
-    @cached_property
-    def _columns(self) -> Mapping[str, Any]:
-        """An environment is reset with those of the run's first row."""
-        recipe = self.trained.recipe
-        with suppress(UserError, StopIteration):
-            inputs = find_inputs(recipe.data.train[0], lambda note: None)
-            first = next(reread(recipe, inputs, has_template=True))[1].fields
-            return {name: value for name, value in first.items() if name != "prompt"}
-        return {}
+        return {"prompt": turns, "chat": self._with_system(turns), "columns": self.trained.task.reset_columns}
 
     def _with_system(self, turns: list[Message]) -> list[Message]:
         return [{"role": "system", "content": self.framing.system}] * bool(self.framing.system) + turns

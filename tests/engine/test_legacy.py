@@ -5,7 +5,6 @@ Both ran their `recipe.yaml` to the end as `finished`, and up to a Ctrl-C half w
 """
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -18,10 +17,8 @@ from tests.checkpoints import tensors_of
 from tests.shipping import asking, command, evaluation, plain_answer
 from tests.support import ROOT, TOKENIZER, Stored, chat_tokens, plain_loss, plain_model
 
-NOTICES = {"qwen3-moe": r"keeps its layers.* gate\b.*experts are not quantized", "qwen3.5": "the text model alone"}
 
-
-@pytest.fixture(params=NOTICES)
+@pytest.fixture(params=["qwen3-moe", "qwen3.5"])
 def name(request, isolated):
     if request.param == "qwen3-moe":
         pytest.importorskip("bitsandbytes")
@@ -43,18 +40,17 @@ def as_trained(name):
 
 
 def test_it_resumes_as_it_was_started_and_is_new_only_when_overwritten(name):
-    with pytest.warns(UserWarning) as notices:
+    with pytest.warns(UserWarning):
         assert ft.run("recipe.yaml").status == "finished"
-    assert any(re.search(NOTICES[name], str(notice.message)) for notice in notices)
     Stored("stopped").assert_equals(Stored("finished").history)
     torch.testing.assert_close(tensors_of("stopped/model"), tensors_of("finished/model"), rtol=0, atol=1e-3)
-    assert Stored("stopped").record["layout"] == 1
+    assert not Stored("stopped").record["model"]["layout"]["quantizes_experts"]
     ft.run("recipe.yaml", overwrite=True)
     assert tensors_of("stopped/model").keys() != tensors_of("finished/model").keys()
 
 
 def test_it_exports_chats_and_is_evaluated_as_it_was_trained(name):
-    assert "An earlier ft" in command("export", "finished", "--out", "out", "--dtype", "float32").stderr
+    command("export", "finished", "--out", "out", "--dtype", "float32")
     ids = torch.arange(20)[None]
     logits = (model(ids).logits[..., : len(TOKENIZER)] for model in (plain_model("out"), as_trained(name)))
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)

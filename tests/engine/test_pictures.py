@@ -25,7 +25,7 @@ KNOWN = [kind for kind in FAMILIES if kind != UNKNOWN]
 def started_adapter(base, vision="frozen"):
     """The adapter that ft would make, with B not zero."""
     job = job_for(base, data={"train": write_pictures()}, lora={"r": 4}, train={"vision": vision})
-    load_model(job.recipe, job.base, "cpu", "float32", None).module.save_pretrained("adapter")
+    load_model(job.base, "cpu", "float32").module.save_pretrained("adapter")
     weights, generator = load_file(file := "adapter/adapter_model.safetensors"), torch.Generator().manual_seed(0)
     noise = {key: 0.05 * torch.randn(x.shape, generator=generator) for key, x in weights.items() if "lora_B" in key}
     save_file({key: x.clone() for key, x in weights.items()} | noise, file)
@@ -137,7 +137,7 @@ def test_a_changed_picture_stops_a_run_and_its_resuming():
 def test_the_comparison_notices_a_fault_that_only_pictures_show(monkeypatch):
     job = job_for(save_vision_model("gemma3"), data={"train": write_pictures()})
     monkeypatch.setattr(Gemma3, "sees_both_ways", lambda *_: False)
-    plan = job.planner.verified(Comparison(load_model(job.recipe, job.base, DEVICE, "float32", None), None))
+    plan = job.planner.verified(Comparison(load_model(job.base, DEVICE, "float32"), None))
     assert plan.route.packing == "padded"
 
 
@@ -173,7 +173,7 @@ def test_the_engine_answers_as_generate_does(kind, monkeypatch):
     base, rows = save_vision_model(kind), [picture_rows()[at] for at in (0, 1, 2, 3, 8)]
     data = write_jsonl("asked.jsonl", [{"images": x["images"], "prompt": x["prompt"]} for x in rows])
     job = job_for(base, method="grpo", data={"train": data}, lora=False, engine={"micro_batch_tokens": 9})
-    model, plain = load_model(job.recipe, job.base, DEVICE, "float32", None, trains=False), Plain(base)
+    model, plain = load_model(job.base, DEVICE, "float32", trains=False), Plain(base)
     with model.using(job.provisional_plan.route):
         requests = [Request(sides[0][0].tokens, 1, (0,)) for sides in job.corpus.train]
         answers = CachedSampler(model, Sampling(4, frozenset(), 0.0), 3)(requests)

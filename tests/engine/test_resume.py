@@ -19,10 +19,10 @@ from ft.recipes.load import load_recipe
 from ft.tools.tiny import save_tiny_model
 from tests.support import (
     CHATS,
-    TOKENIZER,
     Run,
     Stored,
     chat_tokens,
+    job_for,
     method_blocks,
     plain_loss,
     plain_model,
@@ -91,15 +91,10 @@ def test_the_reference_stays_the_adapter_that_the_run_started_from(tiny):
     assert Run(tiny(), overwrite=False, **blocks).outcome == Run(tiny(), **blocks, output="other").outcome
 
 
-@pytest.mark.parametrize("stored", [{"tokens": "another"}, {}], ids=["with a digest", "from before digests"])
-def test_rows_that_a_correction_has_changed_resume_only_with_the_flag(tiny, stored):
-    # Its prompt ends in an empty thought that finished turns lack, so ft puts each answer after that.
-    template = TOKENIZER.chat_template.replace("assistant\n{% endif", "assistant\n<think></think>{% endif")
-    Path("thought.jinja").write_text(template)
-    blocks = {"model": {"chat_template": "thought.jinja"}, "train": TRAIN}
+def test_rows_that_a_correction_has_changed_resume_only_with_the_flag(tiny):
+    blocks = {"train": TRAIN}
     record = stop(tiny(), 3, **blocks).record
-    assert record.pop("tokens")
-    Path("run/run.json").write_text(json.dumps(record | stored))
+    Path("run/run.json").write_text(json.dumps(record | {"tokens": "another"}))
     with pytest.raises(UserError, match=r"(?s)other tokens or masks.*--accept-changes"):
         ft.run(recipe_for(tiny(), **blocks))
     with pytest.warns(UserWarning) as notices:
@@ -212,6 +207,16 @@ def test_changed_files_are_refused_and_moved_ones_are_not(tmp_path):
     with pytest.raises(UserError, match="differs in the model"):
         Run(base, overwrite=False, **moved)
     assert "checkpoint of step 2" in Run(tmp_path / "moved", overwrite=False, **moved).notices
+
+
+def test_a_key_that_the_recipe_does_not_name_keeps_the_value_that_the_run_started_with(tiny):
+    own = {"lora": {"r": 2}, "data": {"system": "Sort."}, "train": {"seed": 5, "max_steps": 2, "weight_decay": 0.5}}
+    stop(tiny(), 1, how="signal", **own)
+    run = Run(tiny(), overwrite=False)
+    assert "`data.system`, `lora.r`, `train.max_steps`, `train.weight_decay`, `train.seed`, which" in run.notices
+    run.assert_equals(Run(tiny(), **own, output="unbroken").history)
+    assert len(job_for(tiny()).schedule) == 3  # once it has finished, its length is the recipe's again
+    assert Run(tiny(), train={"max_steps": 1}).record["model"]["adapter"]["r"] == 16
 
 
 def test_editing_the_stored_recipe_is_a_change_too(tiny):

@@ -4,7 +4,7 @@
     run.assert_fast()
 
     with stand_in() as gpu:  # or any code, with "cuda" for its device
-        model = load_model(recipe, base, "cuda", "bfloat16", None)
+        model = load_model(base, "cuda", "bfloat16")
         with gpu.logging() as activity:
             ...
 

@@ -8,9 +8,9 @@ import pytest
 
 from ft.cli.chat import chat
 from ft.engine.data.template import ChatTemplate
+from ft.engine.store.run import StoredRun
 from ft.tools.chat import Conversation
 from ft.tools.prompts import Prompter
-from ft.tools.stored import StoredRun
 from tests.engine.data.rows import tokenizer_with, turns
 from tests.properties import given, st
 from tests.shipping import asking, command, load_plainly, plain_answer, refusal, ticket_data
@@ -65,9 +65,10 @@ def test_on_a_terminal_ctrl_c_drops_the_answer_and_the_conversation_goes_on(sort
 def test_a_system_prompt_that_all_rows_share_is_used(tiny):
     chats = [turns("S: Be odd.", f"U: {index}", "A: yes") for index in range(4)]
     run = Run(tiny(), data={"train": write_chats("own.jsonl", chats)})
+    write_chats("own.jsonl", [turns("S: Be even.", "U: 1", "A: no")])
     assert answer("run", "Hi") == plain_answer(run.model, asking("Hi", "Be odd."), 12).strip() + "\n"
-    Path("own.jsonl").unlink()
-    assert "can no longer be read" in command("chat", "run", "--prompt", "Hi", "--max-new-tokens", 1).stderr
+    command("export", "run", "--out", "out", "--no-check")
+    assert plain_answer("out", asking("Hi", None), 12) == plain_answer(run.model, asking("Hi", "Be odd."), 12)
 
 
 def test_a_run_without_chats_continues_the_text_and_the_models_own_penalties_do_not_apply(tiny):

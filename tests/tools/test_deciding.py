@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import yaml
 
+from ft.engine.store.run import StoredRun
 from ft.tools.evaluate.figures import Outcome, differences, score_outcome
 from ft.tools.evaluate.intervals import differs_in_hits, share_interval
 from ft.tools.evaluate.labels import describe_labels, macro_f1
 from ft.tools.evaluate.shown import notable_answers, verdicts
-from ft.tools.stored import StoredRun
 from tests.shipping import asking, command, evaluation, plain_answer, refusal, ticket_data, write_csv
 from tests.support import Run, write_jsonl
 

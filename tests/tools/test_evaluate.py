@@ -12,10 +12,10 @@ from ft.engine.core.facts import ModelFacts
 from ft.engine.data.formats import Chat
 from ft.engine.data.template import ChatTemplate
 from ft.engine.generation.engine import CachedEngine
+from ft.engine.store.run import StoredRun
 from ft.kernels.c import tree_attention
 from ft.tools.evaluate.calls import makes_the_calls
 from ft.tools.prompts import Prompter
-from ft.tools.stored import StoredRun
 from ft.tools.trained import Trained
 from tests.engine.data.rows import CHATML, tokenizer_with, turns
 from tests.properties import given, st
@@ -50,7 +50,7 @@ def assert_losses_are_the_runs(summary, run):
 
 def test_a_fully_trained_model_is_used_in_the_runs_dtype_with_no_float32_copy(tiny):
     run = Run(tiny(), lora=False, model={"dtype": "bfloat16"}, data={"eval": 0.3}, train={"max_steps": 1})
-    model = Trained.of(stored := StoredRun.open(run.folder), print, stored.recipe).load("tuned")
+    model = Trained.open(StoredRun.open(run.folder), print).load("tuned")
     assert {weight.dtype for weight in model.module.parameters()} == {torch.bfloat16}
     loss = evaluation("run", "--max-new-tokens", 1)["tuned"]["loss"]
     assert loss == pytest.approx(run.evaluations[-1]["eval_loss"], rel=0.01)

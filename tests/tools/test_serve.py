@@ -17,11 +17,11 @@ import uvicorn
 from transformers import AutoTokenizer
 
 from ft.engine.generation.engine import CachedEngine
+from ft.engine.store.run import StoredRun
 from ft.tools.serve import app
 from ft.tools.serve.models import offer
 from ft.tools.serve.worker import Worker
-from ft.tools.stored import StoredRun
-from ft.tools.trained import open_model
+from ft.tools.trained import Trained
 from tests.processes import Ft, wait_until
 from tests.shipping import LEARNING, asking, load_plainly, plain_answer, refusal, run_in, ticket_data
 from tests.support import write_jsonl
@@ -43,9 +43,7 @@ def client_for(port, key="key"):
 
 @contextmanager
 def serving(runs):
-    models = offer(
-        {name: open_model(StoredRun.open(run.folder), print, loads_base=True)[0] for name, run in runs.items()}
-    )
+    models = offer({name: Trained.open(StoredRun.open(run.folder), print) for name, run in runs.items()})
     with socket.create_server(("127.0.0.1", 0)) as listener, Worker(print) as worker:
         server = uvicorn.Server(uvicorn.Config(app.make_app(models, worker, "key"), log_level="error"))
         (thread := threading.Thread(target=server.run, args=([listener],))).start()

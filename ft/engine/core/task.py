@@ -18,6 +18,7 @@ class Task:
     question: str | None = None  # what was asked of every picture, which may be nothing
     choices: list[str] = field(default_factory=list)  # the closed set of answers; empty if they are free text
     stop_tokens: list[int] = field(default_factory=list)  # the end of a turn is first, as some programs read only one
+    end_of_turn: int | None = None  # the token that ends the rows' turns; None if no row is a chat
     template_args: dict[str, Any] = field(default_factory=dict)
     control_tokens: str = "auto"
     json_as_text: bool = False

@@ -8,7 +8,7 @@ from typing import Any
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.core.task import Task
-from ft.engine.data.corpus import Rows
+from ft.engine.data.corpus import Corpus, Rows
 from ft.engine.data.reread import settings_for
 from ft.engine.data.traits import MOST_ANSWERS, Traits
 from ft.errors import quoted
@@ -19,11 +19,13 @@ _UNLIKELY = 0.05
 _FEW_ANSWERS = 10  # among more than these, an answer that recurs only because its prompt does counts as occurring once
 
 
-def find_task(stated: Task, recipe: Recipe, rows: Rows, report: Report) -> Task:
+def find_task(stated: Task, recipe: Recipe, corpus: Corpus, report: Report) -> Task:
     """Adds what the rows show to what the recipe states. The first source that has prompts says how they are framed."""
+    rows = corpus.train
     sources = [(part.source, Traits(**part.report.traits)) for part in rows.parts]
     layouts = {json.dumps(layout): layout for _, traits in sources for layout in traits.layouts}
     task = replace(stated, columns=list(layouts.values()), choices=_choices(recipe, rows, report))
+    task = replace(task, end_of_turn=corpus.template.end_of_turn_id if corpus.template else None)
     if recipe.grpo.environment:
         columns = rows.original(0)["columns"]
         task = replace(task, reset_columns={name: value for name, value in columns.items() if name != "prompt"})
@@ -62,7 +64,7 @@ def _choices(recipe: Recipe, rows: Rows, report: Report) -> list[str]:
 
 def _prompts_by_answer(rows: Rows) -> dict[str, list[int]]:
     """For each answer of these rows, a hash of each prompt that has it. Empty if some source has free text."""
-    found = defaultdict(list)
+    found: dict[str, list[int]] = defaultdict(list)
     for part in rows.parts:
         if (answers := Traits(**part.report.traits).answers) is None:
             return {}
@@ -73,7 +75,7 @@ def _prompts_by_answer(rows: Rows) -> dict[str, list[int]]:
 
 
 def _is_closed(prompts: dict[str, list[int]]) -> bool:
-    by_label = defaultdict(list)
+    by_label: dict[str, list[int]] = defaultdict(list)
     for answer, own in prompts.items():
         by_label[answer.strip()] += own
     if not 2 <= len(by_label) <= MOST_ANSWERS or any(map(_is_json_object, by_label)):

@@ -10,12 +10,13 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 
 from ft.engine.core.events import Notice, Report
-from ft.engine.model.adapter_files import PREFIX, Outline, read_adapter
+from ft.engine.model.adapter_files import read_adapter
 from ft.engine.model.base import Base
 from ft.engine.model.heads.lookup import head_on, output_layer
 from ft.engine.model.quantize import experts_as_parameters
 from ft.engine.model.start_from import fill, with_all_token_rows
 from ft.engine.model.targets import ALL_LINEAR, Targets, counted, embedding_names, expert_weights, matching
+from ft.engine.store.adapter import PREFIX, Outline
 from ft.errors import Problem, UserError, brief, suggest
 from ft.recipes.schema import Lora
 
@@ -28,7 +29,7 @@ def targets_of(lora: Lora, base: Base) -> Targets:
 
 def check_adapter(lora: Lora, base: Base, report: Report) -> None:
     """Refuses what PEFT would refuse after the download, and what it would pass over, such as a misspelt target."""
-    if base.legacy_adapter:
+    if base.spec.layout.outline:
         return
     problems = _whole_experts_problems(lora, base)
     if not lora.start_from:
@@ -52,8 +53,8 @@ def check_adapter(lora: Lora, base: Base, report: Report) -> None:
 
 def adapter_size(lora: Lora, base: Base) -> int:
     """How many weights the adapter will have."""
-    if lora.start_from:
-        return Outline.of(Path(lora.start_from)).size
+    if outline := _given_outline(lora, base):
+        return outline.size
     modules, targets = dict(base.skeleton.named_modules()), targets_of(lora, base)
     whole = (weight for name in matching(modules, targets.saved) for weight in modules[name].parameters())
     return targets.size(lora.r) + sum(weight.numel() for weight in whole)
@@ -61,11 +62,15 @@ def adapter_size(lora: Lora, base: Base) -> int:
 
 def target_counts(lora: Lora, base: Base) -> dict[str, dict[str, int]]:
     """For each target, how many layers of each kind it adapts. A stored adapter's go under `stored`."""
-    if stored := base.legacy_adapter or (lora.start_from and Outline.of(Path(lora.start_from))):
+    if stored := _given_outline(lora, base):
         return {"stored": counted(stored.adapted)}
     targets = targets_of(lora, base)
     adapted = set(targets.names)
     return {target: counted(filter(adapted.__contains__, names)) for target, names in targets.by_target.items()}
+
+
+def _given_outline(lora: Lora, base: Base) -> Outline | None:
+    return Outline.of(Path(lora.start_from)) if lora.start_from else base.spec.layout.outline
 
 
 def adapts_embeddings(lora: Lora, model: Any) -> bool:
@@ -90,7 +95,7 @@ def add_adapter(model: Any, lora: Lora, base: Base, token_ids: list[int]) -> Any
             adapted = _load_adapter(model, Path(lora.start_from), lora.dropout, base)
         else:
             adapted = _new_adapter(model, lora, base, token_ids)
-    adapted.saved_for = None if base.is_legacy else base.own_class
+    adapted.saved_for = base.own_class if base.spec.layout.saves_checkpoint_names else None
     return adapted
 
 
@@ -173,7 +178,7 @@ def _report_half_named(targets: Targets, report: Report) -> None:
 
 
 def _new_adapter(model: Any, lora: Lora, base: Base, token_ids: list[int]) -> Any:
-    stored = base.legacy_adapter
+    stored = base.spec.layout.outline
     targets = replace(targets_of(lora, base), model=model)
     wanted = [] if stored else targets.layers
     try:

@@ -1,53 +1,19 @@
 """Reads and writes an adapter's two files. On disk it has the names of the checkpoint's own class, which are the
 ones that vLLM looks for; in memory it has those of the model that ft loads."""
 
-import math
-import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ft.engine.model.origin import ADAPTER_WEIGHTS, adapter_config
 from ft.engine.model.targets import ALL_LINEAR, matching
 from ft.engine.model.towers import OwnClass, renamed
-from ft.errors import UserError, brief
-
-PREFIX = "base_model.model."
-_FIRST_MATRIX = re.compile(r"(.+?)(?:\.base_layer)*\.lora_(?:embedding_)?A\b.*")
-
-
-@dataclass(frozen=True)
-class Outline:
-    """A stored adapter without its values. The names in `shapes` lack PEFT's prefix."""
-
-    config: dict[str, Any]
-    shapes: dict[str, list[int]]
-
-    @classmethod
-    def of(cls, folder: Path) -> "Outline":
-        try:
-            with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
-                shapes = {key.removeprefix(PREFIX): file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-        except (SafetensorError, OSError) as error:
-            fix = "restore the file, or save the adapter again"
-            raise UserError(str(folder), f"{ADAPTER_WEIGHTS} cannot be read ({brief(error)})", fix) from None
-        return cls(adapter_config(folder), shapes)
-
-    @property
-    def adapted(self) -> list[str]:
-        """The module of each pair of matrices. One with fused experts is listed once for each of its weights."""
-        return [found[1] for found in map(_FIRST_MATRIX.fullmatch, self.shapes) if found]
-
-    @property
-    def size(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
+from ft.engine.store.adapter import ADAPTER_WEIGHTS, PREFIX
 
 
 def read_adapter(folder: Path, own: OwnClass | None) -> tuple[LoraConfig, dict[str, Tensor]]:

@@ -1,9 +1,8 @@
 """What is known of the base model before its weights are loaded."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -12,29 +11,33 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from ft.engine.core.facts import ModelFacts
+from ft.engine.core.task import Task
 from ft.engine.data.media import Media
-from ft.engine.model.adapter_files import Outline
+from ft.engine.data.template import ChatTemplate
 from ft.engine.model.describe import describe_layer
 from ft.engine.model.families.lookup import family_of
 from ft.engine.model.heads.head import Head
 from ft.engine.model.heads.lookup import head_named, head_on, saved_head
-from ft.engine.model.hub import is_offline
+from ft.engine.model.hub import explaining_load_errors, hub_options
 from ft.engine.model.modalities import media_needed, open_modality
 from ft.engine.model.modality import NO_MODALITY, Modality
-from ft.engine.model.origin import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config
 from ft.engine.model.published import stored_bits, take_dequantized_format, unquantized_share
+from ft.engine.model.source import SourceModel
 from ft.engine.model.towers import OwnClass, own_class
+from ft.engine.store.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Outline, adapter_config
+from ft.engine.store.spec import ModelSpec, WeightLayout
 from ft.errors import UserError, brief
 from ft.recipes.paths import BUILT_IN_TEMPLATES
-from ft.recipes.schema import Model, Recipe, method_of
+from ft.recipes.schema import Model, Recipe
 
+GENERATION_CONFIG = "generation_config.json"
 _CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 _UNKNOWN_CONTEXT = 1 << 20
 
 
 @dataclass(frozen=True)
 class Base:
-    settings: Model
+    spec: ModelSpec
     config: Any
     tokenizer: Any
     skeleton: Any  # the model on the meta device: its modules and shapes, with no weights
@@ -42,9 +45,36 @@ class Base:
     added_token_ids: list[int]  # of tokens that this recipe adds, which have to be trained
     own_class: OwnClass | None = None
     dequantized_from: dict[str, Any] | None = None  # the `quantization_config` of an FP8 or MXFP4 checkpoint
-    is_legacy: bool = False  # for a run that an earlier ft started: see `legacy.py`
-    legacy_adapter: Outline | None = None  # of such a run, when it resumes
     modality: Modality = NO_MODALITY
+
+    @property
+    def settings(self) -> Model:
+        return self.spec.weights
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        return ChatTemplate(self.tokenizer, self.settings.template_args) if self.tokenizer.chat_template else None
+
+    @cached_property
+    def task(self) -> Task:
+        """The spec's task, with what only the model's files can tell."""
+        task = replace(self.spec.task, is_chat=self.spec.task.is_chat and bool(self.tokenizer.chat_template))
+        if task.stop_tokens:
+            return task
+        stated = (self.generation_config or self.text_config.to_dict()).get("eos_token_id")
+        tokens = [self.template.end_of_turn_id] if self.template and task.is_chat else []
+        tokens += stated if isinstance(stated, list) else [stated]
+        tokens.append(self.tokenizer.eos_token_id)
+        return replace(task, stop_tokens=[token for token in dict.fromkeys(tokens) if token is not None])
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """That of the folder which has the tokenizer, or else the model's own."""
+        folder = self.spec.tokenizer or self.spec.saved_adapter
+        has_own = folder and Path(folder, GENERATION_CONFIG).exists()
+        settings = Model(name=str(folder)) if has_own else self.settings
+        with explaining_load_errors(settings):
+            return SourceModel(settings).json(GENERATION_CONFIG)
 
     @property
     def media(self) -> Media:
@@ -74,7 +104,7 @@ class Base:
 
     @property
     def quantizes_experts(self) -> bool:
-        return bool(self.settings.quantize) and not (self.is_quantized or self.is_legacy)
+        return bool(self.settings.quantize) and self.spec.layout.quantizes_experts and not self.is_quantized
 
     @property
     def text_config(self) -> Any:
@@ -115,40 +145,39 @@ class Base:
             has_router=hasattr(config, "router_aux_loss_coef"),
             is_quantized=self.is_quantized,
             stored_bits=stored_bits(self.config),
-            unquantized_share=unquantized_share(self.config, self.skeleton, quantizes_experts=not self.is_legacy),
+            unquantized_share=unquantized_share(
+                self.config, self.skeleton, quantizes_experts=self.spec.layout.quantizes_experts
+            ),
             overflows_in_float16=family.overflows_in_float16,
             tower=tower,
         )
 
 
-def inspect_base(recipe: Recipe, media: Sequence[str] | None = ()) -> Base:
-    """`media` names what the model is to take beside text. With None, the recipe and its rows decide."""
-    settings = recipe.model
-    with explaining_load_errors(settings):
-        config = AutoConfig.from_pretrained(settings.name, **hub_options(settings))
-        tokenizer = AutoTokenizer.from_pretrained(settings.name, **hub_options(settings))
-    has_no_words = len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1
-    if has_no_words and not tokenizer("the a", add_special_tokens=False)["input_ids"][1:]:
-        raise UserError("model.name", f"{settings.name} has no tokenizer", "save the model's tokenizer in its folder")
+def inspect_recipe(recipe: Recipe, layout: WeightLayout | None = None) -> Base:
+    """The model that a resolved recipe trains, with the media that its keys or rows call for."""
+    media = media_needed(recipe, _read_config(recipe.model))
+    return inspect_base(replace(ModelSpec.of(recipe), media=media, layout=layout or WeightLayout()))
+
+
+def inspect_base(spec: ModelSpec) -> Base:
+    settings = spec.weights
+    adapter = spec.saved_adapter
+    config = _read_config(settings)
+    tokenizer = _read_tokenizer(settings)
+    known = len(tokenizer)
     dequantized_from = take_dequantized_format(config, settings.name)
-    known, adapter = len(tokenizer), recipe.lora and recipe.lora.start_from
-    head = head_named(method_of(recipe).head)
-    stored = _saved_head(config, adapter or None)
-    if stored is not head and not stored.writes_text:
-        cause = f"{adapter or settings.name} is {stored.description}"
-        raise UserError("model.name", cause, "choose a language model; GRPO takes this one as its `model` reward")
+    head = _head_for(spec, config)
     skeleton = head.skeleton(config, settings)
     own = own_class(config, skeleton)
-    media = media_needed(recipe, config) if media is None else media
     with explaining_load_errors(settings):
-        modality = open_modality(media, recipe, config, hub_options(settings))
-    if own and media:
+        modality = open_modality(spec, config, hub_options(settings))
+    if own and spec.media:
         own = OwnClass(own.whole, own.whole)
     elif own and adapter:
-        own = own.holding(Outline.of(Path(adapter)).shapes if Path(adapter, ADAPTER_WEIGHTS).exists() else ())
-    if adapter and Path(adapter, "tokenizer_config.json").exists():  # it holds the adapter's template and tokens
-        with explaining_load_errors(settings.model_copy(update={"name": adapter})):
-            tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=settings.trust_remote_code)
+        own = own.holding(Outline.of(adapter).shapes if (adapter / ADAPTER_WEIGHTS).exists() else ())
+    folder = spec.tokenizer or adapter
+    if folder and Path(folder, "tokenizer_config.json").exists():  # it holds the adapter's template and tokens
+        tokenizer = _read_tokenizer(Model(name=str(folder), trust_remote_code=settings.trust_remote_code))
     elif modality.media.chat_template:
         tokenizer.chat_template = modality.media.chat_template
     inherited = len(tokenizer)
@@ -162,61 +191,38 @@ def inspect_base(recipe: Recipe, media: Sequence[str] | None = ()) -> Base:
     first = min(known, config.get_text_config().vocab_size)
     new = list(range(first, len(tokenizer))) if len(tokenizer) > known else []
     added = new if len(tokenizer) > inherited else []
-    skeleton = own.loaded if own else skeleton
-    return Base(settings, config, tokenizer, skeleton, new, added, own, dequantized_from, modality=modality)
+    return Base(spec, config, tokenizer, own.loaded if own else skeleton, new, added, own, dequantized_from, modality)
 
 
-def stored_head(recipe: Recipe) -> Head:
-    """The head of the model or adapter that a resolved recipe starts from."""
-    with explaining_load_errors(recipe.model):
-        config = AutoConfig.from_pretrained(recipe.model.name, **hub_options(recipe.model))
-    return _saved_head(config, recipe.lora.start_from if recipe.lora else None)
+def _read_config(settings: Model) -> Any:
+    with explaining_load_errors(settings):
+        return AutoConfig.from_pretrained(settings.name, **hub_options(settings))
 
 
-def _saved_head(config: Any, adapter: str | None) -> Head:
-    has_config = adapter and Path(adapter, ADAPTER_CONFIG).exists()
-    return saved_head(config, adapter_config(Path(str(adapter))) if has_config else None)
+def _read_tokenizer(settings: Model) -> Any:
+    with explaining_load_errors(settings):
+        tokenizer = AutoTokenizer.from_pretrained(settings.name, **hub_options(settings))
+    has_no_words = len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1
+    if has_no_words and not tokenizer("the a", add_special_tokens=False)["input_ids"][1:]:
+        raise UserError("model.name", f"{settings.name} has no tokenizer", "save the model's tokenizer in its folder")
+    return tokenizer
 
 
-def hub_options(settings: Model) -> dict[str, Any]:
-    offline = {"local_files_only": True} if is_offline(settings.name, settings.revision) else {}
-    return {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code, **offline}
+def _head_for(spec: ModelSpec, config: Any) -> Head:
+    """A language model can get another head, but not the other way round."""
+    adapter = spec.saved_adapter
+    saved = saved_head(config, adapter_config(adapter) if adapter and (adapter / ADAPTER_CONFIG).exists() else None)
+    head = head_named(spec.head) if spec.head else saved
+    if saved is not head and not saved.writes_text:
+        cause = f"{adapter or spec.weights.name} is {saved.description}"
+        raise UserError("model.name", cause, "choose a language model; GRPO takes this one as its `model` reward")
+    return head
 
 
 def decoder_layers(model: Any) -> list[torch.nn.Module]:
     """The repeated blocks: the list of modules that holds the most weights."""
     lists = [module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList)]
     return list(max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=[]))
-
-
-@contextmanager
-def explaining_load_errors(settings: Model) -> Iterator[None]:
-    """Turns the libraries' many ways of not finding a model into one clear message."""
-    try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError, UserError):
-        raise
-    except Exception as error:
-        text = str(error)
-        if "trust_remote_code" in text:
-            cause = "it needs to run code of its own"
-            fix = "if you trust that code, set `model.trust_remote_code: true`"
-        elif "gated" in text:
-            cause, fix = "it is gated", "accept its terms on huggingface.co, then run `hf auth login`"
-        elif isinstance(error, ImportError):
-            cause, fix = brief(error), "install the library that it names"
-        elif Path(settings.name).is_absolute():
-            cause, fix = brief(error), "a model folder holds config.json, the weights and the tokenizer"
-        elif "No space left" in text:
-            cause, fix = "the disk is full", "free some space, or set HF_HOME to a folder on another disk"
-        elif is_offline(settings.name, settings.revision):
-            cause = "the Hub cannot be reached, and this machine has no complete copy of the model"
-            fix = "check the network, HF_HUB_OFFLINE and the name, or give the path of a model folder"
-        elif "not a valid model identifier" in text:
-            cause, fix = "the Hub has no such model", "check its spelling; a private model needs `hf auth login`"
-        else:
-            cause, fix = brief(error), "check the name and `model.revision`; a private model needs `hf auth login`"
-        raise UserError("model.name", f"cannot load {settings.name}: {cause}", fix) from None
 
 
 def _customise(tokenizer: Any, settings: Model) -> None:

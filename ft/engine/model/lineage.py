@@ -11,8 +11,9 @@ from ft.engine.model.hub import cached_commit, is_offline
 from ft.engine.store.cache import digest
 from ft.engine.store.checksums import remembered_checksum
 from ft.engine.store.identity import content_digest
+from ft.engine.store.spec import ModelSpec
 from ft.errors import UserError
-from ft.recipes.schema import Model, Recipe
+from ft.recipes.schema import Model
 
 Role = Literal["base", "adapter"]
 _KEYS = {"base": "model.name", "adapter": "lora.start_from"}
@@ -38,16 +39,16 @@ class Part:
         return cls(name, None, digest([remembered_checksum(file) for file in files]))
 
 
-def origin_of(recipe: Recipe) -> dict[str, dict[str, Any]]:
-    parts = {"base": Part.of("base", recipe.model.name, recipe.model.revision)}
-    if recipe.lora and recipe.lora.start_from:
-        parts["adapter"] = Part.of("adapter", recipe.lora.start_from)
+def origin_of(spec: ModelSpec) -> dict[str, dict[str, Any]]:
+    parts = {"base": Part.of("base", spec.weights.name, spec.weights.revision)}
+    if spec.saved_adapter:
+        parts["adapter"] = Part.of("adapter", str(spec.saved_adapter))
     return {role: asdict(part) for role, part in parts.items()}
 
 
 def changed_parts(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """The recipe's keys for the folders whose content differs between two origins."""
-    return [_KEYS[role] for role in now if role in before and before[role]["sha256"] != now[role]["sha256"]]
+    return [_KEYS[role] for role in now if before.get(role, {}).get("sha256") not in (None, now[role]["sha256"])]
 
 
 @dataclass(frozen=True)
@@ -62,31 +63,34 @@ class Lineage:
     def checked_base(self, model: Model, *, is_needed: bool = True) -> Model:
         """The settings that load the run's own base: for a model on the Hub, the commit that it trained on."""
         if Path(model.name).is_absolute():
+            if is_needed and not Path(model.name).is_dir():
+                fix = f"put it back, or give its new place as `model.name` in {self.folder / 'recipe.yaml'}"
+                raise UserError(model.name, "the model that this run started from is gone", fix)
             self.check("base", model.name, is_needed=is_needed)
             return model
-        stored = self.record.get("origin", {}).get("base")
-        if stored and stored["name"] != model.name:
+        stored = self.record["origin"]["base"]
+        if stored["name"] != model.name:
             self._object(model.name, f"the run in {self.folder} was trained on {stored['name']}", is_needed=is_needed)
             return model
-        commit = stored["commit"] if stored else self.record.get("learned", {}).get("model.revision")
+        commit = stored["commit"]
         if not isinstance(commit, str):
             return model
         if not is_needed or _can_be_fetched(model.name, commit):
             return model.model_copy(update={"revision": commit})
         if cached_commit(model.name, model.revision) or not is_offline(model.name, model.revision):
             cause = f"the run in {self.folder} was trained on its commit {commit[:12]}, which cannot be fetched"
-            self._object(model.name, cause, is_needed=bool(stored))
+            self._object(model.name, cause, is_needed=True)
         return model
 
     def check(self, role: Role, name: str, *, is_needed: bool = True) -> None:
         """Refuses a folder that has changed, or only says so if the result does not depend on it."""
-        if not Path(name).is_dir():
+        if not (Path(name).is_dir() and (stored := self.record["origin"].get(role))):
             return
-        if stored := self.record.get("origin", {}).get(role):
+        if "samples" in stored:  # of all its files, which a harmless edit changes too
+            has_changed = stored["samples"] not in (None, content_digest(Path(name)))
+            is_needed = False
+        else:
             has_changed = stored["sha256"] != Part.of(role, name).sha256
-        else:  # an earlier run has a hash of samples of all the files, which a harmless edit changes too
-            sampled, is_needed = self.record.get("learned", {}).get(_KEYS[role]), False
-            has_changed = sampled not in (None, content_digest(Path(name)))
         if has_changed:
             what = "base model" if role == "base" else "adapter"
             cause = f"this {what} has changed since the run in {self.folder} was trained on it"

@@ -1,6 +1,7 @@
 """Loads the weights, and leaves the right ones trainable in float32."""
 
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -10,61 +11,50 @@ import torch
 from transformers import GenerationConfig, set_seed
 
 from ft.engine.model.adapter import adapts_embeddings, add_adapter, brings_embeddings, never_learned
-from ft.engine.model.base import Base, explaining_load_errors, hub_options
+from ft.engine.model.base import Base
 from ft.engine.model.dequantize import PlainWeights
 from ft.engine.model.flat import FlatWeights
 from ft.engine.model.heads.lookup import output_layer
+from ft.engine.model.hub import explaining_load_errors, hub_options
 from ft.engine.model.libraries import bound_product_caches, keep_bitsandbytes_off_the_hub, keep_cudnn_for_picks
 from ft.engine.model.linear import linear_forward
 from ft.engine.model.model import Model, stop_tokens
-from ft.engine.model.origin import adapter_config
 from ft.engine.model.quantize import quantization_config
 from ft.engine.model.source import SourceModel
 from ft.engine.model.targets import expert_weights
 from ft.engine.model.towers import freeze_towers
+from ft.engine.store.adapter import adapter_config
 from ft.errors import UserError
-from ft.recipes.schema import Lora, Recipe
+from ft.recipes.schema import Lora
 
 
 def load_model(
-    recipe: Recipe,
-    base: Base,
-    device: str,
-    dtype_name: str,
-    end_of_turn: int | None,
-    *,
-    trains: bool = True,
-    weights: Any = None,
+    base: Base, device: str, dtype_name: str, *, trains: bool = True, weights: Any = None, seed: int = 0
 ) -> Model:
-    """`weights` is what `load_weights` gives, if the caller has that already."""
-    dtype, trains_all = getattr(torch, dtype_name), trains and not recipe.lora
+    """`weights` is what `load_weights` gives, if the caller has that already. `seed` is for a new adapter."""
+    dtype = getattr(torch, dtype_name)
     # Full training keeps float32 master weights, and autocast does the arithmetic in `dtype`.
-    module = load_weights(base, device, torch.float32 if trains_all else dtype) if weights is None else weights
+    stored_dtype = torch.float32 if trains and not base.spec.adapter else dtype
+    module = load_weights(base, device, stored_dtype) if weights is None else weights
     if not trains:
         module.requires_grad_(False)
-    model = adapted(module, recipe, base, torch.device(device), dtype, end_of_turn, trains=trains)
-    model.flat = FlatWeights(model.trainable.values(), model.device)
-    return model
+    model = adapted(module, base, torch.device(device), dtype, trains=trains, seed=seed)
+    return replace(model, flat=FlatWeights(model.trainable.values(), model.device))
 
 
 def adapted(
-    module: Any,
-    recipe: Recipe,
-    base: Base,
-    device: torch.device,
-    dtype: torch.dtype,
-    end_of_turn: int | None,
-    *,
-    trains: bool = True,
+    module: Any, base: Base, device: torch.device, dtype: torch.dtype, *, trains: bool = True, seed: int = 0
 ) -> Model:
+    """Turns loaded weights into the model that the spec describes."""
+    lora = base.spec.adapter
     _resize_embeddings(module, base)
-    _add_stop_tokens(module, base.tokenizer.eos_token_id, end_of_turn)
-    tokens: list[int] = []
-    set_seed(recipe.train.seed)
-    if recipe.lora:
-        tokens = _tokens_to_train(recipe.lora, base, module, end_of_turn)
-        module = add_adapter(module, recipe.lora, base, tokens)
-    elif not base.is_legacy:
+    _add_stop_tokens(module, base.task.end_of_turn, *base.task.stop_tokens)
+    tokens = _tokens_to_train(lora, base, module) if lora else []
+    if trains:
+        set_seed(seed)
+    if lora:
+        module = add_adapter(module, lora, base, tokens)
+    elif base.spec.layout.freezes_towers:
         freeze_towers(module, base.modality.trained_weights(module))
     for parameter in module.parameters():
         if parameter.requires_grad:
@@ -75,10 +65,9 @@ def adapted(
         if hasattr(getattr(layer, "weight", None), "SCB") and not hasattr(layer, "base_layer"):
             # bitsandbytes' 8-bit product also rounds its input, by a rule that looks at the whole batch.
             layer.forward = partial(linear_forward, layer, layer.forward, "torch")
-    has_own_embeddings = bool(recipe.lora and brings_embeddings(recipe.lora, base))
-    model = Model(module, device, dtype, base.tokenizer.convert_ids_to_tokens(tokens), has_own_embeddings)
-    model.tower = base.modality.tower(model.network, device, trains=trains)
-    return model
+    has_own_embeddings = bool(lora and brings_embeddings(lora, base))
+    tower = base.modality.tower(module.get_base_model() if lora else module, device, trains=trains)
+    return Model(module, device, dtype, base.tokenizer.convert_ids_to_tokens(tokens), has_own_embeddings, tower=tower)
 
 
 def load_weights(base: Base, device: str, dtype: torch.dtype | str) -> Any:
@@ -163,12 +152,13 @@ def _add_stop_tokens(module: Any, *tokens: int | None) -> None:
         module.generation_config.eos_token_id = stops + missing
 
 
-def _tokens_to_train(lora: Lora, base: Base, module: Any, end_of_turn: int | None) -> list[int]:
+def _tokens_to_train(lora: Lora, base: Base, module: Any) -> list[int]:
     if lora.start_from or adapts_embeddings(lora, module):
         return []
     if lora.train_tokens != "auto":
         named = base.tokenizer.convert_tokens_to_ids(lora.train_tokens)
     else:
+        end_of_turn = base.task.end_of_turn
         is_unknown = end_of_turn is not None and base.head.writes_text and never_learned(module, end_of_turn)
         named = [end_of_turn] * is_unknown
     return sorted({*named, *base.added_token_ids})

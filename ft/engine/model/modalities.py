@@ -5,6 +5,7 @@ from typing import Any
 
 from ft.engine.model.modality import NO_MODALITY, Modality
 from ft.engine.model.vision.modality import Pictures
+from ft.engine.store.spec import ModelSpec
 from ft.recipes.schema import Recipe
 
 MODALITIES = {Pictures.name: Pictures}
@@ -17,22 +18,23 @@ def media_offered(config: Any) -> tuple[str, ...]:
 
 def media_needed(recipe: Recipe, config: Any) -> tuple[str, ...]:
     """The kinds that a recipe's keys or rows call for. Rows are read only if the checkpoint can take more than text."""
-    needed = MODALITIES.items()
-    return tuple(x for x, kind in needed if kind.settings(recipe) or (kind.is_in(config) and kind.is_in_rows(recipe)))
+    spec = ModelSpec.of(recipe)
+    kinds = MODALITIES.items()
+    return tuple(x for x, kind in kinds if kind.settings(spec) or (kind.is_in(config) and kind.is_in_rows(recipe)))
 
 
 def media_settings(recipe: Recipe) -> dict[str, Any]:
     """The recipe's keys that concern only media, where they are set."""
-    return {key: value for kind in MODALITIES.values() for key, value in kind.settings(recipe).items()}
+    return {key: value for kind in MODALITIES.values() for key, value in kind.settings(ModelSpec.of(recipe)).items()}
 
 
 def trains_media(recipe: Recipe) -> bool:
-    return any(kind.is_trained(recipe) for kind in MODALITIES.values())
+    return any(kind.is_trained(ModelSpec.of(recipe)) for kind in MODALITIES.values())
 
 
-def open_modality(media: Sequence[str], recipe: Recipe, config: Any, options: dict[str, Any]) -> Modality:
+def open_modality(spec: ModelSpec, config: Any, options: dict[str, Any]) -> Modality:
     """`options` are those that the config was loaded with."""
-    return MODALITIES[media[0]].open(recipe, config, options) if media else NO_MODALITY
+    return MODALITIES[spec.media[0]].open(spec, config, options) if spec.media else NO_MODALITY
 
 
 def plain_processor(media: Sequence[str], folder: str, config: Any, options: dict[str, Any]) -> Any:

@@ -71,10 +71,6 @@ class Modality:
         """Equal where the same parts are trained."""
         return None
 
-    def frozen(self) -> "Modality":
-        """The same with nothing trained."""
-        return self
-
     def check(self, network: Any, entries: Sequence[Entry] | None = None) -> None:
         """Refuses settings that this model cannot follow, or that have no effect on a corpus with these entries."""
 

@@ -1,83 +1,118 @@
-"""Follows a recipe's run folders and adapters back to the model that they start from."""
+"""From the name of a run, a sweep, an adapter or a model to the weights that it stands for."""
 
-import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ft.engine.core.events import Notice, Report
 from ft.engine.model.lineage import Lineage
-from ft.engine.store.checksums import CHECKSUMS, damage, remembered_checksum
+from ft.engine.store.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config
+from ft.engine.store.checksums import damage, remembered_checksum
 from ft.engine.store.folder import RunFolder
+from ft.engine.store.run import StoredRun
+from ft.engine.store.spec import ModelSpec
 from ft.engine.store.sweep import best_trial_or_same
-from ft.errors import UserError, brief
-from ft.recipes.schema import Lora, Recipe
+from ft.errors import UserError
+from ft.recipes.schema import Lora, Model, Recipe
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+def find_model(name: str, report: Report) -> ModelSpec:
+    """A model to ask. `name` is a Hub name, or the absolute path of a run, a sweep, an adapter or a model."""
+    is_folder = Path(name).is_absolute()
+    if is_folder and (run := StoredRun.find(Path(name))):
+        return tuned_spec(run, checked_spec(run, report), report)
+    model, lora = _resolved(Model(name=name), Lora(), report, accept_changes=False)
+    spec = ModelSpec(model, lora if lora and lora.start_from else None)
+    if is_folder and (run := _run_that_made(Path(name))):  # a checkpoint
+        own = run.spec.after_training(run.folder.model) if run.folder.model.is_dir() else run.spec
+        return replace(own, adapter=spec.adapter).with_weights(name=model.name, revision=model.revision)
+    return spec
+
+
+def checked_spec(run: StoredRun, report: Report, *, loads_base: bool = False, loads_adapter: bool = False) -> ModelSpec:
+    """The model that a run trains, once what it stands on has been held against its record.
+
+    A change is refused if the caller loads that part, as it always does the base of an adapter.
+    """
+    spec = run.spec
+    lineage = Lineage(run.path, run.record, run.accept_changes, report)
+    weights = lineage.checked_base(spec.weights, is_needed=loads_base or bool(spec.adapter))
+    if spec.saved_adapter:
+        lineage.check("adapter", str(spec.saved_adapter), is_needed=loads_adapter)
+    return replace(spec, weights=weights)
+
+
+def tuned_spec(run: StoredRun, started: ModelSpec, report: Report) -> ModelSpec:
+    """The model in a run's `model/`, once that has been verified. `started` is the model that the run trains."""
+    folder = run.finished_model()
+    _check_files(folder, run.accept_changes, report)
+    if not run.is_finished:
+        report(Notice(f"This run is {run.record['status']}, so the model is the one from when it last finished."))
+    return started.after_training(folder)
 
 
 def resolve_origin(recipe: Recipe, report: Report, *, accept_changes: bool = False) -> Recipe:
     """The same job with `model.name` a plain model, `lora.start_from` an adapter folder, and its settings filled in."""
-    model, lora, is_its_base = recipe.model, recipe.lora, False
-    if Path(model.name).is_absolute():
-        run, folder = RunFolder(best_trial_or_same(Path(model.name))), _model_folder(Path(model.name), "model.name")
-        inherited = stored_block(run, "model") if run.record() else {}
-        update: dict[str, Any] = {"template_args": model.template_args or inherited.get("template_args", {})}
-        if (folder / ADAPTER_CONFIG).exists():
-            if lora is False or lora.start_from:
-                fix = "remove `lora: false`" if lora is False else "remove `lora.start_from`"
-                raise UserError("model.name", f"{model.name} is a LoRA adapter, so training continues it", fix)
-            adapter = adapter_config(folder)
-            update |= {"name": adapter.get("base_model_name_or_path"), "revision": adapter.get("revision")}
-            update["quantize"] = model.quantize or inherited.get("quantize")
-            if not update["name"]:
-                fix = "name the base as `model`, and the adapter as `lora.start_from`"
-                raise UserError(str(folder / ADAPTER_CONFIG), "the adapter does not name its base model", fix)
-            lora, is_its_base = lora.model_copy(update={"start_from": str(folder)}), True
-        else:
-            update["name"] = str(folder)
-            _check_files(folder, accept_changes, report)
-        model = model.model_copy(update=update)
-    if lora and lora.start_from:
-        _check_files(folder := _model_folder(Path(lora.start_from), "lora.start_from"), accept_changes, report)
-        lora = _with_adapter_settings(lora, folder, report)
-        if made_by := _run_that_made(folder):
-            lineage = Lineage(made_by.path, record := made_by.record() or {}, accept_changes, report)
-            was_its_base = record.get("origin", {}).get("base", {}).get("name") == model.name
-            if is_its_base or (was_its_base and not model.revision):  # else the user has chosen another
-                model = lineage.checked_base(model)
+    model, lora = _resolved(recipe.model, recipe.lora or None, report, accept_changes)
+    output = RunFolder(Path(str(recipe.output)))
     for key, path in (("model.name", model.name), ("lora.start_from", lora and lora.start_from)):
-        output = RunFolder(Path(str(recipe.output)))
         if path and (Path(path) == output.model or Path(path).parent == output.checkpoints.path):
             raise UserError(key, "the run would replace the model that it starts from", "choose another `output`")
-    return recipe.model_copy(update={"model": model, "lora": lora})
+    return recipe.model_copy(update={"model": model} | ({"lora": lora} if lora and lora.start_from else {}))
 
 
-def adapter_config(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError) as error:
-        fix = "give a folder that PEFT or ft saved an adapter in; a fully trained model goes under `model`"
-        raise UserError(str(folder), f"there is no readable {ADAPTER_CONFIG} here ({brief(error)})", fix) from None
+def _resolved(model: Model, lora: Lora | None, report: Report, accept_changes: bool) -> tuple[Model, Lora | None]:
+    is_its_base = False
+    if Path(model.name).is_absolute():
+        folder = _model_folder(Path(model.name), "model.name")
+        run = StoredRun.read(RunFolder(best_trial_or_same(Path(model.name))))
+        update: dict[str, Any] = {"name": str(folder)}
+        if (folder / ADAPTER_CONFIG).exists():
+            if not lora or lora.start_from:
+                fix = "remove `lora.start_from`" if lora else "remove `lora: false`"
+                raise UserError("model.name", f"{model.name} is a LoRA adapter, so training continues it", fix)
+            update = _base_of(folder)
+            lora = lora.model_copy(update={"start_from": str(folder)})
+            is_its_base = True
+        else:
+            _check_files(folder, accept_changes, report)
+        for key in ("template_args", "quantize") if is_its_base else ("template_args",):
+            if run and not getattr(model, key) and (inherited := getattr(run.recipe.model, key)):
+                update[key] = inherited
+        model = model.model_copy(update=update)
+    if lora and lora.start_from:
+        folder = _model_folder(Path(lora.start_from), "lora.start_from")
+        _check_files(folder, accept_changes, report)
+        lora = _with_adapter_settings(lora, folder, report)
+        if run := _run_that_made(folder):
+            was_its_base = run.record["origin"]["base"]["name"] == model.name
+            if is_its_base or (was_its_base and not model.revision):  # else the user has chosen another
+                model = Lineage(run.path, run.record, accept_changes, report).checked_base(model)
+    return model, lora
+
+
+def _base_of(adapter: Path) -> dict[str, Any]:
+    config = adapter_config(adapter)
+    if not config.get("base_model_name_or_path"):
+        fix = "name the base as `model`, and the adapter as `lora.start_from`"
+        raise UserError(str(adapter / ADAPTER_CONFIG), "the adapter does not name its base model", fix)
+    return {"name": config["base_model_name_or_path"], "revision": config.get("revision")}
 
 
 def _check_files(folder: Path, accept_changes: bool, report: Report) -> None:
     """Holds a folder that ft wrote against its checksums. People do edit configs, so only the weights are refused."""
-    if not (_run_that_made(folder) and (folder / CHECKSUMS).exists()):
-        return
-    if not (problem := damage(folder, measure=remembered_checksum)):
+    run = _run_that_made(folder)
+    if not (run and run.record["has_checksums"] and (problem := damage(folder, measure=remembered_checksum))):
         return
     if not accept_changes and (in_weights := damage(folder, ".safetensors", remembered_checksum)):
         fix = "run its recipe again, which restores it from a checkpoint; or add `--accept-changes` to use it as it is"
-        raise UserError(str(folder), f"this is not as its run left it: {in_weights}", fix)
-    report(Notice(f"Warning: {folder} is not as its run left it: {problem}."))
+        raise UserError(str(folder), f"this is not as the run left it: {in_weights}", fix)
+    report(Notice(f"Warning: {folder} is not as the run left it: {problem}."))
 
 
-def _run_that_made(folder: Path) -> RunFolder | None:
+def _run_that_made(folder: Path) -> StoredRun | None:
     run = RunFolder(folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent)
-    return run if (folder == run.model or folder.parent == run.checkpoints.path) and run.record() else None
+    return StoredRun.read(run) if folder == run.model or folder.parent == run.checkpoints.path else None
 
 
 def _model_folder(path: Path, key: str) -> Path:
@@ -88,14 +123,6 @@ def _model_folder(path: Path, key: str) -> Path:
     if not run.model.is_dir():
         raise UserError(key, f"the run in {path} has no model, because it is {record['status']}", "finish it first")
     return run.model
-
-
-def stored_block(run: RunFolder, name: str) -> dict[str, Any]:
-    try:
-        return dict(yaml.safe_load((run.path / "recipe.yaml").read_text(encoding="utf-8"))[name])
-    except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError) as error:
-        fix = f"name {run.model} instead"
-        raise UserError(str(run.path), f"this run's recipe.yaml cannot be read ({brief(error)})", fix) from None
 
 
 def _with_adapter_settings(lora: Lora, folder: Path, report: Report) -> Lora:

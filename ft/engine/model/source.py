@@ -9,8 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
-from ft.engine.model.base import explaining_load_errors
-from ft.engine.model.hub import is_offline
+from ft.engine.model.hub import explaining_load_errors, is_offline
 from ft.errors import UserError, brief
 from ft.recipes.schema import Model
 

@@ -7,8 +7,8 @@ import torch
 from peft import set_peft_model_state_dict
 from torch import Tensor
 
-from ft.engine.model.adapter_files import PREFIX
 from ft.engine.model.targets import embedding_names
+from ft.engine.store.adapter import PREFIX
 from ft.errors import UserError
 
 _MISMATCH = re.compile(r"size mismatch for (\S+): .*?(\[.*?\]).*?(\[.*?\])")

@@ -15,16 +15,14 @@ from ft.engine.model.base import Base, inspect_base
 from ft.engine.model.hub import cached_commit
 from ft.engine.model.load import leaves_base_alone, load_model
 from ft.engine.model.model import Model
-from ft.engine.model.origin import resolve_origin
+from ft.engine.model.origin import find_model
 from ft.engine.plan.dtype import choose_dtype
 from ft.engine.plan.probe import ChildProbe
 from ft.engine.plan.route import RouteChooser
 from ft.engine.plan.verify import Comparison
 from ft.engine.store.identity import content_digest
 from ft.errors import RunError, UserError
-from ft.recipes.methods import MethodSpec
 from ft.recipes.schema import Engine, Recipe
-from ft.recipes.schema import Model as ModelSettings
 
 
 def inference_route(model: Model, facts: ModelFacts, hardware: Hardware, *, may_join: bool = True) -> Route:
@@ -38,54 +36,50 @@ def inference_route(model: Model, facts: ModelFacts, hardware: Hardware, *, may_
 
 @dataclass(frozen=True)
 class Frozen:
-    """`key` is where the run's recipe names it, and `recipe` would load it alone."""
+    """`key` is where the run's recipe names it."""
 
     key: str
     name: str
-    recipe: Recipe
     base: Base
 
     @classmethod
-    def inspect(
-        cls, key: str, name: str, method: MethodSpec, run: Recipe, report: Report, quantize: Any = None
-    ) -> "Frozen":
-        trusts = run.model.trust_remote_code
-        settings = ModelSettings(name=name, dtype=run.model.dtype, quantize=quantize, trust_remote_code=trusts)
+    def inspect(cls, key: str, name: str, run: Recipe, report: Report, quantize: Any, **changes: Any) -> "Frozen":
+        """It has the run's dtype and trust in remote code. `changes` replace fields of its own spec."""
         with _blaming(key):
-            own = Recipe(model=settings, method=method.name, data=run.data, output=run.output)
-            own = resolve_origin(own, report)
-            own = own if own.lora and own.lora.start_from else own.model_copy(update={"lora": False})
-            return cls(key, name, own, inspect_base(own))
+            spec = replace(find_model(name, report), **changes)
+            settings = run.model.model_dump(include={"dtype", "trust_remote_code"})
+            spec = spec.with_weights(quantize=quantize or spec.weights.quantize, **settings)
+            return cls(key, name, inspect_base(spec))
 
     @cached_property
     def identity(self) -> list[Any]:
         """Its content, by which a resumed run knows that it has not changed."""
-        model, adapter = self.recipe.model, self.recipe.lora and self.recipe.lora.start_from
+        model = self.base.settings
+        adapter = self.base.spec.saved_adapter
         is_local = Path(model.name).is_absolute()
         weights = content_digest(Path(model.name)) if is_local else cached_commit(model.name, model.revision)
-        return [weights, adapter and content_digest(Path(adapter))]
+        return [weights, content_digest(adapter) if adapter else False]
 
-    def has_the_base_of(self, run: Recipe, base: Base) -> bool:
+    def has_the_base_of(self, other: Base) -> bool:
         """Whether it stands on the same frozen weights as the run's model, and neither adapter changes those."""
 
-        def stored(recipe: Recipe) -> tuple[Any, ...]:
-            model = recipe.model
-            return model.name, cached_commit(model.name, model.revision), model.quantize
+        def stored(base: Base) -> tuple[Any, ...]:
+            model = base.settings
+            weights = model.name, cached_commit(model.name, model.revision), model.quantize, base.quantizes_experts
+            return weights, type(base.skeleton), base.new_token_ids
 
-        is_same = stored(run) == stored(self.recipe) and type(base.skeleton) is type(self.base.skeleton)
-        has_same_tokens = base.new_token_ids == self.base.new_token_ids and not base.is_legacy
-        both_do = all(leaves_base_alone(x, y) for x, y in ((run.lora, base), (self.recipe.lora, self.base)) if x)
-        return bool(run.lora) and is_same and has_same_tokens and both_do
+        both_do = all(leaves_base_alone(x.spec.adapter, x) for x in (other, self.base) if x.spec.adapter)
+        return bool(other.spec.adapter) and stored(other) == stored(self.base) and both_do
 
     def facts(self, *, is_shared: bool = False) -> FrozenFacts:
-        return FrozenFacts(self.base.facts(), self.recipe.model.quantize, is_shared)
+        return FrozenFacts(self.base.facts(), self.base.settings.quantize, is_shared)
 
     def load(self, device: str, hardware: Hardware, weights: Any = None) -> Model:
         """The model, which stays on its fastest route. `weights` are those of a base that it shares."""
         facts = self.base.facts()
         with _blaming(self.key):
-            dtype = str(choose_dtype(self.recipe.model.dtype, hardware, facts.overflows_in_float16).choice)
-            model = load_model(self.recipe, self.base, device, dtype, None, trains=False, weights=weights)
+            dtype = str(choose_dtype(self.base.settings.dtype, hardware, facts.overflows_in_float16).choice)
+            model = load_model(self.base, device, dtype, trains=False, weights=weights)
         model.settle_on(inference_route(model, facts, hardware, may_join=weights is None))
         return model
 

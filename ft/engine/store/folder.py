@@ -12,18 +12,17 @@ import filelock
 from ft.engine.core.events import Evaluated, Stepped, Summary
 from ft.engine.store import atomic
 from ft.engine.store.checkpoint import STATE, Checkpoints
-from ft.engine.store.checksums import CHECKSUMS, damage, listed_files, write_checksums
+from ft.engine.store.checksums import CHECKSUMS, listed_files, write_checksums
 from ft.engine.store.record import is_metrics_line, is_record
 from ft.errors import UserError
 
 FORMAT = 1
-LAYOUT = 2  # of the weights. In 1, `all-linear` was PEFT's, and experts were not quantized
 OVERWRITE_OR_MOVE = "add `--overwrite` to replace the run, or `output=FOLDER` to keep it"
 REPORT, _REPORT_SIGNATURE = "report.html", b'<meta name="generator" content="ft report">'
 SWEEP = "sweep.json"
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 _OWN = ("model", *_LOGS, "recipe.yaml", "run.json")
-# What a model/ without a seal holds: transformers' and PEFT's files.
+# What is taken for ft's own in a model/ whose checksums.json cannot be read.
 _USUAL_MODEL_FILES = (
     *("adapter_config.json", "adapter_model.safetensors", "config.json", "generation_config.json"),
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "chat_template.jinja"),
@@ -93,11 +92,6 @@ class RunFolder:
             self._write({**record, "status": "stopped"})
         return True
 
-    def is_legacy(self) -> bool:
-        """Whether this holds weights of a run that was started with the first layout."""
-        record = self.record()
-        return bool(record and record.get("layout", 1) < LAYOUT and (any(self.checkpoints) or self.model.is_dir()))
-
     def metrics(self) -> list[dict[str, Any]]:
         return [fields for _, fields in self._lines("metrics.jsonl") if is_metrics_line(fields)]
 
@@ -105,12 +99,6 @@ class RunFolder:
         record = self.record() or {}
         last = {name: value for line in self.metrics() for name, value in line.items()}
         return Summary(self.path, record["status"], record["steps"], last.get("loss"), last.get("eval_loss"))
-
-    def model_damage(self) -> str | None:
-        """What is wrong with model/, or None. One from before there were checksums is taken as it is."""
-        if not self.model.is_dir():
-            return "it is missing"
-        return damage(self.model) if "id" in (self.record() or {}) or (self.model / CHECKSUMS).exists() else None
 
     def check_usable(self, *, overwrite: bool = False) -> None:
         """Refuse, before any slow work, a folder in which training would destroy something, or that is in use."""

@@ -16,7 +16,7 @@ _FREE = (
     *("train.eval_every", "train.save_every", "train.keep_checkpoints", "train.ship", "train.patience"),
     *("grpo.timeout", "distill.teacher"),  # the teacher is known by its content
 )
-_WHERE_VLLM_RUNS = ("vllm_server", "vllm_group_port", "vllm_gpu_memory", "vllm_enable_sleep")
+WHERE_VLLM_RUNS = ("vllm_server", "vllm_group_port", "vllm_gpu_memory", "vllm_enable_sleep")
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 1 << 18  # a larger file is sampled, so that a start never reads it all
 
@@ -26,7 +26,7 @@ def learned_keys(values: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in values.items():
         if name == "trl":
-            flat[name] = {key: each for key, each in value.items() if not key.startswith(_WHERE_VLLM_RUNS)}
+            flat[name] = {key: each for key, each in value.items() if not key.startswith(WHERE_VLLM_RUNS)}
         elif isinstance(value, dict):
             flat |= {name: "block"} | {f"{name}.{key}": entry for key, entry in value.items()}
         else:

@@ -24,7 +24,7 @@ class _Part(_Strict):
 
 
 class _Record(_Strict):
-    """The keys with a default are missing from earlier runs."""
+    """The keys with a default may be missing."""
 
     status: Literal["running", "stopped", "failed", "finished"]
     steps: int
@@ -36,7 +36,9 @@ class _Record(_Strict):
     planned_steps: int | None = None
     patience: int | None = None
     learned: dict[str, Any] = {}
+    data: str | None = None
     origin: dict[Literal["base", "adapter"], _Part] = {}
+    model: dict[str, Any] = {}
     answers: list[str] | None = None
     versions: dict[str, str] = {}
 

@@ -11,6 +11,7 @@ from ft.engine.device.detect import detect
 from ft.engine.parallel.environment import find_launch
 from ft.engine.store import atomic
 from ft.engine.store.folder import Pause, RunFolder, StartFlags
+from ft.engine.store.run import StoredRun
 from ft.engine.store.sweep import BEST_RECIPE, SweepFolder, SweepRecord, Trial
 from ft.engine.sweep import halving
 from ft.engine.sweep.board import Board
@@ -22,6 +23,7 @@ from ft.engine.train.arguments import warmup_steps
 from ft.engine.train.job import Job
 from ft.engine.train.resume import find_start
 from ft.engine.train.run import check_folder, refuse_without_rewards, without_repeats
+from ft.engine.train.settings import with_started_values
 from ft.errors import RunError, UserError
 from ft.recipes.grid import Combination
 from ft.recipes.load import dump_recipe
@@ -68,6 +70,7 @@ def run_sweep(grid: Sequence[Combination], flags: StartFlags, report: SweepRepor
         is_as_before = stored and stored.best == names[best] and done[best] == trials[best].steps
         if not (is_as_before and (folder.path / BEST_RECIPE).exists()):  # it may have been edited since
             winner = grid[best].recipe.model_copy(update={"output": f"{folder.path}-best"})
+            winner = with_started_values(winner, StoredRun.open(folder.path / names[best]), lambda event: None)
             atomic.write_text(folder.path / BEST_RECIPE, dump_recipe(winner))
         board.record.best = names[best]
         board.save()

@@ -1,6 +1,6 @@
 """All that can be known of a job before its weights are loaded."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -16,6 +16,7 @@ from ft.engine.data import prefixes
 from ft.engine.data.calls import CallReader
 from ft.engine.data.corpus import Corpus, CorpusLoader
 from ft.engine.data.schedule import Schedule, make_step
+from ft.engine.data.tasks import find_task
 from ft.engine.data.template import USE_CHATML, ChatTemplate
 from ft.engine.data.transcript import Transcript
 from ft.engine.device.detect import detect
@@ -25,10 +26,8 @@ from ft.engine.methods.rewards.functions import Rewards
 from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.methods.user_code import UserCode
 from ft.engine.model.adapter import adapter_size, check_adapter, target_counts
-from ft.engine.model.adapter_files import Outline
-from ft.engine.model.base import Base, inspect_base
+from ft.engine.model.base import Base, inspect_recipe
 from ft.engine.model.hub import cached_commit
-from ft.engine.model.legacy import report_differences, stored_adapter
 from ft.engine.model.lineage import origin_of
 from ft.engine.model.modalities import media_settings
 from ft.engine.model.origin import resolve_origin
@@ -40,11 +39,14 @@ from ft.engine.plan.frozen import Frozen
 from ft.engine.plan.probe import ChildProbe
 from ft.engine.store.folder import RunFolder, StartFlags
 from ft.engine.store.identity import learned
+from ft.engine.store.run import StoredRun
+from ft.engine.store.spec import WeightLayout
 from ft.engine.train.arguments import warmup_steps
 from ft.engine.train.common import NOTHING_IN_COMMON, Common
 from ft.engine.train.requirements import check_requirements
+from ft.engine.train.settings import with_started_values
 from ft.errors import UserError
-from ft.recipes.methods import ANSWERS, usual_method
+from ft.recipes.methods import TOKENS
 from ft.recipes.schema import Recipe, generation_settings, learning_rate, method_of
 
 _NO_FLAGS = StartFlags()
@@ -70,7 +72,7 @@ class Job:
     def weights_key(self) -> object:
         """Equal for jobs that load the same frozen weights."""
         base, settings = self.base, self.recipe.model.model_dump(include={"name", "revision", "quantize"})
-        return settings, self.planner.needs.dtype, type(base.skeleton), base.media.kinds, base.is_legacy
+        return settings, self.planner.needs.dtype, type(base.skeleton), base.media.kinds, base.quantizes_experts
 
     @property
     def start_key(self) -> object:
@@ -80,11 +82,7 @@ class Job:
     @property
     def teacher_shares_base(self) -> bool:
         is_sharded = self.planner.memory.estimate.is_sharded
-        return bool(self.teacher and not is_sharded and self.teacher.has_the_base_of(self.recipe, self.base))
-
-    @property
-    def end_of_turn(self) -> int | None:
-        return self.corpus.template.end_of_turn_id if self.corpus.template else None
+        return bool(self.teacher and not is_sharded and self.teacher.has_the_base_of(self.base))
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -101,7 +99,7 @@ class Job:
     @cached_property
     def origin(self) -> dict[str, Any]:
         """What the run stands on. It reads all the weights, so only rank 0 asks."""
-        return origin_of(self.recipe)
+        return origin_of(self.base.spec)
 
     @cached_property
     def targets(self) -> dict[str, dict[str, int]]:
@@ -153,10 +151,11 @@ def prepare(
     common: Common = NOTHING_IN_COMMON,
 ) -> Job:
     folder = RunFolder(Path(str(recipe.output)))
-    is_legacy = not flags.overwrite and process_group.on_main(folder.is_legacy)
-    adapter = process_group.on_main(lambda: stored_adapter(folder)) if is_legacy else None
+    started = None if flags.overwrite else process_group.on_main(lambda: _started_run(folder, recipe))
     recipe = process_group.on_each(lambda: resolve_origin(recipe, report, accept_changes=flags.accept_changes))
-    opened = process_group.on_each(lambda: _open_once(recipe, is_legacy, adapter, report, common))
+    recipe = with_started_values(recipe, started, report) if started else recipe
+    layout = started.spec.layout if started else WeightLayout()
+    opened = process_group.on_each(lambda: _open_once(recipe, layout, report, common))
     hardware, base, teacher, corpus, code = opened
     longest = corpus.longest(whole_rows=bool(method_of(recipe).rows.sides)) + _sampled_tokens(recipe)
     longest += min(reply_room(recipe.grpo)[0], max(0, base.context - longest))
@@ -164,10 +163,10 @@ def prepare(
         cause = f"its context is {teacher.base.context:,} tokens, and a row can have {longest:,}"
         process_group.on_main(lambda: _refuse(UserError("distill.teacher", cause, "lower `data.max_length`")))
     frozen = [each.frozen.facts() for each in code.reward_models]
-    frozen += [teacher.facts(is_shared=teacher.has_the_base_of(recipe, base))] if teacher else []
+    frozen += [teacher.facts(is_shared=teacher.has_the_base_of(base))] if teacher else []
     schedule, facts, probe = Schedule(corpus.train, recipe.train), base.facts(), ChildProbe(hardware)
     if recipe.lora:
-        facts = replace(facts, adapter_parameters=adapter.size if adapter else adapter_size(recipe.lora, base))
+        facts = replace(facts, adapter_parameters=adapter_size(recipe.lora, base))
     data = DataFacts(longest, _largest_step(recipe, schedule), is_whole_run=len(schedule) <= _SAMPLED_STEPS)
     data = replace(data, run_tokens=len(schedule) * (data.largest_step or _MOST_SAMPLED_TOKENS))
     if largest := max((each.footprint for each in corpus.entries), key=lambda x: x.values, default=None):
@@ -206,7 +205,7 @@ def load_corpus(recipe: Recipe, base: Base, report: Report, toolbox: Toolbox | N
 
 def inspect_teacher(recipe: Recipe, base: Base, report: Report) -> Frozen:
     name, quantize = str(recipe.distill.teacher), recipe.distill.quantize
-    teacher = Frozen.inspect("distill.teacher", name, usual_method(ANSWERS), recipe, report, quantize)
+    teacher = Frozen.inspect("distill.teacher", name, recipe, report, quantize, head=TOKENS, media=base.spec.media)
     refuse_other_tokenizer(base, teacher.base, name)
     return teacher
 
@@ -243,41 +242,38 @@ def _start_of(recipe: Recipe) -> object:
     return recipe.model.model_dump(), recipe.lora and recipe.lora.start_from, method_of(recipe).head
 
 
-def _open_once(recipe: Recipe, is_legacy: bool, adapter: Outline | None, report: Report, common: Common) -> _Opened:
+def _started_run(folder: RunFolder, recipe: Recipe) -> StoredRun | None:
+    run = StoredRun.read(folder, recipe)
+    return run if run and run.has_trained else None
+
+
+def _open_once(recipe: Recipe, layout: WeightLayout, report: Report, common: Common) -> _Opened:
     """Takes what an earlier trial has opened, if they differ only in keys that reading does not depend on."""
-    train, is_new = recipe.train, list[bool]()
-    read = recipe.model_dump(include={"method", "data", "grpo", "distill"})
-    key = (
-        _start_of(recipe),
-        read,
-        train.seed,
-        media_settings(recipe),
-        recipe.engine.device,
-        recipe.trl.use_vllm,
-        is_legacy,
-    )
+    read = recipe.model_dump(include={"method", "data", "grpo", "distill"}), recipe.train.seed, media_settings(recipe)
+    key = _start_of(recipe), read, asdict(layout), recipe.engine.device, recipe.trl.use_vllm
+    is_new = []
 
     def open_anew() -> _Opened:
         is_new.append(True)
-        return _open(recipe, is_legacy, adapter, report)
+        return _open(recipe, layout, report)
 
-    opened = common.once("opened", key, open_anew)
+    hardware, base, teacher, corpus, code = common.once("opened", key, open_anew)
     if not is_new:
-        _check_against(recipe, *opened[:2], report)
-    return opened
+        base = replace(base, spec=replace(base.spec, adapter=recipe.lora or None))
+        _check_against(recipe, hardware, base, report)
+    return hardware, base, teacher, corpus, code
 
 
-def _open(recipe: Recipe, is_legacy: bool, legacy_adapter: Outline | None, report: Report) -> _Opened:
+def _open(recipe: Recipe, layout: WeightLayout, report: Report) -> _Opened:
     hardware = detect(recipe.engine.device)
     report(Working(f"Reading the config and tokenizer of {recipe.model.name}"))
-    base = replace(inspect_base(recipe, media=None), is_legacy=is_legacy, legacy_adapter=legacy_adapter)
-    if is_legacy:
-        report_differences(recipe, base, legacy_adapter, report)
+    base = inspect_recipe(recipe, layout)
     _check_against(recipe, hardware, base, report)
     teacher = inspect_teacher(recipe, base, report) if method_of(recipe).has_teacher else None
     corpus, code = _read(recipe, base, report)
     base.modality.check(base.skeleton, corpus.entries)
-    return hardware, base, teacher, corpus, code
+    spec = replace(base.spec, task=find_task(base.task, recipe, corpus, report))
+    return hardware, replace(base, spec=spec), teacher, corpus, code
 
 
 def _check_against(recipe: Recipe, hardware: Hardware, base: Base, report: Report) -> None:

@@ -52,7 +52,7 @@ def _load_whole(job: Job, device: str) -> Model:
         job.common.forget("weights")
     if job.teacher_shares_base:
         copy = share(weights := load() if weights is None else weights)
-    model = load_model(job.recipe, job.base, device, dtype, job.end_of_turn, weights=weights)
+    model = load_model(job.base, device, dtype, weights=weights, seed=job.recipe.train.seed)
     model.base_copy = copy
     return model
 
@@ -69,7 +69,7 @@ def _load_sharded(job: Job, process_group: ProcessGroup, device: torch.device) -
     module = process_group.on_each(lambda: load_weights(job.base, "cpu", "auto"))
     saved_whole = recipe.lora.modules_to_save if recipe.lora else []
     sources = _replace_with_empty(module, dtype if recipe.lora else torch.float32, saved_whole)
-    model = process_group.on_each(lambda: adapted(module, recipe, job.base, device, dtype, job.end_of_turn))
+    model = process_group.on_each(lambda: adapted(module, job.base, device, dtype, seed=recipe.train.seed))
     if recipe.lora and not recipe.lora.start_from:
         _measure_magnitudes(model, sources)
     parallelism = FullySharded if job.planner.parallel_plan.parallel == "fsdp" else TensorParallel

@@ -59,7 +59,7 @@ def _load_others(job: Job, model: Model, report: Report) -> Teacher | None:
             report(Working(f"Loading the {role} {frozen.name}"))
             return frozen.load(device, hardware, weights)
 
-        return job.common.latest(kind, (frozen.recipe.model, frozen.recipe.lora, weights is None), load_anew)
+        return job.common.latest(kind, (frozen.base.spec.as_json(), weights is None), load_anew)
 
     if job.process_group.is_main or (toolbox and toolbox.has_environments):
         for place, reward in enumerate(job.code.reward_models):

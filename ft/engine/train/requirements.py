@@ -7,11 +7,11 @@ from packaging.version import Version
 
 from ft.backends.hardware import Hardware
 from ft.engine.generation.vllm import untransferable_tokens
-from ft.engine.model.adapter_files import Outline
 from ft.engine.model.base import Base
 from ft.engine.model.published import unusable_format
 from ft.engine.model.source import SourceModel
 from ft.engine.model.targets import expert_weights
+from ft.engine.store.adapter import Outline
 from ft.engine.store.cache import installed_version
 from ft.errors import UserError
 from ft.recipes.schema import Recipe, method_of

@@ -4,17 +4,15 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-import yaml
-
 from ft.engine.core.events import Notice, Report
 from ft.engine.model.lineage import changed_parts
 from ft.engine.store.checkpoint import Checkpoint
 from ft.engine.store.folder import OVERWRITE_OR_MOVE, RunFolder, StartFlags
-from ft.engine.store.identity import changed_keys, learned_keys
+from ft.engine.store.identity import changed_keys
+from ft.engine.store.run import StoredRun
 from ft.engine.train.job import Job
 from ft.errors import UserError, quoted
-from ft.recipes.load import recipe_values
-from ft.recipes.secrets import without_secrets
+from ft.recipes.schema import generation_settings
 
 _BY_CONTENT = {
     "model.name": "the model (`model.name`, or its files)",
@@ -45,17 +43,16 @@ class Start:
 
 
 def find_start(job: Job, folder: RunFolder, flags: StartFlags, report: Report) -> Start:
-    record, lines = folder.record(), folder.metrics()
-    if record is None or flags.overwrite:
-        return Start()
-    is_finished, steps = record["status"] == "finished", len(job.schedule)
-    if not (is_finished or record.get("checkpoint") or any("loss" in line for line in lines)):
+    run = None if flags.overwrite else StoredRun.read(folder, job.recipe)
+    if not (run and run.has_trained):
         return Start()  # it has nothing to lose
-    planned = record.get("planned_steps") or (record["steps"] if is_finished else steps)
+    record = run.record
+    steps = len(job.schedule)
+    planned = record["planned_steps"]
     _refuse_changes(job, folder, record, planned)
     ended_early = record.get("patience")
-    if is_finished and (job.recipe.train.patience == ended_early if ended_early else steps == planned):
-        if not (damage := folder.model_damage()):
+    if run.is_finished and (job.recipe.train.patience == ended_early if ended_early else steps == planned):
+        if not (damage := run.model_damage()):
             report(Notice(f"This run has already finished in {folder.path}. Add --overwrite to train it again."))
             return Start(record, is_finished=True)
         report(Notice(f"This run has finished, but {folder.model} is damaged: {damage}. It is written again."))
@@ -63,11 +60,11 @@ def find_start(job: Job, folder: RunFolder, flags: StartFlags, report: Report) -
         report(Notice(f"The run in {folder.path} ended before its first checkpoint, so it starts again from step 1."))
         return Start()
     if checkpoint.step < steps:
-        _check_tokens(job, folder, record, flags.accept_changes, report)
+        _check_tokens(job, run, flags.accept_changes, report)
         report(Notice(f"Resuming from the checkpoint of step {checkpoint.step:,}."))
     if steps > planned:
         report(Notice(_extension_notice(job, planned, checkpoint.step)))
-    start = Start(record, checkpoint, lines=[line for line in lines if line["step"] <= checkpoint.step])
+    start = Start(record, checkpoint, lines=[line for line in run.metrics if line["step"] <= checkpoint.step])
     if job.recipe.train.ship == "best":
         _check_best(folder, start)
     return start
@@ -92,15 +89,8 @@ def _check_best(folder: RunFolder, start: Start) -> None:
 
 def _refuse_changes(job: Job, folder: RunFolder, record: dict[str, Any], planned: int) -> None:
     now = job.identity
-    before, keys = record.get("learned"), now["learned"]
-    if before is None:  # the first version kept only the recipe
-        keys = learned_keys(without_secrets(recipe_values(job.recipe)))
-        try:
-            stored = yaml.safe_load((folder.path / "recipe.yaml").read_text(encoding="utf-8"))
-            before = learned_keys(without_secrets(stored))
-        except (OSError, ValueError, AttributeError, yaml.YAMLError):
-            raise UserError(str(folder.path), "this run's recipe.yaml cannot be read", OVERWRITE_OR_MOVE) from None
-    changed = changed_keys(before, keys) | dict.fromkeys(changed_parts(record.get("origin", {}), job.origin))
+    changed = changed_keys(record["learned"], now["learned"])
+    changed |= dict.fromkeys(changed_parts(record["origin"], job.origin))
     changes = [_BY_CONTENT.get(key, f"`{key}` (it was {{}})").format(_shown(was)) for key, was in changed.items()]
     if record.get("data") != now["data"]:
         changes.append("the data (the content of its files)")
@@ -112,16 +102,32 @@ def _refuse_changes(job: Job, folder: RunFolder, record: dict[str, Any], planned
         raise UserError(str(folder.path), cause, f"undo the change to resume it; or {OVERWRITE_OR_MOVE}")
 
 
-def _check_tokens(job: Job, folder: RunFolder, record: dict[str, Any], is_accepted: bool, report: Report) -> None:
+def _check_tokens(job: Job, run: StoredRun, is_accepted: bool, report: Report) -> None:
     """The same files give other tokens or masks once ft, or a library, has been corrected."""
-    has_changed = "tokens" in record and record["tokens"] != job.corpus.token_digest
-    if not has_changed:
+    before = run.record["tokens"]
+    now = job.corpus.token_digest
+    if before == now or (before is None and _has_logged_counts(job, run)):
         return
     cause = "this version of ft or of its libraries makes other tokens or masks from the data than the run began with"
     if not is_accepted:
         fix = f"add `--accept-changes` to go on with the new ones; or {OVERWRITE_OR_MOVE}"
-        raise UserError(str(folder.path), cause, fix)
+        raise UserError(str(run.path), cause, fix)
     report(Notice(f"Warning: {cause}. It goes on with the new ones."))
+
+
+def _has_logged_counts(job: Job, run: StoredRun) -> bool:
+    """Whether the rows of each step so far have as many tokens as it logged. Sampled ones are not counted."""
+    rows = job.corpus.train
+    sampling = generation_settings(job.recipe)
+    logged = [line for line in run.metrics if "loss" in line]
+    for line, indices in zip(logged, job.schedule.row_indices(), strict=False):
+        supervised = int(rows.supervised[indices].sum())
+        given = (int(rows.tokens[indices].sum()) - supervised) * (sampling.generations if sampling else 1)
+        if line["tokens"] - line["supervised_tokens"] != given:
+            return False
+        if not sampling and line["supervised_tokens"] != supervised:
+            return False
+    return True
 
 
 def _shown(value: object) -> str:
@@ -138,7 +144,7 @@ def _newest_valid(folder: RunFolder, record: dict[str, Any], report: Report) -> 
     if record["status"] == "finished":
         fix = f"train on from its result with `model={folder.path} output=FOLDER`; or {OVERWRITE_OR_MOVE}"
         raise UserError(str(folder.path), "this finished run has no usable checkpoint to resume from", fix)
-    if record.get("checkpoint") or "id" not in record:
+    if record["checkpoint"]:
         raise UserError(str(folder.path), "this unfinished run has no usable checkpoint", OVERWRITE_OR_MOVE)
     return None
 

@@ -9,14 +9,12 @@ from typing import Any
 from ft.engine.core.events import Planned, Report, Working
 from ft.engine.core.plan import Plan
 from ft.engine.core.stop import StopRequest
-from ft.engine.core.task import Task
-from ft.engine.data.tasks import find_task
 from ft.engine.methods.method import StepAbandoned
 from ft.engine.methods.rewards.patience import Patience
 from ft.engine.model.model import Model
 from ft.engine.plan.verify import Comparison
 from ft.engine.store.cache import versions
-from ft.engine.store.folder import LAYOUT, Pause, RunFolder
+from ft.engine.store.folder import Pause, RunFolder
 from ft.engine.train.fallback import OutOfMemoryFallback, set_allocator_limit
 from ft.engine.train.job import Job
 from ft.engine.train.load import load_for_training
@@ -101,13 +99,8 @@ class Training:
         record = {"id": start.record["id"], "checkpoint": start.step or None, "versions": versions()}
         # A plan for shared passes is not the one to go on with alone.
         record |= _stored(self.plan) | {"planned_for": None if self._shares_passes else job.planner.settings()}
-        record |= {"layout": 1 if job.base.is_legacy else LAYOUT, **job.identity}
-        record |= {
-            "origin": job.origin,
-            "answers": find_task(Task(), job.recipe, job.corpus.train, self.report).choices or None,
-        }
-        record |= dict.fromkeys(job.base.media.kinds, True)
-        return record | ({"tools": job.code.toolbox.offered.get(None)} if job.code.toolbox else {})
+        record |= job.identity | {"origin": job.origin, "model": job.base.spec.as_json()}
+        return record | {"answers": job.base.task.choices or None} | dict.fromkeys(job.base.media.kinds, True)
 
     def _description(self) -> dict[str, str]:
         trained = f"{sum(weight.numel() for weight in self.model.trainable.values()):,} weights"

@@ -22,8 +22,10 @@ from ft.engine.core.events import Report, Working
 from ft.engine.device.memory import free_memory
 from ft.engine.methods.method import method_class
 from ft.engine.model.adapter import lora_arguments, targets_of
-from ft.engine.model.base import Base, hub_options
+from ft.engine.model.base import Base
+from ft.engine.model.hub import hub_options
 from ft.engine.store.folder import RunFolder
+from ft.engine.store.spec import ModelSpec
 from ft.engine.train.arguments import RECOMPUTE_ARGUMENT, learning_arguments
 from ft.engine.train.job import prepare
 from ft.errors import RunError, UserError
@@ -222,7 +224,7 @@ class _Benchmark:
             "hub_options": hub_options(recipe.model),
             "tokenizer": str(self.folder / "tokenizer"),
             "vision": _vision_task(recipe, job.base) if job.base.media else None,
-            "teacher": job.teacher and _teacher_task(job.teacher.recipe),
+            "teacher": job.teacher and _teacher_task(job.teacher.base.spec),
             "quantize": None if job.base.is_quantized else recipe.model.quantize,
             "longest_row": job.planner.data.longest_row,
             "vocabulary": job.base.vocabulary,
@@ -236,7 +238,7 @@ class _Benchmark:
             "rows_per_step": self.samples,
             "method": recipe.method,
             "recipe": str(self.folder / "recipe.yaml"),
-            "stop_tokens": [token for token in (job.base.tokenizer.eos_token_id, job.end_of_turn) if token is not None],
+            "stop_tokens": job.base.task.stop_tokens,
             "arguments": learning_arguments(recipe, steps)
             | method_class(recipe.method).trl_arguments(recipe)
             | arguments,
@@ -251,8 +253,9 @@ def _vision_task(recipe: Recipe, base: Base) -> dict[str, Any]:
     return {"trained": recipe.train.vision, "unquantized": base.unquantized_layers, **own}
 
 
-def _teacher_task(recipe: Recipe) -> dict[str, Any]:
-    model, adapter = recipe.model, recipe.lora and recipe.lora.start_from
+def _teacher_task(spec: ModelSpec) -> dict[str, Any]:
+    model = spec.weights
+    adapter = spec.adapter and spec.adapter.start_from
     return {"model": model.name, "hub_options": hub_options(model), "quantize": model.quantize, "adapter": adapter}
 
 

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.util import find_spec
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -12,12 +11,14 @@ import numpy as np
 import torch
 
 from ft.engine.core.events import Report, Working
+from ft.engine.device.detect import detect
 from ft.engine.generation.requests import Request, Sampling
 from ft.engine.model.load import load_weights
+from ft.engine.store.spec import ModelSpec
 from ft.errors import brief
 from ft.recipes.schema import Recipe
 from ft.tools.generator import generating, plan_room
-from ft.tools.trained import Untrained
+from ft.tools.trained import Trained
 
 BATCHES = (1, 16, 64)
 PROMPT_TOKENS, NEW_TOKENS = 32, 64
@@ -28,7 +29,8 @@ Generate = Callable[[np.ndarray, int], object]
 def time_generation(recipe: Recipe, rounds: int, report: Report) -> dict[str, Any]:
     """Each side samples from unshared prompts with no stop token. The time of the first token, with the prompt's
     pass, is measured by itself and taken off."""
-    model = Untrained(recipe.model_copy(update={"lora": False}), Path(recipe.model.name), report)
+    model = Trained(ModelSpec(recipe.model), report)
+    model.hardware = detect(recipe.engine.device)
     random, vocabulary, errors = np.random.RandomState(0), model.base.vocabulary, {}
     with ExitStack() as stack:
         sides = {"ft": _ours(model, stack), "transformers": _transformers(model)}
@@ -58,10 +60,10 @@ def time_generation(recipe: Recipe, rounds: int, report: Report) -> dict[str, An
     return {"device": model.hardware.name, "dtype": model.dtype, **sizes, "batches": batches, "errors": errors}
 
 
-def _ours(untrained: Untrained, stack: ExitStack) -> Generate:
-    model = untrained.load("tuned")
-    stack.enter_context(model.using(untrained.fastest_route(model)))
-    room = plan_room(untrained, PROMPT_TOKENS + NEW_TOKENS + 1, lanes=max(BATCHES))
+def _ours(trained: Trained, stack: ExitStack) -> Generate:
+    model = trained.load("tuned")
+    stack.enter_context(model.using(trained.fastest_route(model)))
+    room = plan_room(trained, PROMPT_TOKENS + NEW_TOKENS + 1, lanes=max(BATCHES))
     engine = stack.enter_context(generating(model, room)).engine
 
     def generate(prompts: np.ndarray, tokens: int) -> object:
@@ -71,10 +73,10 @@ def _ours(untrained: Untrained, stack: ExitStack) -> Generate:
     return generate
 
 
-def _transformers(untrained: Untrained) -> Generate:
+def _transformers(trained: Trained) -> Generate:
     from transformers import GenerationConfig
 
-    network = load_weights(untrained.base, untrained.hardware.device, getattr(torch, untrained.dtype))
+    network = load_weights(trained.base, trained.hardware.device, getattr(torch, trained.dtype))
     network.generation_config = GenerationConfig(do_sample=True, top_k=0, pad_token_id=0)
 
     def generate(prompts: np.ndarray, tokens: int) -> object:
@@ -84,15 +86,15 @@ def _transformers(untrained: Untrained) -> Generate:
     return generate
 
 
-def _has_vllm(untrained: Untrained) -> bool:
-    return untrained.hardware.device == "cuda" and bool(find_spec("vllm"))
+def _has_vllm(trained: Trained) -> bool:
+    return trained.hardware.device == "cuda" and bool(find_spec("vllm"))
 
 
-def _vllm(untrained: Untrained) -> Generate:
+def _vllm(trained: Trained) -> Generate:
     from vllm import LLM, SamplingParams
 
-    settings = untrained.recipe.model
-    own = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code, "dtype": untrained.dtype}
+    settings = trained.spec.weights
+    own = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code, "dtype": trained.dtype}
     engine = LLM(settings.name, gpu_memory_utilization=_VLLM_SHARE, max_model_len=4 * NEW_TOKENS, **own)
 
     def generate(prompts: np.ndarray, tokens: int) -> object:

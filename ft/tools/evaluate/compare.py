@@ -8,8 +8,10 @@ from typing import Any
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.data.media import attachments_of, previews
+from ft.engine.model.origin import checked_spec
 from ft.engine.store.atomic import write_text
 from ft.engine.store.cache import digest
+from ft.engine.store.run import ANSWERS, EVALUATIONS, SUMMARY, StoredRun
 from ft.errors import UserError
 from ft.tools.evaluate.evaluator import Evaluator
 from ft.tools.evaluate.exported import Export
@@ -18,8 +20,7 @@ from ft.tools.evaluate.metric import Metric
 from ft.tools.evaluate.questions import Question
 from ft.tools.evaluate.rows import Wanted, select_rows
 from ft.tools.evaluate.tasks import Tasks
-from ft.tools.stored import ANSWERS, EVALUATIONS, SUMMARY, StoredRun
-from ft.tools.trained import SIDES, Trained, checked_recipe
+from ft.tools.trained import SIDES, Trained
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,12 @@ def evaluate(run: StoredRun, options: Options, report: Report) -> Evaluation:
     wanted, metrics = options.wanted, list(map(Metric.load, options.metrics))
     export = options.export and Export.find(options.export, options.llama_cpp)
     tasks = Tasks.find(options.tasks, wanted.limit) if options.tasks else None
-    recipe = checked_recipe(run, report, loads_base=True, loads_adapter=True)
+    started = checked_spec(run, report, loads_base=True, loads_adapter=True)
     with tempfile.TemporaryDirectory(prefix="ft-eval-") as scratch:
         if (step := options.checkpoint) is None:
-            trained, step = Trained.of(run, report, recipe), run.shipped_step
+            trained, step = Trained.open(run, report), run.shipped_step
         else:
-            trained = Trained.at_checkpoint(run, step, Path(scratch, "model"), report, recipe)
+            trained = Trained.at_checkpoint(run, started, step, Path(scratch, "model"), report)
         has_only_tasks = tasks and not (wanted.data or run.recipe.data.eval or export or metrics)
         selection = None if has_only_tasks else select_rows(run, trained, wanted)
         evaluator = Evaluator(trained, selection, step, options.max_new_tokens, metrics, tasks, has_export=bool(export))
@@ -59,7 +60,7 @@ def evaluate(run: StoredRun, options: Options, report: Report) -> Evaluation:
         outcomes: dict[str, Outcome] = {side: evaluator.run_on(side) for side in SIDES}
         if export:
             outcomes["export"] = evaluator.run_on_export(export)
-    origin = trained.started_from and f" with the adapter in {trained.started_from}"
+    origin = trained.untuned.saved_adapter and f" with the adapter in {trained.untuned.saved_adapter}"
     summary = _figures(evaluator, outcomes) | {"base_model": run.recipe.model.name + (origin or "")}
     summary |= {"data": selection and selection.description, "rows": len(selection.indices) if selection else 0}
     summary |= {"answers": len(evaluator.questions), "checkpoint": options.checkpoint, "system": wanted.system}

@@ -102,8 +102,10 @@ class Evaluator:
         assert selection is not None
         longest = max(self._longest, int(selection.rows.longest[selection.indices].max()))
         trained.report(Working(f"Starting {export.path.name}"))
-        trusts = trained.recipe.model.trust_remote_code
-        with export.running(longest, trained.hardware.device, trust_remote_code=trusts, media=trained.media) as runtime:
+        trusts = trained.spec.weights.trust_remote_code
+        with export.running(
+            longest, trained.hardware.device, trust_remote_code=trusts, media=trained.spec.media
+        ) as runtime:
             likelihoods = None if self._has_no_loss else measure(runtime.totals, selection, trained)
             answers = [self._exported_answer(runtime, number, each) for number, each in enumerate(self.questions)]
         return self._marked(Outcome(likelihoods, answers))
@@ -111,7 +113,7 @@ class Evaluator:
     @property
     def _has_no_loss(self) -> bool:
         """The rows have no answers, or llama.cpp may be asked, which cannot score tokens after an attachment."""
-        return method_of(self.trained.recipe).generates or (self.has_export and bool(self.trained.media))
+        return method_of(self.trained.recipe).generates or (self.has_export and bool(self.trained.spec.media))
 
     def _keep_features(self, tower: Tower) -> None:
         """An attachment is met more than once. If no adapter reaches the tower, both models share what it made."""
@@ -183,7 +185,7 @@ class Evaluator:
             )
         if (rewards := self.code.rewards) and not self.code.toolbox:
             read = RolloutReader(
-                trained.base.tokenizer, trained.recipe.model.template_args, frozenset(trained.stop_tokens)
+                trained.base.tokenizer, trained.spec.weights.template_args, frozenset(trained.stop_tokens)
             )
             rollouts = [read(x.where, x.original, answer.tokens) for x, answer in zip(questions, answers, strict=True)]
             columns.append(reward_marks(rewards, rollouts, self.step))

@@ -12,10 +12,11 @@ from ft.engine.data.corpus import Rows
 from ft.engine.data.read.inputs import find_inputs
 from ft.engine.data.reread import OWN_SETTINGS, reread, settings_for
 from ft.engine.model.base import Base
+from ft.engine.store.run import StoredRun
 from ft.engine.train.job import load_corpus
 from ft.errors import Problem, UserError
 from ft.recipes.schema import Recipe, Source
-from ft.tools.stored import StoredRun, given_source
+from ft.tools.stored import given_source
 from ft.tools.trained import Trained
 
 _GIVE_DATA = "give rows that it was not trained on with `--data FILE`"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ft.engine.model.adapter_files import read_adapter
 from ft.engine.model.base import Base
-from ft.engine.model.origin import adapter_config
+from ft.engine.store.adapter import adapter_config
 from ft.errors import UserError, brief
 
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save\.default)(?=\.|$)")

@@ -10,12 +10,12 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from ft.engine.model.towers import auto_class
+from ft.engine.store.run import StoredRun
 from ft.engine.train.job import load_corpus
 from ft.errors import UserError
 from ft.recipes.schema import learning_rate
 from ft.tools.evaluate.shown import figure_rows
 from ft.tools.llama_cpp import PROJECTOR_PREFIX
-from ft.tools.stored import StoredRun
 from ft.tools.trained import Trained
 
 _PATH_KEYS = ("name", "path", "chat_template", "start_from", "teacher", "run", "tools", "environment")
@@ -64,7 +64,7 @@ class Card:
     def _usage(self, gguf: str | None, modelfile: str) -> tuple[str, str]:
         framing = self.trained.framing
         if gguf:
-            projector = f" --mmproj {shlex.quote(PROJECTOR_PREFIX + gguf)}" * bool(self.trained.media)
+            projector = f" --mmproj {shlex.quote(PROJECTOR_PREFIX + gguf)}" * bool(self.trained.spec.media)
             return (
                 "sh",
                 f"llama-server -m {shlex.quote(gguf)}{projector}\nollama create my-model -f {shlex.quote(modelfile)}",

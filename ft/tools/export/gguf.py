@@ -21,7 +21,7 @@ def write_gguf(trained: Trained, merged: Path, tools: LlamaCpp, name: str, file:
     converted = merged.with_suffix(".gguf") if tools.quantizer and tools.kind != AUTO else file
     trained.report(Working("Converting with llama.cpp"))
     tools.convert(merged, name, converted)
-    if trained.media:
+    if trained.spec.media:
         tools.convert_projector(merged, name, file.with_name(PROJECTOR_PREFIX + file.name))
     shutil.rmtree(merged)
     if converted != file:
@@ -34,7 +34,7 @@ def added_opening(trained: Trained, *, is_chat: bool) -> str:
     """The BOS that llama.cpp should put before a prompt: the tokenizer's, unless the template does not write it."""
     tokenizer, template = trained.base.tokenizer, trained.template
     opening = tokenizer.decode(Encoder(tokenizer).opening_ids)
-    if trained.media:  # its processor adds one where the template does not
+    if trained.spec.media:  # its processor adds one where the template does not
         return opening
     if is_chat and template and not template.render([{"role": "user", "content": "?"}], None).startswith(opening):
         return ""
@@ -55,7 +55,7 @@ def _prepare_tokenizer(trained: Trained, merged: Path) -> None:
         if "eos_token" in str(tokenizer.chat_template):
             set_template_defaults(merged, {"eos_token": tokenizer.eos_token}, forced=True)
     # transformers no longer saves this file, and the converter needs its scores to split text as the model expects.
-    if sentencepiece := SourceModel(first_model(trained.recipe.model)).file(_SENTENCEPIECE):
+    if sentencepiece := SourceModel(first_model(trained.spec.weights)).file(_SENTENCEPIECE):
         shutil.copyfile(sentencepiece, merged / _SENTENCEPIECE)
         added = tokenizer.added_tokens_decoder.items()
         config["added_tokens_decoder"] = {token: each.__getstate__() for token, each in added}

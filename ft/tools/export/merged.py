@@ -11,6 +11,7 @@ import torch
 
 from ft.engine.core.events import Working
 from ft.engine.data.media import PROCESSOR_FILES
+from ft.engine.model.base import GENERATION_CONFIG
 from ft.engine.model.libraries import keep_bitsandbytes_off_the_hub
 from ft.engine.model.source import SourceModel
 from ft.errors import UserError
@@ -20,7 +21,7 @@ from ft.tools.export.merge import Merge
 from ft.tools.export.original import original_tensors
 from ft.tools.export.quantized import Dequantizer, Rounding
 from ft.tools.export.shards import write_shards
-from ft.tools.trained import GENERATION_CONFIG, Trained
+from ft.tools.trained import Trained
 
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 
@@ -32,16 +33,16 @@ def write_merged(trained: Trained, dtype: str, run_dtype: str, folder: Path) -> 
     values = Layout(base.skeleton, tensors)
     original = Layout(base.skeleton, found) if (found := original_tensors(trained)) else values
     rounding, source = Rounding(base, getattr(torch, run_dtype), trained.hardware.device), original.tensors.source
-    merge = Merge(base, values, original, rounding, trained.folder if trained.recipe.lora else None)
+    merge = Merge(base, values, original, rounding, trained.spec.saved_adapter)
     stored = sum(math.prod(source.header(key)[1]) for key in source.files)
     _check_room(folder, max(base.facts().parameters, stored) * getattr(torch, dtype).itemsize)
-    trained.report(Working("Merging the weights" if trained.recipe.lora else "Writing the weights"))
+    trained.report(Working("Merging the weights" if trained.spec.adapter else "Writing the weights"))
     write_shards(merge, getattr(torch, dtype), folder, merge.kept_in_float32())
     write_json(folder / "config.json", settings := _config(source.json("config.json"), merge, dtype))
     if base.head.writes_text:
-        write_json(folder / GENERATION_CONFIG, {**trained.generation_config, "eos_token_id": trained.stop_tokens})
+        write_json(folder / GENERATION_CONFIG, {**base.generation_config, "eos_token_id": trained.stop_tokens})
     base.save_preprocessing(folder)
-    set_template_defaults(folder, trained.recipe.model.template_args)
+    set_template_defaults(folder, trained.spec.weights.template_args)
     if trained.template and trained.framing.is_chat and trained.framing.system:
         _set_default_system(folder, trained.template.content(trained.framing.system))
     is_multimodal = base.text_config is not base.config or "text_config" in settings

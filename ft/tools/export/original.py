@@ -5,22 +5,22 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from ft.engine.core.events import Notice, Report
-from ft.engine.model.base import explaining_load_errors, hub_options
+from ft.engine.model.hub import explaining_load_errors, hub_options
 from ft.engine.model.lineage import Lineage
 from ft.engine.model.published import take_dequantized_format
 from ft.engine.model.source import SourceModel
 from ft.engine.store.folder import RunFolder
+from ft.engine.store.run import StoredRun
 from ft.errors import UserError
 from ft.recipes.schema import Model
 from ft.tools.export.quantized import Dequantizer
-from ft.tools.stored import StoredRun
 from ft.tools.trained import Trained
 
 
 def original_tensors(trained: Trained) -> Dequantizer | None:
     """None if the run loads that checkpoint itself, or if it cannot be read any more."""
     try:
-        if (settings := first_model(trained.recipe.model, trained.report)).name == trained.base.settings.name:
+        if (settings := first_model(trained.spec.weights, trained.report)).name == trained.base.settings.name:
             return None
         with explaining_load_errors(settings):
             config = AutoConfig.from_pretrained(settings.name, **hub_options(settings))

@@ -4,7 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ft.engine.core.events import Notice, Report
+from ft.engine.model.origin import checked_spec, tuned_spec
 from ft.engine.model.source import SourceModel
+from ft.engine.store.run import StoredRun
+from ft.engine.store.spec import ModelSpec
 from ft.errors import UserError
 from ft.recipes.load import load_recipe
 from ft.tools.export.card import Card
@@ -15,8 +18,7 @@ from ft.tools.export.smallest import TypeChooser
 from ft.tools.export.target import Target
 from ft.tools.export.verify import compare_logits
 from ft.tools.llama_cpp import AUTO, PROJECTOR_PREFIX, LlamaCpp
-from ft.tools.stored import StoredRun
-from ft.tools.trained import Trained, checked_recipe
+from ft.tools.trained import Trained
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,18 @@ class Shipped:
 def export(run: StoredRun, order: Order, report: Report) -> Shipped:
     target, tools = order.target, order.llama_cpp
     with target.staging() as scratch:
-        trained = _trained(run, order, scratch / "checkpoint", report)
+        started = _started_model(run, order, report)
+        if order.checkpoint is None:
+            trained = Trained(tuned_spec(run, started, report), report, run)
+        else:
+            trained = Trained.at_checkpoint(run, started, order.checkpoint, scratch / "checkpoint", report)
         step = run.shipped_step if order.checkpoint is None else order.checkpoint
         chooser = TypeChooser(run, trained, tools, step) if tools and tools.kind == AUTO else None
         made, merged = scratch / "made", scratch / ("merged" if tools else "made")
         for folder in {made, merged}:
             folder.mkdir()
         run_dtype = run.record["plan"].get("dtype", {}).get("choice", "float32")
-        is_quantized = trained.base.is_quantized or bool(trained.recipe.model.quantize)
+        is_quantized = trained.base.is_quantized or bool(trained.spec.weights.quantize)
         dtype = order.dtype or _fitting_dtype(trained, run_dtype, tools, is_quantized=is_quantized)
         write_merged(trained, dtype, run_dtype, merged)
         facts = {"weights": tools.kind if tools else dtype}
@@ -68,7 +74,7 @@ def export(run: StoredRun, order: Order, report: Report) -> Shipped:
                 name = name if target.is_file else name.replace(f"-{AUTO}.gguf", f"-{facts['weights']}.gguf")
             target = replace(target, gguf=name)
             file.replace(made / name)
-            projector = target.projector if trained.media else None
+            projector = target.projector if trained.spec.media else None
             if projector:
                 file.with_name(PROJECTOR_PREFIX + file.name).replace(made / projector)
             opening = added_opening(trained, is_chat=trained.framing.is_chat)
@@ -82,21 +88,18 @@ def export(run: StoredRun, order: Order, report: Report) -> Shipped:
     return Shipped(files, facts | ending, target.gguf)
 
 
-def _trained(run: StoredRun, order: Order, scratch: Path, report: Report) -> Trained:
-    recipe = run.recipe if order.base else checked_recipe(run, report, loads_base=True)
-    if order.base:
-        if not recipe.lora:
-            raise UserError("--base", "this run trained every weight, so there is nothing to merge", "remove it")
-        try:
-            name = load_recipe({"model": order.base, "data": str(run.path)}).model.name
-        except UserError as error:
-            raise UserError("--base", error.problems[0].cause, error.problems[0].fix) from None
-        revision = recipe.model.revision if name == recipe.model.name else None
-        model = recipe.model.model_copy(update={"name": name, "revision": revision, "quantize": None})
-        recipe = recipe.model_copy(update={"model": model})
-    if order.checkpoint is None:
-        return Trained.of(run, report, recipe)
-    return Trained.at_checkpoint(run, order.checkpoint, scratch, report, recipe)
+def _started_model(run: StoredRun, order: Order, report: Report) -> ModelSpec:
+    """The model that the run trains, on the weights that it is to be merged into."""
+    if not order.base:
+        return checked_spec(run, report, loads_base=True)
+    if not run.spec.adapter:
+        raise UserError("--base", "this run trained every weight, so there is nothing to merge", "remove it")
+    try:
+        name = load_recipe({"model": order.base, "data": str(run.path)}).model.name
+    except UserError as error:
+        raise UserError("--base", error.problems[0].cause, error.problems[0].fix) from None
+    revision = run.spec.weights.revision if name == run.spec.weights.name else None
+    return run.spec.with_weights(name=name, revision=revision, quantize=None)
 
 
 def _fitting_dtype(trained: Trained, run_dtype: str, tools: LlamaCpp | None, *, is_quantized: bool) -> str:
@@ -106,12 +109,12 @@ def _fitting_dtype(trained: Trained, run_dtype: str, tools: LlamaCpp | None, *, 
         return {"f32": "float32", "bf16": "bfloat16"}.get(tools.kind, usual)
     if is_quantized:
         return "float16" if run_dtype == "float16" else "bfloat16"
-    config = SourceModel(trained.recipe.model).json("config.json")
+    config = SourceModel(trained.spec.weights).json("config.json")
     return "float32" if (config.get("dtype") or config.get("torch_dtype")) == "float32" else run_dtype
 
 
 def _base_used(trained: Trained, order: Order, *, is_quantized: bool) -> str:
-    bits = (trained.recipe.model.quantize or "quantized").replace("bit", "-bit")
+    bits = (trained.spec.weights.quantize or "quantized").replace("bit", "-bit")
     if is_quantized:
         return f"the {bits} base that the adapter was trained on, dequantized, and not the original weights"
     if stored := trained.base.dequantized_from:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ft.engine.core.events import Notice, Working
+from ft.engine.store.run import StoredRun
 from ft.errors import UserError
 from ft.tools.evaluate.evaluator import Evaluator
 from ft.tools.evaluate.exported import Export
@@ -13,7 +14,6 @@ from ft.tools.evaluate.figures import Outcome, score_outcome
 from ft.tools.evaluate.rows import Wanted, select_rows
 from ft.tools.evaluate.shown import SHARES, written
 from ft.tools.llama_cpp import LlamaCpp
-from ft.tools.stored import StoredRun
 from ft.tools.trained import Trained
 
 _SMALLEST_FIRST = ("q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "q8_0", "f16")
@@ -31,8 +31,8 @@ class TypeChooser:
     step: int
 
     def __post_init__(self) -> None:
-        if self.run.media:
-            cause = f"`auto` needs the loss, which llama.cpp cannot give for rows with {self.run.media[0]}"
+        if self.run.spec.media:
+            cause = f"`auto` needs the loss, which llama.cpp cannot give for rows with {self.run.spec.media[0]}"
             fix = "name a type, such as q8_0, and try it with `ft eval --export FILE`"
             raise UserError("--quantize", cause, fix)
         if self.run.recipe.data.eval is None:

@@ -8,7 +8,7 @@ from ft.engine.core.events import Event, Notice, Report, Working
 from ft.engine.data.corpus import Corpus
 from ft.engine.data.names import LIKELY_ANSWERS, fold
 from ft.engine.data.template import USE_CHATML
-from ft.engine.model.base import Base, inspect_base
+from ft.engine.model.base import Base, inspect_recipe
 from ft.engine.model.hub import is_offline
 from ft.engine.model.origin import resolve_origin
 from ft.engine.train.job import inspect_teacher, load_corpus
@@ -160,7 +160,7 @@ class Proposal:
         return self._base()
 
     def _base(self) -> Base:
-        return inspect_base(self._recipe(), media=None)
+        return inspect_recipe(self._recipe())
 
     def _with_thinking_as_in_the_data(self, base: Base) -> Corpus:
         """Tries the recipe. If the template has a switch for reasoning, that is set to suit the rows."""

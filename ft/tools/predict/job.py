@@ -13,7 +13,6 @@ from ft.engine.data.read.record import BadRow
 from ft.engine.device.memory import is_out_of_memory
 from ft.engine.generation.choices import Branch
 from ft.engine.generation.requests import Sampling
-from ft.engine.methods.episodes.toolbox import Toolbox
 from ft.engine.model.modalities import media_offered
 from ft.engine.store.atomic import partial_path, sync
 from ft.engine.store.cache import digest
@@ -55,10 +54,7 @@ class Predicted:
     choices: int
 
 
-def predict(
-    trained: Trained, identity: object, inputs: list[Input], out: Path, settings: Settings, report: Report
-) -> Predicted:
-    """`identity` tells this model from any other, so that only its own unfinished output is taken up."""
+def predict(trained: Trained, inputs: list[Input], out: Path, settings: Settings, report: Report) -> Predicted:
     framing = trained.framing if settings.system is None else replace(trained.framing, system=settings.system or None)
     choices = trained.closed_answers if settings.choices is True and not settings.temperature else settings.choices
     choices = choices if isinstance(choices, list) else []
@@ -66,17 +62,17 @@ def predict(
         raise UserError(
             "--choices" if choices else "--temperature", f"this is {trained.base.head.description}", "remove it"
         )
-    toolbox = Toolbox(trained.recipe.grpo, {}) if trained.recipe.grpo.has_tools and not choices else None
+    toolbox = None if choices else trained.new_toolbox()
     tokens = [trained.prompter.answer_tokens(each, framing) for each in choices]
     longest = plan_room(trained).longest - max(map(len, tokens), default=1)
     kind = PromptReader if trained.base.head.writes_text else ScoredReader
     reader = kind(trained, trained.prompter, framing, inputs, longest, report, toolbox)
-    if not trained.media and media_offered(trained.base.config) and (media := reader.media()):
-        return predict(replace(trained, media=media), identity, inputs, out, settings, report)
+    if not trained.spec.media and media_offered(trained.base.config) and (media := reader.media()):
+        return predict(trained.with_media(media), inputs, out, settings, report)
     survey = _survey(reader, out, report)
     names = survey.columns.free_name("prediction"), survey.columns.free_name("confidence")
     content = [survey.attachments, *(each.content_digest() for each in inputs)]
-    key = digest(identity, content, asdict(settings), asdict(framing), choices)
+    key = digest(trained.identity, content, asdict(settings), asdict(framing), choices)
     with kept_progress(out, key, report) as progress:
         if progress.rows < survey.columns.rows:
             try:

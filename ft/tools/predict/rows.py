@@ -76,7 +76,7 @@ class PromptReader:
 
     def _format(self, method: MethodSpec) -> RowFormat:
         framing, offered = self.framing, self.toolbox.offered if self.toolbox else None
-        return RowFormat(method, framing.system, framing.is_chat, 0, self.trained.recipe.data.json_as_text, offered)
+        return RowFormat(method, framing.system, framing.is_chat, 0, self.trained.task.json_as_text, offered)
 
     def _tokens(self, row: Row) -> np.ndarray:
         framing = self.framing
@@ -88,6 +88,8 @@ class PromptReader:
 
     def _mappings(self) -> list[dict[str, str]]:
         """For each source of the run, the columns that made its prompts."""
+        if not self.trained.run:
+            return [{}]
         data = self.trained.recipe.data
         mappings: list[dict[str, str]] = []
         for source in data.train:

@@ -15,7 +15,6 @@ from ft.engine.data.columns import Columns, map_columns
 from ft.engine.data.formats import Document, Row
 from ft.engine.data.names import SYNONYMS, fold
 from ft.engine.data.read.record import BadRow
-from ft.engine.data.reread import settings_for
 from ft.engine.methods.rewards.reward_model import RowEncoder
 from ft.engine.model.model import Model
 from ft.engine.model.score import totals
@@ -43,7 +42,7 @@ class ScoredReader(PromptReader):
 
     @cached_property
     def _encode(self) -> RowEncoder:
-        return RowEncoder(self.trained.base, self.trained.recipe.data.control_tokens)
+        return RowEncoder(self.trained.base, self.trained.task.control_tokens)
 
     def _read(self, fields: dict[str, Any], folder: Path) -> Row:
         columns = self._columns(fields)
@@ -56,8 +55,8 @@ class ScoredReader(PromptReader):
 
     def _find_columns(self, fields: dict[str, Any]) -> Columns:
         """As a pair if it can be one. Else the answer may also stand in the column of the run's chosen side."""
-        path, data = self.inputs[0].name, self.trained.recipe.data
-        own = [dict(settings_for(data, source).columns or {}) for source in data.train]
+        path = self.inputs[0].name
+        own = self.trained.task.columns
         for given in [*own, {}]:
             with suppress(BadRow):
                 columns = map_columns(fields, given, usual_method(PAIRS), path)

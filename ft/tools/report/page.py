@@ -11,12 +11,12 @@ import jinja2
 
 from ft.engine.store.atomic import write_text
 from ft.engine.store.folder import REPORT, RunFolder, is_report
+from ft.engine.store.run import ANSWERS, EVALUATIONS, StoredRun
 from ft.engine.store.sweep import SweepRecord
 from ft.errors import UserError
 from ft.recipes.rules import METHOD_BLOCKS, spelled
 from ft.tools.evaluate import shown
 from ft.tools.report import chart
-from ft.tools.stored import ANSWERS, EVALUATIONS, StoredRun
 
 _CURVES = {
     "loss": "Training loss",

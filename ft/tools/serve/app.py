@@ -77,7 +77,7 @@ class _Routes:
 
     @property
     def _most_body_bytes(self) -> int:
-        has_media = any(each.trained.media for each in self.models.values())
+        has_media = any(each.trained.spec.media for each in self.models.values())
         return MOST_BODY_BYTES_WITH_MEDIA if has_media else MOST_BODY_BYTES
 
     async def _answer(self, request: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:

@@ -18,9 +18,8 @@ from ft.engine.model.load import load_weights, sharing_weights
 from ft.engine.model.model import Model
 from ft.engine.model.row_adapters import RowAdapters, plain_adapter
 from ft.engine.model.score import score
-from ft.recipes.schema import Lora
 from ft.tools.generator import Generator, generating, plan_room
-from ft.tools.trained import Trained, Untrained
+from ft.tools.trained import Trained
 
 
 @dataclass(eq=False)
@@ -61,9 +60,9 @@ def offer(runs: dict[str, Trained]) -> list[Served]:
     """The runs in their order, then each of their bases."""
     groups: dict[tuple[Any, ...], dict[str, Trained]] = {}
     for name, run in runs.items():
-        settings = run.recipe.model
-        shared = (settings.quantize, run.dtype, run.base.auto_class, run.base.is_legacy) if run.recipe.lora else (name,)
-        groups.setdefault((settings.name, settings.revision, run.media, *shared), {})[name] = run
+        weights = run.base.settings.model_dump(include={"name", "revision", "quantize"}).values()
+        shared = (run.dtype, run.base.auto_class, run.base.quantizes_experts) if _shares_a_base(run) else (name,)
+        groups.setdefault((*weights, run.spec.media, *shared), {})[name] = run
     found = [each for group in sorted(groups.values(), key=_has_no_adapter) for each in _on_one_base(group)]
     by_name = {each.name: each for each in reversed(found)}
     served = [by_name[name] for name in dict.fromkeys([*runs, *(each.name for each in found)])]
@@ -72,22 +71,30 @@ def offer(runs: dict[str, Trained]) -> list[Served]:
     return served
 
 
+def _shares_a_base(trained: Trained) -> bool:
+    return bool(trained.run and trained.spec.adapter)
+
+
 def _has_no_adapter(group: dict[str, Trained]) -> bool:
-    return not next(iter(group.values())).recipe.lora
+    return not _shares_a_base(next(iter(group.values())))
+
+
+def _alone(name: str, trained: Trained) -> Served:
+    return Served(name, trained, Host(trained, partial(trained.load, "tuned"), True))
 
 
 def _on_one_base(runs: dict[str, Trained]) -> list[Served]:
-    first = next(iter(runs.values()))
-    base = Untrained.under(first)
-    if _has_no_adapter(runs):
-        own = [Served(name, run, Host(run, partial(run.load, "tuned"), True)) for name, run in runs.items()]
-        return [*own, Served(base.recipe.model.name, base, Host(base, partial(base.load, "base"), True))]
+    name, first = next(iter(runs.items()))
+    if not first.run:
+        return [_alone(name, first)]
+    base = first.bare_base()
+    if not first.spec.adapter:
+        return [_alone(name, first), _alone(base.spec.weights.name, base)]
     weights = cache(lambda: load_weights(first.base, first.hardware.device, getattr(torch, first.dtype)))
 
     def load(run: Trained) -> Model:
-        changes_embeddings = bool(run.recipe.lora) and (
-            bool(run.base.new_token_ids) or brings_embeddings(Lora(start_from=str(run.folder)), run.base)
-        )
+        lora = run.spec.adapter
+        changes_embeddings = lora and (run.base.new_token_ids or brings_embeddings(lora, run.base))
         return run.load("tuned", weights=sharing_weights(weights(), with_embeddings=not changes_embeddings))
 
     models = {name: load(run) for name, run in runs.items()}
@@ -104,7 +111,7 @@ def _on_one_base(runs: dict[str, Trained]) -> list[Served]:
         else Served(name, runs[name], Host(runs[name], partial(models.__getitem__, name), len(runs) == 1))
         for name in runs
     ]
-    return [*served, Served(base.recipe.model.name, base, base_host)]
+    return [*served, Served(base.spec.weights.name, base, base_host)]
 
 
 @torch.no_grad()

@@ -68,7 +68,7 @@ def _chat_prompt(request: ChatRequest, served: Served) -> tuple[list[dict[str, A
     if attachments := attachments_of(messages):
         if not all(attachments):
             raise BadRow("a part marks an attachment's place, and gives no data")
-        if attachments[0].kind not in trained.media:
+        if attachments[0].kind not in trained.spec.media:
             raise BadRow(f"this model was trained on text, and takes no {attachments[0].kind}")
         if len(attachments) > MOST_ATTACHMENTS:
             raise BadRow(f"a request may hold {MOST_ATTACHMENTS} {attachments[0].kind}")

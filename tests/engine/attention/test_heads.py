@@ -41,7 +41,7 @@ TWO_SHAPES = replace(SMALL, layers=(*[SLIDING] * 5, GLOBAL) * 5)
 @pytest.mark.parametrize("kind", MODELS)
 def test_flat_rows_and_the_sampler_match_the_models_own_attention(kind, backend, tmp_path):
     job = job_for(save_tiny_model(tmp_path / kind, kind, **MODELS[kind]), lora=False, engine={"device": "cpu"})
-    model, route = load_model(job.recipe, job.base, "cpu", "float32", None), Route("padding_free", True, 512, backend)
+    model, route = load_model(job.base, "cpu", "float32"), Route("padding_free", True, 512, backend)
     assert any("sinks" in name for name in model.trainable) == (kind == "gpt_oss")
     assert Comparison(model, None)(route) is None
     with model.using(route):

@@ -15,7 +15,7 @@ LABELS = ["yes", "no"] * 20
 
 def task_of(rows, notices=None, **options):
     loaded = Loaded(rows, **options)
-    return find_task(Task(), loaded.recipe, loaded.rows, (notices if notices is not None else []).append)
+    return find_task(Task(), loaded.recipe, loaded.corpus, (notices if notices is not None else []).append)
 
 
 def answering(answers):

@@ -41,7 +41,7 @@ REQUESTS = [Request(np.array(prompt, dtype=np.int32), 3, (index,)) for index, pr
 @contextmanager
 def running(base, route=ROUTE, device="cpu", dtype="float32"):
     job = job_for(base, lora={"start_from": save_adapter(base)})
-    model = load_model(job.recipe, job.base, device, dtype, None)
+    model = load_model(job.base, device, dtype)
     with model.using(route):
         yield model
 

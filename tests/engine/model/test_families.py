@@ -46,7 +46,7 @@ def test_every_family_is_in_the_table_and_has_a_tiny_model():
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_gets_what_the_table_says(tiny, name):
     job = job_for(tiny(name), engine={"cuda_graphs": False})
-    model = load_model(job.recipe, job.base, DEVICE, "float32", None)
+    model = load_model(job.base, DEVICE, "float32")
     route, called, modules = job.planner.verified(Comparison(model, None)).route, set(), list(model.network.modules())
     parts, is_flat = set(map(part_of, modules)), route.packing != "padded"
     fused = [word for part, word in _PARTS.items() if part in parts]

@@ -16,7 +16,7 @@ from tests.support import DEVICE, Run, job_for, needs_triton_loops, plain_model,
 
 def loaded(base, dtype="float32", quantize=None, **blocks):
     job = job_for(base, model={"dtype": dtype, "quantize": quantize}, **blocks)
-    return load_model(job.recipe, job.base, DEVICE, dtype, None), replace(job.provisional_plan.route, graphs=False)
+    return load_model(job.base, DEVICE, dtype), replace(job.provisional_plan.route, graphs=False)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ WIDE = {"hidden_size": 64, "head_dim": 16}
 
 
 def loaded(job):
-    return load_model(job.recipe, job.base, "cpu", "float32", None)
+    return load_model(job.base, "cpu", "float32")
 
 
 def rounded_copy(base, bits):

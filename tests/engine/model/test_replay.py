@@ -28,7 +28,7 @@ from tests.support import (
 
 def loaded(base, device="cuda", **blocks):
     job = job_for(base, engine={"device": "cpu", "packing": "packed", "micro_batch_tokens": 128}, **blocks)
-    return job, load_model(job.recipe, job.base, device, "float32", job.end_of_turn)
+    return job, load_model(job.base, device, "float32")
 
 
 def train(job, model, largest=128, **changes):

@@ -23,7 +23,7 @@ INPUTS = torch.arange(12)[None]
 
 
 def loaded(job):
-    return load_model(job.recipe, job.base, "cpu", "float32", None)
+    return load_model(job.base, "cpu", "float32")
 
 
 def shapes(model):

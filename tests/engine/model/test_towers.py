@@ -26,7 +26,7 @@ def whole(folder):
 
 def loaded(base, adapter):
     job = job_for(base, lora={"start_from": adapter})
-    return load_model(job.recipe, job.base, "cpu", "float32", None).module
+    return load_model(job.base, "cpu", "float32").module
 
 
 def save_adapter_on(model, save_embedding_layers=False, **settings):

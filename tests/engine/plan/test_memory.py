@@ -121,7 +121,7 @@ def test_the_estimate_counts_what_autograd_keeps(tmp_path, lora, kind, rows, len
     tokens = [[index + 1] * length for index in range(rows)]
     data = write_jsonl("rows.jsonl", [{"input_ids": ids} for ids in tokens])
     job = job_for(base, data={"train": data}, lora=lora, engine={"device": "cpu"})
-    model, route, kept = load_model(job.recipe, job.base, "cpu", "float32", None), job.provisional_plan.route, {}
+    model, route, kept = load_model(job.base, "cpu", "float32"), job.provisional_plan.route, {}
 
     def keep(x):
         kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()

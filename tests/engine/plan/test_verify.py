@@ -30,7 +30,7 @@ dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 
 def loaded(base, dtype="float32", **blocks):
     job = job_for(base, **blocks)
-    return load_model(job.recipe, job.base, "cpu", dtype, None)
+    return load_model(job.base, "cpu", dtype)
 
 
 def compare(model, route=FAST):

@@ -21,6 +21,7 @@ from ft.engine.model import score as scoring
 from ft.engine.model.load import load_model
 from ft.engine.model.shared_pass import SharedPass
 from ft.engine.store.folder import StartFlags
+from ft.engine.store.run import StoredRun
 from ft.engine.sweep import halving
 from ft.engine.sweep import run as sweeping
 from ft.engine.sweep.events import Standings
@@ -31,7 +32,6 @@ from ft.engine.train.step import Stepper
 from ft.errors import RunError, UserError
 from ft.recipes.grid import load_grid
 from ft.recipes.load import load_recipe, recipe_values
-from ft.tools.stored import StoredRun
 from tests.properties import given, st
 from tests.support import (
     CHATS,
@@ -235,7 +235,7 @@ def test_a_layers_launches_hardly_grow_with_the_adapters(tiny, monkeypatch):
     monkeypatch.setattr(GridExecutor, "__call__", as_one_launch)
     for size in (1, 8):
         counts.append(0)
-        shared = SharedPass([load_model(job.recipe, job.base, DEVICE, "float32", None) for _ in range(size)], route)
+        shared = SharedPass([load_model(job.base, DEVICE, "float32") for _ in range(size)], route)
         with shared.trials[-1].using(route):
             shared.refresh()
             shared.flat.clear()

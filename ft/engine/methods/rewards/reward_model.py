@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from ft.engine.core.events import Report
@@ -14,15 +13,11 @@ from ft.engine.data.read.record import BadRow
 from ft.engine.data.render import Renderer
 from ft.engine.data.template import ChatTemplate
 from ft.engine.methods.rewards.rollout import Rollout
-from ft.engine.model.base import Base, stored_head
+from ft.engine.model.base import Base
 from ft.engine.model.model import Model
-from ft.engine.model.origin import stored_block
 from ft.engine.model.score import totals
 from ft.engine.plan.frozen import Frozen
-from ft.engine.store.folder import RunFolder
-from ft.engine.store.sweep import best_trial_or_same
 from ft.errors import UserError
-from ft.recipes.methods import SCORING_METHOD
 from ft.recipes.schema import Recipe
 
 
@@ -53,13 +48,11 @@ class ModelReward:
     def __init__(self, recipe: Recipe, report: Report, run: str, quantize: str | None = None) -> None:
         if not isinstance(run, str) or quantize not in (None, "4bit", "8bit"):
             raise ValueError("`run` names a reward model, and `quantize` is 4bit or 8bit")
-        self.frozen = Frozen.inspect("grpo.rewards", run, SCORING_METHOD, recipe, report, quantize)
-        if stored_head(self.frozen.recipe) is not self.frozen.base.head:
+        self.frozen = Frozen.inspect("grpo.rewards", run, recipe, report, quantize)
+        if self.frozen.base.head.writes_text:
             raise UserError("grpo.rewards", f"{run} is not a reward model", "give a run of `method: reward`")
-        folder = RunFolder(best_trial_or_same(Path(run)))
-        data = stored_block(folder, "data") if folder.record() else {}
-        self._system, has_template = data.get("system"), bool(self.frozen.base.tokenizer.chat_template)
-        self._is_chat = has_template and bool(data.get("chat", True))
+        self._system = self.frozen.base.task.system
+        self._is_chat = self.frozen.base.task.is_chat
         self._encode = RowEncoder(
             self.frozen.base, "text" if hasattr(self.frozen.base.tokenizer, "backend_tokenizer") else "note"
         )

@@ -16,8 +16,8 @@ from ft.engine.model.modality import Modality
 from ft.engine.model.vision.parts import VisionParts
 from ft.engine.model.vision.processor import has_processor, has_tower, load_processor
 from ft.engine.model.vision.vision import Vision
+from ft.engine.store.spec import ModelSpec
 from ft.errors import Problem, UserError
-from ft.recipes.schema import Recipe
 
 _TRAINED = {"frozen": "the tower is frozen", "projector": "the projector is trained", "all": "the tower is trained"}
 
@@ -36,27 +36,27 @@ class Pictures(Modality):
         self.stated_keys = stated_keys
 
     @staticmethod
-    def is_trained(recipe: Recipe) -> bool:
-        return recipe.train.vision != "frozen"
+    def is_trained(spec: ModelSpec) -> bool:
+        return spec.vision != "frozen"
 
     @classmethod
-    def settings(cls, recipe: Recipe) -> dict[str, Any]:
-        trained = cls.is_trained(recipe) and recipe.train.vision
-        values = {"model.max_image_pixels": recipe.model.max_image_pixels, "train.vision": trained}
+    def settings(cls, spec: ModelSpec) -> dict[str, Any]:
+        trained = cls.is_trained(spec) and spec.vision
+        values = {"model.max_image_pixels": spec.weights.max_image_pixels, "train.vision": trained}
         return {key: value for key, value in values.items() if value}
 
     @classmethod
-    def open(cls, recipe: Recipe, config: Any, options: dict[str, Any]) -> "Pictures":
+    def open(cls, spec: ModelSpec, config: Any, options: dict[str, Any]) -> "Pictures":
         """An adapter's own processor has the limit on pixels that it was trained with."""
-        name = recipe.model.name
+        name = spec.weights.name
         if not has_tower(config):
             raise UserError("model.name", f"{name} takes only text", USE_A_VISION_MODEL)
-        adapter = recipe.lora.start_from if recipe.lora else None
-        if adapter and has_processor(Path(adapter)) and not recipe.model.max_image_pixels:
-            name = adapter
+        adapter = spec.tokenizer or spec.saved_adapter
+        if adapter and has_processor(Path(adapter)) and not spec.weights.max_image_pixels:
+            name = str(adapter)
             options = {"trust_remote_code": options["trust_remote_code"]}
-        processor = load_processor(name, options, config, recipe.model.max_image_pixels)
-        return cls(PictureTable(processor), recipe.train.vision, tuple(cls.settings(recipe)))
+        processor = load_processor(name, options, config, spec.weights.max_image_pixels)
+        return cls(PictureTable(processor), spec.vision, tuple(cls.settings(spec)))
 
     @staticmethod
     def plain_processor(folder: str, config: Any, options: dict[str, Any]) -> Any:
@@ -65,9 +65,6 @@ class Pictures(Modality):
     @property
     def key(self) -> object:
         return self.trained
-
-    def frozen(self) -> "Pictures":
-        return Pictures(self.media, "frozen", ())
 
     def check(self, network: Any, entries: Sequence[Entry] | None = None) -> None:
         parts = VisionParts.of(network)
