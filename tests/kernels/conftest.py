@@ -1,0 +1,1 @@
+from tests.interpreter import like_a_card  # noqa: F401
