@@ -59,7 +59,7 @@ def test_every_package_that_is_imported_is_declared():
     nodes = [node for tree in source_trees().values() for node in ast.walk(tree)]
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
-    used_only_if_installed = {"flash_attn", "flash_attn_interface", "xformers", "unsloth", "fla", "vllm"}
+    used_only_if_installed = {"flash_attn", "flash_attn_interface", "xformers", "unsloth", "vllm"}
     packages = {name.partition(".")[0] for name in imported} - {"ft", *sys.stdlib_module_names, *used_only_if_installed}
     owners = packages_distributions()
     assert [name for name in packages if canonicalize_name(owners.get(name, [name])[0]) not in declared] == []

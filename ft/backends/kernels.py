@@ -44,12 +44,12 @@ KERNELS = {
 }
 
 # What can run recurrent layers faster than their PyTorch twin.
-SCANS = {"fla": "flash-linear-attention", "c": "C"}
+SCANS = {"triton": "Triton", "c": "C"}
+SCAN_CHUNK = 64  # tokens
 
 
-def scan_problem(name: str, hardware: Hardware, dtype: str, probe: Probe) -> str | None:
+def scan_problem(name: str, hardware: Hardware, probe: Probe) -> str | None:
     if name == "c":
         return found[0] if (found := _c(hardware, "float32", probe, False)) else None
-    if "fla-core" not in hardware.installed:
-        return "is not installed (pip install flash-linear-attention)"
-    return "needs a 16-bit dtype" if dtype == "float32" else None
+    is_too_old = hardware.device == "cuda" and not hardware.amd_architecture and hardware.capability < (8, 0)
+    return "needs compute capability 8.0" if is_too_old else None

@@ -38,7 +38,7 @@ def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, taps: Taps, silu: bool, implementation: Implementation
 ) -> Tensor:
     """`x` is [tokens, channels] and `weight` [channels, width]. Only `x` is kept for the backward pass."""
-    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    bias = weight.new_zeros(len(weight), dtype=torch.float32) if bias is None else bias
     return _Convolve.apply(x, weight.T.float().contiguous(), bias.float(), taps, silu, implementation)
 
 
@@ -63,6 +63,18 @@ def backward(grad: Tensor, weight: Tensor, taps: Taps) -> Tensor:
     return result[1:].to(grad.dtype)
 
 
+def weight_gradient(grad: Tensor, x: Tensor, taps: Taps) -> Tensor:
+    """The gradient of the [width, channels] weight, from that of the sum."""
+    return torch.stack([taps.read(x, tap).mul_(grad).sum(dim=0) for tap in range(taps.sources.shape[1])])
+
+
+def convolve_one_token(x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, silu: bool) -> Tensor:
+    """The output for one more token of each row. `window` has [rows, width, channels] last inputs, and is updated."""
+    window.copy_(torch.cat([window[:, 1:], x[:, None].float()], dim=1))
+    total = (window * weight.T).sum(dim=1) + (0 if bias is None else bias)
+    return (F.silu(total) if silu else total).to(x.dtype)
+
+
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -79,7 +91,7 @@ class _Convolve(torch.autograd.Function):
         grad = pick(forward, implementation)(x, weight, bias, taps, silu, grad) if silu else grad
         grad_weight = grad_bias = None
         if ctx.needs_input_grad[1]:
-            grad_weight = torch.stack([taps.read(x, tap).mul_(grad).sum(dim=0) for tap in range(len(weight))])
+            grad_weight = pick(weight_gradient, implementation)(grad, x, taps)
         if ctx.needs_input_grad[2]:
             grad_bias = grad.sum(dim=0, dtype=torch.float32)
         return pick(backward, implementation)(grad, weight, taps), grad_weight, grad_bias, None, None, None

@@ -1,8 +1,8 @@
 """The recurrence of the gated delta rule and of Mamba-2, over a tree of chunks. Each head has a matrix as its state:
 
     state = exp(log_decay) * state
-    state += outer(key, value if beta is None else beta * (value - key @ state))
-    output = query @ state
+    state += outer(key, beta * (value - key @ state))       Mamba-2: outer(key, beta * value)
+    output = query @ state                                  Mamba-2: query @ state + skip * value
 
 A chunk starts from its parent's last state, and autograd sums the gradients of the children.
 """
@@ -10,11 +10,16 @@ A chunk starts from its parent's last state, and autograd sums the gradients of 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ft.backends.kernels import SCAN_CHUNK
 from ft.kernels.dispatch import no_autocast
+
+CHUNK = SCAN_CHUNK
+LANES = 16  # runs of chunks that the Triton scan goes through side by side
 
 
 class ScanInputs(NamedTuple):
@@ -24,7 +29,23 @@ class ScanInputs(NamedTuple):
     key: Tensor
     value: Tensor
     log_decay: Tensor
-    beta: Tensor | None
+    beta: Tensor
+    skip: Tensor | None = None  # one number for each head in Mamba-2, and None under the delta rule
+
+
+class ChunkRow(NamedTuple):
+    """The columns of the Triton scan's table, where -1 is no chunk. A row of zeros is padding.
+
+    The table is one vector. It begins with the first chunk of each lane of two stages, and the end of the last lane.
+    A chunk's parent is earlier in its own lane, or in the first stage.
+    """
+
+    start: np.ndarray  # its first token
+    rest: np.ndarray  # tokens from there to the end of its segment
+    parent: np.ndarray
+    first: np.ndarray  # the first chunk of its segment
+    child: np.ndarray  # the first in a list of its children
+    sibling: np.ndarray  # the next in its parent's list
 
 
 class Levels(NamedTuple):
@@ -56,8 +77,10 @@ def scan(
         between = log_decay[..., None].expand(*log_decay.shape, log_decay.shape[2]).tril(-1).cumsum(dim=2).exp().tril()
         since_start, to_end = log_decay.cumsum(dim=2).exp()[..., None], between[:, :, -1, :, None]
         scores, corrections = for_each_head(query @ key.mT) * between, []
-        if inputs.beta is not None:
-            beta = chunked(inputs.beta)
+        beta = chunked(inputs.beta)
+        if inputs.skip is not None:
+            value = value * beta[..., None]
+        else:
             system = for_each_head(key @ key.mT) * between * beta[..., None]
             corrections = [torch.linalg.solve_triangular(system, beta.diag_embed(), upper=False, unitriangular=True)]
         parts = for_each_head(query), for_each_head(key), value, scores, since_start, to_end, *corrections
@@ -67,8 +90,14 @@ def scan(
             output, state = _scan_level(states[-1][parents] if states else initial, *own)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
             states.append(state)
-    output = torch.cat(outputs).index_select(0, levels.entries).to(inputs.value.dtype)
+    output = with_skip(torch.cat(outputs).index_select(0, levels.entries), inputs)
     return output, torch.cat(states)[list(wanted)] if wanted else None
+
+
+def with_skip(read: Tensor, inputs: ScanInputs) -> Tensor:
+    """The output, from what the queries have read."""
+    output = read if inputs.skip is None else torch.addcmul(read, inputs.skip[:, None], inputs.value)
+    return output.to(inputs.value.dtype)
 
 
 def _scan_level(
@@ -96,6 +125,7 @@ def scan_one_token(inputs: ScanInputs, state: Tensor) -> Tensor:
     query, key = (x.float()[:, :, None, None].expand(-1, -1, groups, 1, -1).flatten(1, 2) for x in inputs[:2])
     with no_autocast(state):
         state.mul_(inputs.log_decay.float().exp()[..., None, None])
-        if inputs.beta is not None:
-            value = (value - key @ state) * inputs.beta[..., None, None]
-        return (query @ state.addcmul_(key.mT, value))[:, :, 0].to(inputs.value.dtype)
+        if inputs.skip is None:
+            value = value - key @ state
+        state.addcmul_(key.mT, value * inputs.beta[..., None, None])
+        return with_skip((query @ state)[:, :, 0], inputs)

@@ -22,9 +22,12 @@ from ft.kernels.adapter_gradients import Slot
 from ft.kernels.cached_attention import Layout, Scoring
 from ft.kernels.convolution import Taps
 from ft.kernels.divergence import Divergence
+from ft.kernels.group_norm import GroupNorm
 from ft.kernels.logprobs import LogitTransform
 from ft.kernels.refresh import Copy
 from ft.kernels.rms_norm import Norm
+from ft.kernels.scan import ScanInputs
+from ft.kernels.scan_gates import Decay
 from ft.kernels.tree_attention import Tree
 from ft.kernels.triton import (
     adapter_gradients,
@@ -33,6 +36,7 @@ from ft.kernels.triton import (
     dequantize,
     divergence,
     gated,
+    group_norm,
     grouped,
     head,
     logprobs,
@@ -40,6 +44,8 @@ from ft.kernels.triton import (
     rms_norm,
     rope,
     sample,
+    scan,
+    scan_gates,
     tree_attention,
 )
 
@@ -69,7 +75,8 @@ class Compiler:
         for index, (name, value) in enumerate(zip(self.kernel.arg_names, arguments, strict=False)):
             is_tensor = isinstance(value, torch.Tensor)
             signature[name] = _POINTERS[value.dtype] if is_tensor else "fp32" if isinstance(value, float) else "i32"
-            if is_tensor or (isinstance(value, int) and value % 16 == 0 and name not in self.kernel.do_not_specialize):
+            is_aligned = is_tensor or (isinstance(value, int) and value % 16 == 0)
+            if is_aligned and name not in self.kernel.do_not_specialize:
                 hints[index,] = [["tt.divisibility", 16]]
         source = ASTSource(self.kernel, signature, constants, hints)
         binary = triton.compile(
@@ -77,6 +84,7 @@ class Compiler:
         )
         cubin = binary.asm["cubin"]
         size = {"size": constants["SIZE"], "dtype": signature["query_ptr"][1:]} if "GROUP" in constants else {}
+        size |= {"dtype": signature["key_ptr"][1:]} if "DELTA" in constants else {}
         self.results.append({**size, "bytes": len(cubin), "shared": binary.metadata.shared, **resources(cubin)})
 
 
@@ -97,6 +105,32 @@ def launch_attention(dtype, size, window=None, cap=0.0, value_size=None, sinks=F
     tree_attention.backward(output, *inputs, output, sums, *settings)
 
 
+def scan_inputs(dtype, is_delta):
+    """At the sizes of Qwen3.5, or of Nemotron-H."""
+    key = torch.empty(64, 16 if is_delta else 8, 128, dtype=dtype)
+    value = torch.empty(64, *((32, 128) if is_delta else (128, 64)), dtype=dtype, requires_grad=True)
+    numbers = torch.empty(value.shape[:2])
+    return ScanInputs(key, key, value, numbers, numbers, None if is_delta else torch.empty(128, dtype=dtype))
+
+
+def launch_scan(dtype, is_delta):
+    output = scan.scan_table(scan_inputs(dtype, is_delta), torch.zeros(99, dtype=torch.int64))
+    output.backward(output)
+
+
+def launch_around_scans(dtype):
+    x = torch.empty(32, 2048, dtype=dtype, requires_grad=True)
+    taps = Taps(torch.arange(32), 4)
+    weight = torch.empty(4, 2048)
+    convolution.backward(convolution.forward(x, weight, weight[0], taps, True, x), weight, taps)
+    convolution.weight_gradient(x, x, taps)
+    convolution.convolve_one_token(x, x[:4].T, x[0], weight, True)
+    group_norm.group_norm(x, x, GroupNorm(128, 1e-6, x[0, :128])).sum().backward()
+    group_norm.group_norm(x, x, GroupNorm(1024, 1e-6, x[0].detach(), gates_first=True)).sum().backward()
+    scan_gates.scan_gates(x[:, :32], x[:, :32], Decay(x[0, :32], x[0, :32]))[0].sum().backward()
+    scan.scan_one_token(scan_inputs(dtype, True), torch.empty(1, 32, 128, 128))
+
+
 def launch_all(dtype):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype)
@@ -112,8 +146,8 @@ def launch_all(dtype):
     rope.forward(heads[:2], *(x[:, :16] for x in angles), norms, heads[:2])
     rope.backward(heads, [], *(x[:, :32] for x in angles), [], heads, interleaved=True)
     gated.forward(empty(4, 256), empty(4, 256), "sigmoid")
-    x, taps, weight = empty(32, 2048), Taps(torch.arange(32), 4), empty(4, 2048, dtype=torch.float32)
-    convolution.backward(convolution.forward(x, weight, weight[0], taps, True, x), weight, taps)
+    launch_around_scans(dtype)
+    x = empty(32, 2048)
     low, ends = empty(32, 16), empty(128, dtype=torch.int32)
     grouped.multiply_groups(x, empty(1, 768, 2048).expand(128, -1, -1).mT, ends)
     grouped.multiply_groups(low, empty(1, 16, 2048).expand(128, -1, -1), ends, into=x)
@@ -162,6 +196,9 @@ def main(capability, every_size, wide_heads):
         cases += [(torch.bfloat16, 192, None, 0.0, 128, True), (torch.bfloat16, 512)]
     for case in cases if capability >= 80 else []:
         launch_attention(*case)
+    scans = [(torch.bfloat16, True)] + [(torch.bfloat16, False), (torch.float32, True)] * every_size
+    for case in scans if capability >= 80 else []:
+        launch_scan(*case)
     print(json.dumps(results))
 
 

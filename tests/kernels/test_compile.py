@@ -38,7 +38,8 @@ def test_every_kernel_compiles_and_fits(version, capability, record_property):
     record_property("kernels", kernels)
     assert len(kernels) >= 10
     for name, binaries in kernels.items():
-        assert binaries or (capability < 80 and "attention" in name), f"{name} is never launched by compile_kernels.py"
+        needs_sm_80 = name.startswith(("tree_attention", "scan_forward", "scan_backward"))
+        assert binaries or (capability < 80 and needs_sm_80), f"{name} is never launched by compile_kernels.py"
         assert all(each["bytes"] > 0 and each["shared"] <= SHARED_MEMORY_KB[capability] * 1024 for each in binaries)
         usual = [each for each in binaries if each.get("size", 0) <= 128 and each.get("dtype") != "fp32"]
         assert all(each["spilled"] <= _MOST_SPILLED_BYTES for each in usual), (name, usual)

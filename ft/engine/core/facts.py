@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-SCAN_CHUNK = 64  # tokens
 DECODED_AHEAD_BYTES = 128 << 20  # of attachments that wait for the tower
 RECENT_FEATURE_BYTES = 32 << 20
 

@@ -24,7 +24,7 @@ class Route:
     # Some rotary embeddings change with the longest row in a pass, so rows above this length keep to themselves.
     apart_above: int | None = None
     joined: bool = False  # q, k and v are one product, gate and up another, and adapters ride in them
-    scan: str = "torch"  # what runs recurrent layers: `fla`, `c` or `torch`
+    scan: str = "torch"  # what runs recurrent layers: `triton`, `c` or `torch`
     picks: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)  # see `attention/picks.py`
 
 

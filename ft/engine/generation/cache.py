@@ -66,7 +66,8 @@ class Cache:
         layout = Layout(to_device(table, device), at, tuple(counts), tuple(ends), owners)
         wanted = None if places is None else to_device(places, device, torch.long)
         attention = self.attention(layout)
-        inputs = ids[None], at[None], attention, RecurrentExtend(nodes, device), wanted, own_adapters
+        recurrence = RecurrentExtend(nodes, device, self.model.route.scan)
+        inputs = ids[None], at[None], attention, recurrence, wanted, own_adapters
         logits = flat_logits(self.model, *inputs, _row_ends(nodes), attention.latest)
         for node in nodes:
             node.is_computed = True

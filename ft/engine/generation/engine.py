@@ -57,7 +57,8 @@ class CachedEngine(Engine):
         self._waiting: deque[Handle] = deque()
         self._running: list[_Row] = []
         self._pending: Draw | None = None
-        self.cache, self._states = Cache(model, room.slots, max(room.lanes, _LEAST_IDLE_NODES)), LaneStates(room.lanes)
+        self.cache = Cache(model, room.slots, max(room.lanes, _LEAST_IDLE_NODES))
+        self._states = LaneStates(room.lanes, self.cache.kernels)
         self._table = torch.full((room.lanes, room.longest), SCRATCH_SLOT, dtype=torch.int32, device=model.device)
         self._tokens, self._adapters = torch.zeros(2, room.lanes, dtype=torch.long, device=model.device)
         self._visible = room.longest

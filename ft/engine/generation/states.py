@@ -15,14 +15,20 @@ from torch import Tensor
 from ft.engine.core.batch import Segments, to_device
 from ft.engine.generation.prefixes import Node
 from ft.engine.recurrence.chunks import Chunks
+from ft.engine.recurrence.lanes import chunk_table
+from ft.kernels.convolution import convolve_one_token
+from ft.kernels.dispatch import Implementation, pick
 from ft.kernels.scan import ScanInputs, scan, scan_one_token
 
 
 class RecurrentExtend:
     """A pass over new nodes. Each starts from its parent's states, and stores its own."""
 
-    def __init__(self, nodes: Sequence[Node], device: torch.device) -> None:
-        self.nodes, self.device, self.calls = nodes, device, 0
+    def __init__(self, nodes: Sequence[Node], device: torch.device, scanner: str) -> None:
+        self.nodes = nodes
+        self.device = device
+        self.scanner = scanner
+        self.calls = 0
         index_of: dict[Node | None, int] = {node: index for index, node in enumerate(nodes)}
         self.segments = Segments(tuple(len(x.tokens) for x in nodes), tuple(index_of.get(x.parent, -1) for x in nodes))
         self.lasts = [end - 1 for end in accumulate(self.segments.lengths)]
@@ -32,19 +38,34 @@ class RecurrentExtend:
         self.calls += 1
         before = self._initial(name, x, weight.T.shape).flatten(0, 1)
         inputs, sources = torch.cat([x.float(), before]), self._sources_for(weight.shape[1])
-        self._store(name, inputs[sources[self.lasts]])
+        self._store(name, inputs[sources[self._last_places]])
         total = inputs.new_zeros(x.shape) if bias is None else bias.float().repeat(len(x), 1)
         for tap, own in zip(weight.float().T, sources.T, strict=True):
             total.addcmul_(inputs[own], tap)
         return (F.silu(total) if silu else total).to(x.dtype)
 
     def scan(self, name: Hashable, inputs: ScanInputs) -> Tensor:
-        (_, heads, size), chunks = inputs.value.shape, self._chunks
+        _, heads, size = inputs.value.shape
         initial = self._initial(name, inputs.value, (heads, inputs.key.shape[2], size))
-        output, states = scan(inputs, chunks.levels, chunks.ranks_at(self.lasts), initial)
+        if self.scanner == "triton":
+            from ft.kernels.triton.scan import scan_from
+
+            table, last_chunks = self._table
+            output, by_chunk = scan_from(inputs, table, initial)
+            self._store(name, by_chunk.index_select(0, last_chunks).float())
+            return output
+        output, states = scan(inputs, self._chunks.levels, self._chunks.ranks_at(self.lasts), initial)
         assert states is not None
         self._store(name, states)
         return output
+
+    @cached_property
+    def _table(self) -> list[Tensor]:
+        return [to_device(part, self.device) for part in chunk_table(self.segments, has_initial_states=True)]
+
+    @cached_property
+    def _last_places(self) -> Tensor:
+        return to_device(self.lasts, self.device)
 
     @cached_property
     def _chunks(self) -> Chunks:
@@ -76,8 +97,10 @@ class RecurrentExtend:
 class LaneStates:
     """The states of the running rows. As a `Recurrence` it takes one token of each, and a graph can hold that."""
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes, self.calls = lanes, 0
+    def __init__(self, lanes: int, kernels: Implementation) -> None:
+        self.lanes = lanes
+        self.kernels = kernels
+        self.calls = 0
         self.stored: dict[Hashable, Tensor] = {}
 
     def load(self, first: int, nodes: Sequence[Node]) -> None:
@@ -91,13 +114,12 @@ class LaneStates:
     def convolve(self, name: Hashable, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
         self.calls += 1
         window = self._of(name, x, weight.T.shape)[: len(x)]
-        window.copy_(torch.cat([window[:, 1:], x[:, None].float()], dim=1))
-        total = (window * weight.T).sum(dim=1) + (0 if bias is None else bias)
-        return (F.silu(total) if silu else total).to(x.dtype)
+        return pick(convolve_one_token, self.kernels)(x, weight, bias, window, silu)
 
     def scan(self, name: Hashable, inputs: ScanInputs) -> Tensor:
-        (rows, heads, size), key_size = inputs.value.shape, inputs.key.shape[2]
-        return scan_one_token(inputs, self._of(name, inputs.value, (heads, key_size, size))[:rows])
+        rows, heads, size = inputs.value.shape
+        states = self._of(name, inputs.value, (heads, inputs.key.shape[2], size))
+        return pick(scan_one_token, self.kernels)(inputs, states[:rows])
 
     def _of(self, name: Hashable, like: Tensor, shape: Sequence[int]) -> Tensor:
         if name not in self.stored:

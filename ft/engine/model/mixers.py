@@ -4,21 +4,23 @@ They are known by their parts and not by their family, so a new family that has 
 """
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ft.engine.core.facts import RecurrenceFacts
 from ft.engine.recurrence.tree import Recurrence
-from ft.kernels.dispatch import Implementation
-from ft.kernels.gated import gated
-from ft.kernels.rms_norm import Norm, rms_norm
+from ft.kernels.dispatch import Implementation, pick
+from ft.kernels.group_norm import GroupNorm, group_norm
 from ft.kernels.scan import ScanInputs
+from ft.kernels.scan_gates import Decay, scan_gates
 
 _UNIT_EPS = 1e-6
+# The gated norms that can be fused, by how their classes' names begin.
+_GATE_AFTER_NORM = ("Qwen3",)
+_GATE_BEFORE_NORM = ("Mamba2", "Zamba2", "NemotronH", "Bamba", "GraniteMoeHybrid")
 
 
 class Mixer(NamedTuple):
@@ -38,67 +40,86 @@ def mixer_of(module: nn.Module) -> Mixer | None:
 
 def _short_convolution(module: Any, projected: Sequence[Tensor], recurrence: Recurrence, _: Implementation) -> Tensor:
     before, after, x = projected[0].chunk(3, dim=1)
-    return after * _convolved(module.conv, [before * x], recurrence, silu=False)[0]
+    return after * _convolved(module.conv, before * x, recurrence, silu=False)
 
 
 def _delta_rule(module: Any, projected: Sequence[Tensor], recurrence: Recurrence, how: Implementation) -> Tensor:
-    widths = [module.key_dim] * 2 + [module.value_dim] * 2 + [module.num_v_heads] * 2
-    parts = (
-        projected[0].split(widths, 1) if len(projected) == 1 else (*projected[0].split(widths[:3], 1), *projected[1:])
-    )
-    return _gated_delta_rule(module, parts, recurrence, how)
+    widths = [module.conv_dim, module.value_dim, module.num_v_heads, module.num_v_heads]
+    x, gate, strength, step = projected if projected[1:] else projected[0].split(widths, dim=1)
+    x = _convolved(module.conv1d, x, recurrence, _is_silu(module.activation))
+    query, key, value = x.split([module.key_dim, module.key_dim, module.value_dim], dim=1)
+    size = module.head_k_dim
+
+    def with_length(x: Tensor, length: float) -> Tensor:
+        norm = GroupNorm(size, _UNIT_EPS / size, length * size**-0.5)
+        return pick(group_norm, how)(x, None, norm).unflatten(1, (-1, size))
+
+    vectors = with_length(query, size**-0.5), with_length(key, 1.0), value.unflatten(1, (-1, module.head_v_dim))
+    gates = pick(scan_gates, how)(step, strength, Decay(module.A_log, module.dt_bias))
+    output = recurrence.scan(module, ScanInputs(*vectors, *gates))
+    norm = module.norm
+    if type(norm).__name__.startswith(_GATE_AFTER_NORM) and _is_silu(getattr(norm, "activation", "silu")):
+        settings = GroupNorm(module.head_v_dim, norm.variance_epsilon, norm.weight)
+        return pick(group_norm, how)(output.flatten(1), gate, settings)
+    return norm(output.flatten(0, 1), gate.reshape(-1, module.head_v_dim)).view(gate.shape)
 
 
 def _delta_rule_by_head(
     module: Any, projected: Sequence[Tensor], recurrence: Recurrence, how: Implementation
 ) -> Tensor:
     """Qwen3-Next's, whose projections hold all the parts of one key head together."""
-    widths = module.in_proj_qkvz.out_features, module.in_proj_ba.out_features
-    parts = module.fix_query_key_value_ordering(
-        *(x[None] for x in (projected if projected[1:] else projected[0].split(widths, 1)))
+    both = torch.cat(list(projected), dim=1) if projected[1:] else projected[0]
+    orders = _column_orders(module.num_k_heads, module.key_dim, module.value_dim, module.num_v_heads, both.device)
+    return _delta_rule(module, [_Reordered.apply(both, *orders)], recurrence, how)
+
+
+@cache
+def _column_orders(key_heads: int, keys: int, values: int, heads: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The order that sorts columns by part and not by key head, and its inverse."""
+    layers = (keys, keys, values, values), (heads, heads)
+    columns = torch.arange(sum(map(sum, layers)), device=device).split(list(map(sum, layers)))
+    by_head = (
+        own.view(key_heads, -1).split([width // key_heads for width in widths], dim=1)
+        for own, widths in zip(columns, layers, strict=True)
     )
-    return _gated_delta_rule(module, [x.squeeze(0).flatten(1) for x in parts], recurrence, how)
+    order = torch.cat([part.flatten() for parts in by_head for part in parts])
+    return order, order.argsort()
 
 
-def _gated_delta_rule(module: Any, parts: Sequence[Tensor], recurrence: Recurrence, how: Implementation) -> Tensor:
-    *inputs, gate, strength, step = parts
-    query, key, value = _convolved(module.conv1d, inputs, recurrence, _is_silu(module.activation))
-    size, norm = module.head_k_dim, module.norm
+class _Reordered(torch.autograd.Function):
+    """`index_select` of all columns, whose backward pass needs no sums."""
 
-    def with_length(x: Tensor, length: float) -> Tensor:
-        weight = x.new_full((size,), length * size**-0.5, dtype=torch.float32)
-        return rms_norm(x.unflatten(1, (-1, size)), Norm(weight, _UNIT_EPS / size), how)
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return x.index_select(1, order)
 
-    log_decay = -module.A_log.float().exp() * F.softplus(step.float() + module.dt_bias)
-    vectors = with_length(query, size**-0.5), with_length(key, 1.0), value.unflatten(1, (-1, module.head_v_dim))
-    output = recurrence.scan(module, ScanInputs(*vectors, log_decay, strength.sigmoid()))
-    if type(norm).__name__.startswith("Qwen3") and _is_silu(getattr(norm, "activation", "silu")):
-        return gated(gate, rms_norm(output, Norm(norm.weight, norm.variance_epsilon), how).flatten(1), "silu", how)
-    return norm(output.flatten(0, 1), gate.reshape(-1, module.head_v_dim)).view(gate.shape)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(1, ctx.inverse), None, None
 
 
-def _mamba2(module: Any, projected: Sequence[Tensor], recurrence: Recurrence, _: Implementation) -> Tensor:
-    widths = [module.intermediate_size] * 2 + [module.n_groups * module.ssm_state_size] * 2 + [module.num_heads]
-    gate, *inputs, step = projected[0].split(widths, dim=1)
-    x, *vectors = _convolved(module.conv1d, inputs, recurrence, _is_silu(module.activation))
+def _mamba2(module: Any, projected: Sequence[Tensor], recurrence: Recurrence, how: Implementation) -> Tensor:
+    width = module.intermediate_size
+    keys = module.n_groups * module.ssm_state_size
+    gate, x, step = projected[0].split([width, width + 2 * keys, module.num_heads], dim=1)
+    x = _convolved(module.conv1d, x, recurrence, _is_silu(module.activation))
+    value, *vectors = x.split([width, keys, keys], dim=1)
     key, query = (each.unflatten(1, (module.n_groups, -1)) for each in vectors)
-    step, x = (
-        F.softplus(step.float() + module.dt_bias).clamp(*module.time_step_limit),
-        x.unflatten(1, (-1, module.head_dim)),
-    )
-    value, log_decay = x * step[..., None].to(x.dtype), -module.A_log.float().exp() * step
-    output = recurrence.scan(module, ScanInputs(query, key, value, log_decay, None)) + module.D[:, None] * x
-    return module.norm(output.flatten(1), gate).to(x.dtype)
+    log_decay, beta = pick(scan_gates, how)(step, None, Decay(module.A_log, module.dt_bias, module.time_step_limit))
+    inputs = ScanInputs(query, key, value.unflatten(1, (-1, module.head_dim)), log_decay, beta, module.D)
+    output = recurrence.scan(module, inputs).flatten(1)
+    norm = module.norm
+    if type(norm).__name__.startswith(_GATE_BEFORE_NORM):
+        settings = GroupNorm(getattr(norm, "group_size", width), norm.variance_epsilon, norm.weight, gates_first=True)
+        return pick(group_norm, how)(output, gate, settings)
+    return norm(output, gate).to(x.dtype)
 
 
-def _convolved(layer: Any, parts: Sequence[Tensor], recurrence: Recurrence, silu: bool) -> list[Tensor]:
-    """The layer's output for each run of its channels. Taken apart, each is in one piece for what follows."""
+def _convolved(layer: Any, x: Tensor, recurrence: Recurrence, silu: bool) -> Tensor:
     if type(layer) is not nn.Conv1d or layer.groups != layer.in_channels or layer.dilation != (1,):
         raise NotImplementedError("its convolution has an adapter, or is not a plain one")
-    widths = [x.shape[1] for x in parts]
-    biases = [None] * len(parts) if layer.bias is None else layer.bias.split(widths)
-    each = zip(accumulate(widths), parts, layer.weight[:, 0].split(widths), biases, strict=True)
-    return [recurrence.convolve((layer, end), x, weight, bias, silu) for end, x, weight, bias in each]
+    return recurrence.convolve(layer, x, layer.weight.squeeze(1), layer.bias, silu)
 
 
 def _is_silu(activation: str) -> bool:

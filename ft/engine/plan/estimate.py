@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 from ft.backends.attention import BACKENDS, KEPT_KEYS, TILE_QUERIES
 from ft.backends.hardware import Hardware
-from ft.backends.kernels import KERNELS
+from ft.backends.kernels import KERNELS, SCAN_CHUNK
 from ft.engine.core.facts import (
     DECODED_AHEAD_BYTES,
     RECENT_FEATURE_BYTES,
-    SCAN_CHUNK,
     DataFacts,
     FrozenFacts,
     LayerFacts,
@@ -28,6 +27,7 @@ _GRAPHS = 400e6  # some dozens of them, and cuBLAS's workspace for the stream th
 # Sizes that change from pass to pass leave holes on a GPU too, but graphs reuse the memory of the largest.
 _SLACK = {"cpu": 1.3, "tight cpu": 1.05, "cuda": 1.12, "graphs": 1.03, "mps": 1.2}
 _STREAMED_HEAD_BYTES = 30e6
+_CHUNKS_FOR_A_FULL_ONE = 4  # a scan's chunks end with their segments; this allows for segments of 16 tokens
 
 
 @dataclass(frozen=True)
@@ -163,8 +163,13 @@ class Estimator:
             needed += 6 * trained if lora else (4 + 2 * (width < 4)) * experts.parameters
         if recurrence := layer.recurrence:
             vectors = 3 * recurrence.key_size + 5 * recurrence.value_size + 8 * SCAN_CHUNK
-            twin = 4 * (recurrence.heads * vectors + 2 * recurrence.state / SCAN_CHUNK) * (route.scan == "torch")
-            needed = max(needed, tokens * (twin + width * recurrence.kept / 2))
+            states = 2 * recurrence.state / SCAN_CHUNK  # with their gradients
+            by_head = recurrence.heads * (2 * recurrence.key_size + 3 * recurrence.value_size)
+            scans = {
+                "torch": 4 * (recurrence.heads * vectors + states),
+                "triton": width * (by_head + _CHUNKS_FOR_A_FULL_ONE * states),
+            }
+            needed = max(needed, tokens * (scans.get(route.scan, 0) + width * recurrence.kept / 2))
         return needed
 
     def _layer_bytes(self, layer: LayerFacts, route: Route, tokens: int, split: int) -> float:

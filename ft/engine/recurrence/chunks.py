@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from ft.engine.core.batch import Segments, to_device
-from ft.engine.core.facts import SCAN_CHUNK
-from ft.kernels.scan import Levels
+from ft.kernels.scan import CHUNK, Levels
 
 
 class Chunks:
-    """A chunk ends with its segment, or after `SCAN_CHUNK` tokens."""
+    """For the PyTorch and C scans. A chunk ends with its segment, or after `CHUNK` tokens."""
 
     def __init__(self, segments: Segments, device: torch.device) -> None:
-        ends, self.device = np.cumsum(segments.lengths), device
-        regular = [np.arange(start, end, SCAN_CHUNK) for start, end in zip(segments.starts, ends, strict=True)]
+        self.device = device
+        ends = np.cumsum(segments.lengths)
+        regular = [np.arange(start, end, CHUNK) for start, end in zip(segments.starts, ends, strict=True)]
         self.starts = np.concatenate(regular)
-        self.lengths, self.parents = np.diff(self.starts, append=ends[-1]), np.arange(len(self.starts)) - 1
+        self.lengths = np.diff(self.starts, append=ends[-1])
+        self.parents = np.arange(len(self.starts)) - 1
         last_chunks = np.append(np.searchsorted(self.starts, ends) - 1, -1)
         self.parents[np.searchsorted(self.starts, segments.starts)] = last_chunks[list(segments.parents)]
 

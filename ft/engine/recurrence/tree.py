@@ -7,9 +7,9 @@ from typing import Protocol
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ft.engine.core.batch import Segments
+from ft.engine.core.batch import Segments, to_device
 from ft.engine.recurrence.chunks import Chunks
-from ft.engine.recurrence.library import Depths
+from ft.engine.recurrence.lanes import chunk_table
 from ft.kernels.c import scan as in_c
 from ft.kernels.convolution import Taps, convolve
 from ft.kernels.dispatch import Implementation
@@ -27,10 +27,12 @@ class Recurrence(Protocol):
 
 
 class TreeRecurrence:
-    """For a flat row. A CUDA graph has only `positions`, which is enough for convolutions."""
+    """For a flat row. In a CUDA graph, `tree` is the segments' `static_table`, which only the Triton scan reads."""
 
-    def __init__(self, positions: Tensor, segments: Segments | None, kernels: Implementation, scanner: str) -> None:
-        self.positions, self.segments, self.scanner = positions, segments, scanner
+    def __init__(self, positions: Tensor, tree: Segments | Tensor, kernels: Implementation, scanner: str) -> None:
+        self.positions = positions
+        self.tree = tree
+        self.scanner = scanner
         self.kernels = "torch" if kernels == "off" else kernels
         self.calls = 0
         self._taps: dict[int, Taps] = {}
@@ -40,8 +42,10 @@ class TreeRecurrence:
         return convolve(x, weight, bias, self.taps(weight.shape[1]), silu, self.kernels)
 
     def scan(self, name: Hashable, inputs: ScanInputs) -> Tensor:
-        if self.scanner == "fla":
-            return self._depths.scan(inputs)
+        if self.scanner == "triton":
+            from ft.kernels.triton.scan import scan_table
+
+            return scan_table(inputs, self._table)
         if self.scanner == "c":
             return in_c.scan(inputs, self._chunks.table)
 
@@ -58,10 +62,11 @@ class TreeRecurrence:
 
     @cached_property
     def _chunks(self) -> Chunks:
-        assert self.segments is not None
-        return Chunks(self.segments, self.positions.device)
+        assert isinstance(self.tree, Segments)
+        return Chunks(self.tree, self.positions.device)
 
     @cached_property
-    def _depths(self) -> Depths:
-        assert self.segments is not None
-        return Depths(self.segments, self.positions.device)
+    def _table(self) -> Tensor:
+        if isinstance(self.tree, Tensor):
+            return self.tree
+        return to_device(chunk_table(self.tree).values, self.positions.device)

@@ -36,7 +36,7 @@ def installed_version(distribution: str) -> str | None:
 def versions() -> dict[str, str]:
     """The installed versions of the libraries that decide what a run computes."""
     names = ("ft-train", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
-    optional = ("triton", "bitsandbytes", "flash-attn", "flash-attn-3", "flash-attn-4", "xformers", "fla-core")
+    optional = ("triton", "bitsandbytes", "flash-attn", "flash-attn-3", "flash-attn-4", "xformers")
     found = {name: installed_version(name) for name in names + optional}
     found["triton"] = next(filter(None, map(installed_version, _TRITONS)), None)
     return {name: version for name, version in found.items() if version}

@@ -1,7 +1,9 @@
 from torch import Tensor
 
 from ft.kernels.c.library import NO_MATRIX, as_rows, call
-from ft.kernels.convolution import Taps
+from ft.kernels.convolution import Taps, convolve_one_token, weight_gradient
+
+__all__ = ["backward", "convolve_one_token", "forward", "weight_gradient"]
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor, taps: Taps, silu: bool, grad: Tensor | None = None) -> Tensor:

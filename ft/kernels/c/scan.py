@@ -6,20 +6,25 @@ import torch
 from torch import Tensor
 
 from ft.kernels.c.library import call
-from ft.kernels.scan import ScanInputs
+from ft.kernels.scan import ScanInputs, scan_one_token, with_skip
+
+__all__ = ["scan", "scan_one_token"]
 
 _WIDEST_BLOCK = 64  # the kernel rounds a state's sides up to its block
 
 
 def scan(inputs: ScanInputs, table: Tensor) -> Tensor:
     """`table` has the start, length and parent of each chunk."""
-    wide = [None if x is None else x.float().contiguous() for x in inputs]
+    is_delta = inputs.skip is None
+    value = inputs.value if is_delta else inputs.value * inputs.beta[..., None]
+    tensors = inputs.query, inputs.key, value, inputs.log_decay, inputs.beta if is_delta else None
+    wide = [None if x is None else x.float().contiguous() for x in tensors]
     (tokens, heads, _), (_, key_heads, size) = inputs.value.shape, inputs.key.shape
     expected = [(tokens, key_heads, size)] * 2 + [inputs.value.shape] + [(tokens, heads)] * 2
     fits = all(x is None or x.shape == shape for x, shape in zip(wide, expected, strict=True))
     if not fits or heads % key_heads or tokens != table[:, 1].sum():
         raise NotImplementedError(f"it has keys of {tuple(inputs.key.shape)} and values of {tuple(inputs.value.shape)}")
-    return _Scan.apply(*wide, table.flatten()).to(inputs.value.dtype)
+    return with_skip(_Scan.apply(*wide, table.flatten()), inputs)
 
 
 def _run(table: Tensor, key: Tensor, value: Tensor, *tensors: Tensor | None) -> None:

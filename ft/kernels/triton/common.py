@@ -49,6 +49,12 @@ def store(pointer, x, inside):
 
 
 @triton.jit
+def sigmoid(x):
+    decay = tl.exp(-tl.abs(x))
+    return tl.where(x < 0, decay, 1.0) / (1.0 + decay)
+
+
+@triton.jit
 def tanh(x):
     # libdevice's tanh does not run in the interpreter. Near 0 the exponential form cancels, so use the series.
     square = x * x

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ft.kernels.triton.common import store, unit_stride, warps_for
+from ft.kernels.triton.common import sigmoid, store, unit_stride, warps_for
 
 _TILE, _MOST_COLUMNS = 2048, 512
 
@@ -55,8 +55,7 @@ def _activate(x, ACTIVATION: tl.constexpr):
     else:
         inner = x
         inner_slope = 1.0
-    decay = tl.exp(-tl.abs(inner))
-    active = tl.where(inner < 0, decay, 1.0) / (1.0 + decay)
+    active = sigmoid(inner)
     slope = active * (1.0 - active) * inner_slope
     if ACTIVATION != "sigmoid":
         active, slope = x * active, active + x * slope

@@ -1,0 +1,3 @@
+from ft.kernels.scan_gates import scan_gates
+
+__all__ = ["scan_gates"]
