@@ -1,13 +1,17 @@
 """Hybrids, experts and latent attention: each method's steps equal those of a plain loop, one row at a time."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 from ft import UserError
+from ft.tools.tiny import save_tiny_model
 from tests.engine.methods.test_grpo import PROMPTS, Watched
 from tests.engine.methods.test_preferences import PAIRS, SYSTEM, plain_dpo
 from tests.engine.test_equality import assert_two_short_rows_train_as_plain
+from tests.families import FAMILIES
 from tests.support import (
     CHATS,
     TOKENIZER,
@@ -104,6 +108,15 @@ def test_the_c_kernels_with_recomputation(tiny, family, full):
 @pytest.mark.parametrize(("family", "full"), [("qwen3_next", False), ("gpt_oss", False), ("mamba2", True)])
 def test_flat_rows_need_no_fused_layers(tiny, family, full):
     assert_equals_plain(tiny(family), sft, full, {"kernels": "off", "packing": "packed", "micro_batch_tokens": 150})
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+def test_granite_4_without_experts_is_fused_whole_with_its_scaled_updates(full):
+    kind, settings = FAMILIES["granitemoehybrid"]
+    dense = {"num_local_experts": 0, "residual_multiplier": 0.6, "position_embedding_type": "rope" if full else "nope"}
+    base = save_tiny_model(Path("granite"), kind, **settings | dense)
+    assert all(layer.is_fused_whole for layer in job_for(base).planner.model.layers)
+    assert assert_equals_plain(base, sft, full, {}).record["route"]["joined"]
 
 
 @needs_triton_loops

@@ -6,12 +6,16 @@ from importlib import import_module
 from types import SimpleNamespace
 
 import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ft.kernels import dispatch
 from ft.kernels.cached_attention import Layout
 from tests.engine.attention.stand_ins import varlen_attn
+from tests.gpu import scans
 from tests.gpu.device import as_a_kernel, unobserved
 from tests.gpu.memory import Place, mark, place_of, tensors_in
+
+_WITH_OWN_BACKWARD = ("group_norm", "scan_gates")
 
 
 def install(device, patch, interpreted):
@@ -30,6 +34,10 @@ def install(device, patch, interpreted):
         return _Twins(device, module)
 
     patch.setattr("torch.nn.attention.varlen.varlen_attn", _as_one_operation(device, "varlen", varlen_attn))
+    if interpreted != "all" and "scan" not in interpreted:
+        for name in ("scan_table", "scan_from"):
+            twin = _as_one_operation(device, f"scan.{name}", getattr(scans, name))
+            patch.setattr(f"ft.kernels.triton.scan.{name}", twin)
     patch.setattr(GridExecutor, "__call__", launch_kernel)
     patch.setattr(dispatch, "importlib", SimpleNamespace(import_module=module_for))
 
@@ -49,32 +57,50 @@ class _Twins:
             args = [replace(each, kept={}) if isinstance(each, Layout) else each for each in args]
             return self._device.faulty.get(name, twin)(*args, **kwargs)
 
+        if self._module in _WITH_OWN_BACKWARD:
+            return _as_one_operation(self._device, name, call)
         return partial(_launch, self._device, name, call)
 
 
 def _as_one_operation(device, name, function):
-    """Makes a plain function of query, key and value one launch in each direction, as a library's kernel is."""
+    """Makes a plain function one launch in each direction, as a kernel with its own backward pass is."""
 
-    def backward(grad, query, key, value, *others, **options):
-        inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
-        with torch.enable_grad():
-            return torch.autograd.grad(function(*inputs, *others, **options), inputs, grad)
+    @wraps(function)
+    def call(*args, **kwargs):
+        leaves, structure = tree_flatten((args, kwargs))
+        others = [(isinstance(leaf, torch.Tensor), None if isinstance(leaf, torch.Tensor) else leaf) for leaf in leaves]
 
-    class Operation(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, query, key, value, others, options):
-            ctx.save_for_backward(query, key, value)
-            ctx.others = others
-            ctx.options = options
-            return _launch(device, name, function, query, key, value, *others, **options)
+        def on_tensors(*tensors):
+            remaining = iter(tensors)
+            args, kwargs = tree_unflatten([next(remaining) if is_tensor else x for is_tensor, x in others], structure)
+            return function(*args, **kwargs)
 
-        @staticmethod
-        def backward(ctx, grad):
-            return *_launch(device, name, backward, grad, *ctx.saved_tensors, *ctx.others, **ctx.options), None, None
+        return _Operation.apply(partial(_launch, device, name), on_tensors, *tensors_in(leaves))
 
-    return wraps(function)(
-        lambda query, key, value, *others, **options: Operation.apply(query, key, value, others, options)
-    )
+    return call
+
+
+class _Operation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, launch, function, *tensors):
+        ctx.save_for_backward(*tensors)
+        ctx.launch = launch
+        ctx.function = function
+        return launch(function, *tensors)
+
+    @staticmethod
+    def backward(ctx, *grads):
+        needed = ctx.needs_input_grad[2:]
+        found = iter(ctx.launch(partial(_gradients, ctx.function, needed), grads, ctx.saved_tensors))
+        return None, None, *(next(found) if is_needed else None for is_needed in needed)
+
+
+def _gradients(function, needed, grads, tensors):
+    inputs = [tensor.detach().requires_grad_(is_needed) for tensor, is_needed in zip(tensors, needed, strict=True)]
+    with torch.enable_grad():
+        outputs = tensors_in(function(*inputs))
+        total = sum((output.float() * grad).sum() for output, grad in zip(outputs, grads, strict=True))
+        return torch.autograd.grad(total, [x for x in inputs if x.requires_grad], materialize_grads=True)
 
 
 def _launch(device, name, function, /, *args, **kwargs):

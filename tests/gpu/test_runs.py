@@ -15,6 +15,8 @@ FLOAT32 = {"dtype": "float32"}
         ("dpo", "gemma3", {}),  # windows
         ("kto", "qwen2", {"lora": False}),
         ("grpo", "qwen3", {}),  # its reference's graphs are captured after the sampler's, and drop the first ones
+        ("grpo", "qwen3_5", {"engine": {"recompute": "all"}}),  # the gated delta rule
+        ("kto", "nemotron_h", {"lora": False}),  # Mamba-2
         ("reward", "qwen3_moe", {}),
         ("distill", "deepseek_v3", {}),  # latent attention
     ],
@@ -35,7 +37,7 @@ def test_in_float32_a_run_keeps_every_fast_path_and_equals_the_cpus(tiny, method
         ("dpo", "gpt_oss", {}, {}),  # sinks and experts
         ("sft", "wide", {"model": {"quantize": "4bit"}}, {}),
         ("sft", "gpt2", {"lora": {"dropout": 0.1}}, {"joined": False}),  # the model's own layers
-        ("sft", "qwen3_5", {}, {"graphs": False}),  # the gated delta rule
+        ("sft", "qwen3_next", {}, {}),  # the gated delta rule
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

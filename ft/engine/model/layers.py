@@ -115,17 +115,22 @@ class Fused:
         return self._in_chunks(partial(self._after_attention, parts), hidden, mixed)
 
     def _after_attention(self, parts: LayerParts, x: Tensor, mixed: Tensor) -> Tensor:
-        how, second = self.implementation, parts.second_norm
-        attention, mlp = self._block(parts.mixer), self._block(parts.mlp)
+        how = self.implementation
+        second = parts.second_norm
+        attention = self._block(parts.mixer)
+        mlp = self._block(parts.mlp)
         if attention and mlp:
             update = project_back(mixed.flatten(0, 1), None, attention.back, how, spare=True)
-            wide, hidden = project_out(x.flatten(0, 1), update, norm_of(second), mlp.out, how)
-            return (hidden + project_back(wide, _activation(parts.mlp), mlp.back, how)).view(x.shape)
-        normed, hidden = add_rms_norm(x, self._output(parts.mixer, mixed), norm_of(second), how)
+            wide, hidden = project_out(x.flatten(0, 1), _scaled(update, parts), norm_of(second), mlp.out, how)
+            update = project_back(wide, _activation(parts.mlp), mlp.back, how)
+            return hidden.add(update, alpha=parts.residual_scale).view(x.shape)
+        normed, hidden = add_rms_norm(x, _scaled(self._output(parts.mixer, mixed), parts), norm_of(second), how)
         if part_of(parts.mlp) and not mlp:
-            return hidden + self._separate_mlp(parts.mlp, normed, Recompute(second.forward, (hidden,)))
-        update = parts.mlp(normed)
-        return hidden + (update[0] if isinstance(update, tuple) else update)  # some also return their routing
+            update = self._separate_mlp(parts.mlp, normed, Recompute(second.forward, (hidden,)))
+        else:
+            update = parts.mlp(normed)
+        # Some mixtures of experts also return their routing.
+        return hidden.add(update[0] if isinstance(update, tuple) else update, alpha=parts.residual_scale)
 
     def _output(self, module: Any, mixed: Tensor) -> Tensor:
         if not (block := self._block(module)):
@@ -184,6 +189,10 @@ class Fused:
         if heads.gate is not None:
             output = gated(heads.gate, output, "sigmoid", how)
         return output.reshape(*shape, -1), weights
+
+
+def _scaled(update: Tensor, parts: LayerParts) -> Tensor:
+    return update if parts.residual_scale == 1 else update * parts.residual_scale
 
 
 def _inputs(block: nn.Module) -> tuple[nn.Module, ...]:

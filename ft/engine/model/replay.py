@@ -12,7 +12,7 @@ from ft.backends.attention import BACKENDS, TUNED
 from ft.engine.attention.picks import Pick, pick_for
 from ft.engine.attention.segments import StaticAttention
 from ft.engine.attention.tables import Layout, Tables
-from ft.engine.core.batch import Batch, to_device
+from ft.engine.core.batch import Batch, Segments, to_device
 from ft.engine.core.tolerances import tolerance
 from ft.engine.data.pack import micro_batches
 from ft.engine.device.graphs import Capture, Outputs
@@ -20,6 +20,7 @@ from ft.engine.device.memory import free_memory, is_out_of_memory
 from ft.engine.model.comparison_inputs import short_rows, with_each_pick
 from ft.engine.model.model import Model
 from ft.engine.model.score import flat_states, score
+from ft.engine.recurrence.lanes import static_table
 from ft.errors import brief
 
 _PLAIN_LAYOUT = Layout(Pick(TUNED))
@@ -31,6 +32,7 @@ class _Shape(NamedTuple):
     tokens: int
     layout: Layout
     learns: bool  # else it is the reference's pass
+    chunk_values: int  # the size of the scan's table
 
     @property
     def kernels(self) -> object:
@@ -40,7 +42,7 @@ class _Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class _Graphs:
-    table: Tensor  # token ids, positions, reach and offsets, end to end
+    table: Tensor  # token ids, positions, reach, the scan's table and offsets, end to end
     forward: Callable[[], None]
     backward: Callable[[], None] = lambda: None
     used: Collection[Tensor] = ()
@@ -92,9 +94,10 @@ class ReplayedPass:
         segments, route = batch.segments, self.model.route
         assert segments is not None
         layout = Layout.of(segments, pick_for(segments, TUNED, route.picks))
-        shape = _Shape(batch.computed_tokens, layout, torch.is_grad_enabled())
-        parts = batch.input_ids[0].numpy(), batch.position_ids[0].numpy(), segments.reach, layout.offsets(segments)
-        table = to_device(np.concatenate(parts), self.model.device, torch.long)
+        chunks = self._chunks(segments)
+        shape = _Shape(batch.computed_tokens, layout, torch.is_grad_enabled(), len(chunks))
+        by_token = batch.input_ids[0].numpy(), batch.position_ids[0].numpy(), segments.reach
+        table = to_device(np.concatenate([*by_token, chunks, layout.offsets(segments)]), self.model.device, torch.long)
         graphs = self._graphs.get(shape) or self._add(shape, table)
         graphs.table.copy_(table)
         graphs.forward()
@@ -108,6 +111,9 @@ class ReplayedPass:
 
         return _Replayed.apply(states.requires_grad_(), backward) if shape.learns else states
 
+    def _chunks(self, segments: Segments) -> np.ndarray:
+        return static_table(segments) if self.model.has_scans else np.zeros(0, np.int64)
+
     def _add(self, shape: _Shape, table: Tensor) -> _Graphs:
         if shape.kernels not in self._warmed_up or shape.tokens > self._largest:
             self._forget()  # a rehearsal needs the memory that the graphs hold
@@ -115,8 +121,9 @@ class ReplayedPass:
             self._warm_up(shape, table)
         if shape.learns and not any(each.learns for each in self._graphs):
             # The largest pass goes first, so that the others fit in its memory.
-            largest = _Shape(self._largest, _PLAIN_LAYOUT, learns=True)
-            self._graphs[largest] = self._captured(largest, table.new_zeros(3 * self._largest + 1))
+            chunk_values = len(self._chunks(Segments((self._largest,), (-1,))))
+            largest = _Shape(self._largest, _PLAIN_LAYOUT, learns=True, chunk_values=chunk_values)
+            self._graphs[largest] = self._captured(largest, table.new_zeros(3 * self._largest + chunk_values + 1))
         if shape not in self._graphs:
             self._graphs[shape] = self._captured(shape, table.clone())
         return self._graphs[shape]
@@ -157,8 +164,9 @@ class ReplayedPass:
 
     def _pass(self, shape: _Shape, table: Tensor) -> Tensor:
         input_ids, positions, reach = table[: 3 * shape.tokens].view(3, -1)
-        attention = StaticAttention(Tables(shape.layout, reach, positions, table[3 * shape.tokens :]))
-        return flat_states(self.model, input_ids[None], positions[None], attention)
+        chunks, offsets = table[3 * shape.tokens :].tensor_split([shape.chunk_values])
+        attention = StaticAttention(Tables(shape.layout, reach, positions, offsets))
+        return flat_states(self.model, input_ids[None], positions[None], attention, chunks)
 
     def _with_gradients_in_place(self, work: Callable[[], Any]) -> tuple[Any, frozenset[Tensor]]:
         """Runs `work` with every `grad` in the flat buffer. Also returns the weights that it used."""

@@ -59,7 +59,7 @@ def through_head(model: Model, batch: Batch, head: Callable[[Tensor, Batch], Ten
         with model.autocast():
             return head(states, batch)
     attention = SegmentAttention(model.route.attention, batch.segments, model.route.picks) if batch.segments else None
-    recurrence = _recurrence(model, batch.position_ids, batch.segments) if attention else None
+    recurrence = _recurrence(model, batch.position_ids, batch.segments) if batch.segments else None
     rows = [each.tokens for each in batch.examples]
     ids = batch.input_ids
 
@@ -93,10 +93,10 @@ def score_reference(model: Model, batch: Batch, temperature: float = 1.0) -> Ten
     return model.reference_scores.get(batch, compute) if model.reference_scores else compute()
 
 
-def flat_states(model: Model, input_ids: Tensor, position_ids: Tensor, attention: Attention) -> Tensor:
+def flat_states(model: Model, input_ids: Tensor, position_ids: Tensor, attention: Attention, chunks: Tensor) -> Tensor:
     """The last hidden state at every place of a flat row, from tensors alone, for graphs."""
     with model.autocast():
-        inputs = _flat_inputs(position_ids, attention, _recurrence(model, position_ids, None))
+        inputs = _flat_inputs(position_ids, attention, _recurrence(model, position_ids, chunks))
         return _features(model, input_ids, inputs, None)
 
 
@@ -125,9 +125,9 @@ def flat_logits(
         return model.parallelism.run(forward)
 
 
-def _recurrence(model: Model, position_ids: Tensor, segments: Segments | None) -> Recurrence | None:
+def _recurrence(model: Model, position_ids: Tensor, tree: Segments | Tensor) -> Recurrence | None:
     route = model.route
-    return TreeRecurrence(position_ids[0], segments, route.kernels, route.scan) if model.has_mixers else None
+    return TreeRecurrence(position_ids[0], tree, route.kernels, route.scan) if model.has_mixers else None
 
 
 def _flat_inputs(position_ids: Tensor, attention: Attention, recurrence: Recurrence | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ft.backends.attention import SELECTABLE, TUNED, backend_problem
 from ft.backends.hardware import Hardware, Probe
+from ft.backends.kernels import SCANS
 from ft.engine.core.facts import DataFacts, FrozenFacts, ModelFacts
 from ft.engine.core.plan import Choice, Plan, Route
 from ft.engine.plan.attention import AttentionTimings, Autotune, repays_timing
@@ -72,6 +73,8 @@ class Planner:
         except (KeyError, TypeError):
             return None
         if record.get("planned_for") != self.settings() or not self.memory.fits(route):
+            return None
+        if route.scan not in ("torch", *SCANS):  # an earlier version planned it
             return None
         # The comparison may be remembered from a time when this machine had a compiler.
         takes_c = "c" in (route.kernels, route.attention, route.scan)

@@ -30,6 +30,7 @@ class GraphPlanner:
         obstacles = {
             "needs ft's Triton attention": route.attention != TUNED,
             "needs ft's Triton kernels for experts": self.estimate.model.has_experts and route.kernels != "triton",
+            "needs ft's Triton scan for recurrent layers": self.estimate.model.has_scans and route.scan != "triton",
             "needs ft's own head": not route.chunked_head,
             "cannot recompute layers that have `lora.dropout`": route.recompute and lora and lora.dropout,
             "would not fit in memory": not self.memory.fits(packed),
@@ -68,7 +69,6 @@ class GraphPlanner:
             "needs `engine.packing: packed`": engine.packing not in ("auto", "packed"),
             "needs `engine.attention: triton`": engine.attention not in ("auto", TUNED),
             "cannot gather sharded weights": self.estimate.is_sharded,
-            "cannot hold recurrent layers, whose work depends on the rows' lengths": model.has_scans,
             "can take only text": model.tower,
             "cannot give `train.router_loss` the routers' scores": self.estimate.recipe.train.router_loss,
             "cannot follow rotary frequencies that change with length": model.rope_switches_above,

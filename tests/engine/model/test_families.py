@@ -19,6 +19,7 @@ from ft.engine.model.load import load_model
 from ft.engine.model.score import score
 from ft.engine.plan.sampler import sampler_difference
 from ft.engine.plan.verify import Comparison
+from ft.tools.tiny import save_tiny_model
 from tests.families import FAMILIES
 from tests.machines import FakeProbe, card
 from tests.pictures import FAMILIES as WITH_PICTURES
@@ -81,10 +82,11 @@ def test_the_table_says_which_families_the_gguf_converter_knows(tiny):
 
 
 def test_an_unknown_family_is_described_by_the_kinds_of_its_layers(tiny):
-    job = job_for(tiny("granitemoehybrid"))
+    settings = {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 4}
+    job = job_for(save_tiny_model(Path("bamba"), "bamba", **settings))
     first, second = job.planner.model.layers
     assert type(family_of(job.base.config)) is Family
-    assert (first.has_attention, first.recurrence.state, first.experts.count) == (False, 4 * 4 * 16, 3)
+    assert (first.has_attention, first.recurrence.state) == (False, 4 * 4 * 16)
     assert (second.has_attention, second.recurrence, second.is_fused_whole) == (True, None, False)
     assert "needs layers of a known family" in job_for(tiny("opt")).provisional_plan.choices["kernels"].reason
 
@@ -98,5 +100,6 @@ def test_facts_are_each_layers_own(tiny):
     assert facts("gemma4_moe", "key_size") == [2 * 8, 1 * 16]
     assert facts("deepseek_v3", "value_head_size") == [8, 8]
     assert facts("deepseek_v3", "intermediate") == [48, 3 * 16]
+    assert [experts.count for experts in facts("granitemoehybrid", "experts")] == [3, 3]
     assert facts("gpt_oss", "sinks") == [True, True]
     assert facts("nemotron_h", "has_attention") == [False, False, True, False]

@@ -14,9 +14,9 @@ from ft.engine.plan.verify import Comparison
 from tests.support import DEVICE, Run, job_for, needs_triton_loops, plain_model, plain_training, save_adapter
 
 
-def loaded(base, dtype="float32", quantize=None, **blocks):
+def loaded(base, dtype="float32", quantize=None, device=DEVICE, **blocks):
     job = job_for(base, model={"dtype": dtype, "quantize": quantize}, **blocks)
-    return load_model(job.base, DEVICE, dtype), replace(job.provisional_plan.route, graphs=False)
+    return load_model(job.base, device, dtype), replace(job.provisional_plan.route, graphs=False)
 
 
 @pytest.mark.parametrize(

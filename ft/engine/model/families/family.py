@@ -86,6 +86,10 @@ class Family:
         settings = vars(mlp.config)
         return _ACTIVATIONS.get(settings.get("hidden_activation") or settings.get("hidden_act") or "")
 
+    def residual_scale(self, layer: Any) -> float:
+        """What a layer multiplies its two updates by."""
+        return 1.0
+
     def attention_options(self, module: Any) -> dict[str, Any]:
         """The keyword arguments that the module passes to its attention function."""
         return {"sliding_window": module.sliding_window} if "sliding_window" in vars(module) else {}

@@ -31,13 +31,15 @@ class LayerParts(NamedTuple):
     mixer: Any  # attention, or what takes its place
     second_norm: Any
     mlp: Any  # or a mixture of experts
+    residual_scale: float
 
 
 def whole_layer(layer: Any) -> LayerParts | None:
     """The parts of a decoder layer that runs as one fused forward, which keeps fewer activations."""
     if part_of(layer) != "layer":
         return None
-    parts = LayerParts(*_present(layer, family_of(layer).layer_parts))
+    family = family_of(layer)
+    parts = LayerParts._make([*_present(layer, family.layer_parts), family.residual_scale(layer)])
     return parts if all(map(part_of, parts[:3])) else None
 
 
