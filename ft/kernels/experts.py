@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ft.kernels import grouped
 from ft.kernels.dispatch import Implementation, no_autocast, pick, product_dtype
+from ft.kernels.packed import Packed, multiply_packed_groups
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,18 @@ class ExpertProjection:
     down: Tensor | None = None
     up: Tensor | None = None
     scale: float = 1.0
+    operands: tuple[Tensor, ...] = ()  # `as_operand` of `down` and `up`, if someone keeps those up to date
+    packed: Packed | None = None  # the same weight, if it is in 4 bits
 
     @property
     def inputs(self) -> tuple[Tensor | None, ...]:
         """What may get a gradient."""
         return self.weight() if self.is_trained else None, self.bias, self.down, self.up
+
+
+def as_operand(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """In the run's dtype, and with each expert's matrix in one piece."""
+    return (matrices if 1 in matrices.stride()[1:] else matrices.mT.contiguous().mT).to(dtype)
 
 
 class _Rows(NamedTuple):
@@ -79,7 +87,11 @@ class _Product:
 
     def forward(self, x: Tensor, bias_weights: Tensor | None = None) -> tuple[Tensor, ...]:
         """The output, and what `backward` needs of the adapter."""
-        own, output = self.own, self._times(x, self.own.weight().to(self.dtype))
+        own = self.own
+        if own.packed and own.packed.serves(x, self.implementation):
+            output = pick(multiply_packed_groups, self.implementation)(x, own.packed, self.rows.ends)
+        else:
+            output = self._times(x, own.weight().to(self.dtype))
         if own.bias is not None:
             bias = own.bias.index_select(0, self.rows.experts)
             output.add_(bias if bias_weights is None else bias * bias_weights)
@@ -108,9 +120,8 @@ class _Product:
         return grad_x, (grad_weight, grad_bias, grad_down, grad_up)
 
     def _adapter(self) -> tuple[Tensor, ...]:
-        """In the run's dtype, and with each expert's matrix in one piece."""
-        pair: Any = self.own.down, self.own.up
-        return tuple((x if 1 in x.stride()[1:] else x.mT.contiguous().mT).to(self.dtype) for x in pair)
+        pair: Any = self.own.operands or (self.own.down, self.own.up)
+        return tuple(as_operand(x, self.dtype) for x in pair)
 
     def _times(self, x: Tensor, matrices: Tensor, into: Tensor | None = None) -> Tensor:
         return pick(grouped.multiply_groups, self.implementation)(x, matrices, self.rows.ends, into)

@@ -17,6 +17,7 @@ from ft.kernels import gated, rms_norm
 from ft.kernels.adapter_gradients import Slot, add_gradients
 from ft.kernels.dispatch import Implementation, no_autocast, pick
 from ft.kernels.gated import Activation
+from ft.kernels.packed import PackedMatrix
 from ft.kernels.products import linear, multiply
 from ft.kernels.rms_norm import Norm
 
@@ -50,10 +51,17 @@ class Joined:
     bias: Tensor | None
     trained: Trained | None
     foreign: Callable[[int], Tensor] | None = None
+    packed: PackedMatrix | None = None  # the same matrix, if its weights are in 4 bits
 
     def without_adapters(self) -> "Joined":
         bias = None if self.bias is None else self.bias[: self.outputs]
-        return replace(self, spare=0, matrix=lambda: self.matrix()[: self.outputs, : self.inputs], bias=bias)
+        bare = replace(self, spare=0, bias=bias, packed=self.packed and PackedMatrix(self.packed.weights))
+        return replace(bare, matrix=lambda: self.matrix()[: self.outputs, : self.inputs])
+
+    def linear(self, x: Tensor, implementation: Implementation) -> Tensor:
+        if self.packed and self.packed.serves(x, implementation):
+            return self.packed.linear(x, self.bias, implementation)
+        return linear(x, self.matrix(), self.bias, implementation)
 
     def new(self, like: Tensor, width: int) -> Tensor:
         return like.new_empty(len(like), width, dtype=self.thin.dtype)
@@ -109,7 +117,7 @@ class _Out(torch.autograd.Function):
                 multiply(own, joined.thin.T, implementation, out=low)
                 ctx.foreign = joined.foreign(len(x)) if joined.foreign else None
                 _keep_own(low, ctx.foreign)
-            output = linear(both, joined.matrix(), joined.bias, implementation)
+            output = joined.linear(both, implementation)
         if _has_backward(ctx):
             ctx.save_for_backward(*((x, _kept(low), inverse_rms) if norm else (own if joined.trained else None, low)))
         return output, x
@@ -151,7 +159,7 @@ class _Back(torch.autograd.Function):
         with no_autocast(x):
             x = x.to(joined.thin.dtype)
             active = pick(gated.forward, implementation)(*x.chunk(2, dim=1), activation) if activation else x
-            both = linear(active, joined.matrix(), joined.bias, implementation)
+            both = joined.linear(active, implementation)
             output, low = both[:, : joined.outputs], both[:, joined.outputs :]
             if joined.spare:
                 ctx.foreign = joined.foreign(len(x)) if joined.foreign else None

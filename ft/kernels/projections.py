@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ft.kernels.dispatch import Implementation, no_autocast, product_dtype
+from ft.kernels.packed import PackedMatrix
 from ft.kernels.products import linear, multiply
 
 
@@ -24,6 +25,13 @@ class Projection:
     down: Tensor | None = None
     up: Tensor | None = None
     scale: float = 1.0
+    packed: PackedMatrix | None = None  # the same weight, if it is in 4 bits
+
+    def frozen_part(self, x: Tensor, implementation: Implementation) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        if self.packed and self.packed.serves(x, implementation):
+            return self.packed.linear(x, bias, implementation)
+        return linear(x, self.weight().to(x.dtype), bias, implementation)
 
 
 @dataclass(frozen=True)
@@ -51,10 +59,7 @@ def _products(
 ) -> tuple[list[Tensor], Any]:
     """The outputs, and `x` times every adapter's `down`."""
     dtype = x.dtype
-    outputs = [
-        linear(x, each.weight().to(dtype), None if each.bias is None else each.bias.to(dtype), implementation)
-        for each in projections
-    ]
+    outputs = [each.frozen_part(x, implementation) for each in projections]
     if not adapters:
         return outputs, None
     downs = adapters[::2]

@@ -24,6 +24,7 @@ from ft.kernels.convolution import Taps
 from ft.kernels.divergence import Divergence
 from ft.kernels.group_norm import GroupNorm
 from ft.kernels.logprobs import LogitTransform
+from ft.kernels.packed import Packed
 from ft.kernels.refresh import Copy
 from ft.kernels.rms_norm import Norm
 from ft.kernels.scan import ScanInputs
@@ -40,6 +41,7 @@ from ft.kernels.triton import (
     grouped,
     head,
     logprobs,
+    packed,
     refresh,
     rms_norm,
     rope,
@@ -165,6 +167,10 @@ def launch_all(dtype):
     inner = SimpleNamespace(code=numbers, absmax=numbers, blocksize=256)
     state = SimpleNamespace(code=numbers, absmax=bytes_, blocksize=64, nested=True, state2=inner, offset=numbers)
     dequantize.dequantize(bytes_, state, empty(64, 1088)[:, :1024])
+    for rows in (8, 64):
+        wide = empty(rows, 4160)
+        packed.multiply_packed(wide, Packed(bytes_, state, (4160, 4096)), empty(4160, 64), wide[0], wide)
+    packed.multiply_packed_groups(empty(64, 2880), Packed(bytes_, state, (128, 2880, 2880), True), ends)
     sample.sample(empty(2, 151_936), empty(2, 3, dtype=torch.float32), empty(2, dtype=torch.int64))
     new, pool = [empty(2, heads, 128) for heads in (16, 8, 8)], [empty(8, 16, 128), empty(8, 16, 128)]
     table, positions = torch.zeros(2, 2048, dtype=torch.int32), torch.zeros(2, dtype=torch.int64)

@@ -1,18 +1,24 @@
 """Runs a layer's routed experts through `kernels/experts.py`. They are known by transformers' flags, in any family."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from ft.engine.core.facts import ExpertFacts
 from ft.engine.core.sharding import is_sharded
+from ft.engine.model.flat import FlatWeights
 from ft.kernels.dispatch import Implementation
-from ft.kernels.experts import ExpertProjection, apply_experts
+from ft.kernels.experts import ExpertProjection, apply_experts, as_operand
 from ft.kernels.gated import Activation, gated
+from ft.kernels.packed import Packed
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed")
 _ACTIVATIONS: dict[str, Activation] = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
@@ -31,11 +37,46 @@ def describe_experts(experts: Any, chosen: int) -> ExpertFacts:
     return ExpertFacts(len(first), chosen, *sizes)
 
 
+class ExpertAdapters:
+    """Copies of the experts' adapters as the products read them, so that no pass casts or transposes one."""
+
+    def __init__(self, network: nn.Module, flat: FlatWeights, dtype: torch.dtype) -> None:
+        self.flat = flat
+        self.operands: dict[tuple[Any, str], tuple[Tensor, ...]] = {}
+        for wrapper in network.modules():
+            for key in wrapper.lora_A if isinstance(wrapper, ParamWrapper) and experts_in(wrapper) else ():
+                if all(weight in flat.starts for weight in _weights(wrapper, key)):
+                    views = _by_expert(wrapper, *(weight.data for weight in _weights(wrapper, key)))
+                    self.operands[wrapper, key] = tuple(torch.empty_like(as_operand(x, dtype)) for x in views)
+
+    def refresh(self, values: Tensor) -> None:
+        """`values` is the flat buffer, or a snapshot of it. No pass reads an adapter with a scale of 0."""
+        for (wrapper, key), operands in self.operands.items():
+            if wrapper.scaling[key]:
+                weights = (values[self.flat.span([x])].view(x.shape) for x in _weights(wrapper, key))
+                for operand, view in zip(operands, _by_expert(wrapper, *weights), strict=True):
+                    operand.copy_(view)
+
+    @contextmanager
+    def reading(self, values: Tensor) -> Iterator[None]:
+        self.refresh(values)
+        try:
+            yield
+        finally:
+            self.refresh(self.flat.values)
+
+
 def experts_forward(
-    module: Any, own_forward: Callable[..., Tensor], how: Implementation, x: Tensor, chosen: Tensor, weights: Tensor
+    module: Any,
+    own_forward: Callable[..., Tensor],
+    how: Implementation,
+    copies: ExpertAdapters | None,
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
 ) -> Tensor:
     experts = experts_in(module)
-    first, second = (_projection(module, experts, name) for name in _weight_names(experts))
+    first, second = (_projection(module, experts, name, copies) for name in _weight_names(experts))
     if not (first and second) or getattr(experts, "has_post_expert_norm", False):
         return own_forward(x, chosen, weights)
     return apply_experts(x, chosen, weights, experts.num_experts, first, _activation(experts, how), second, how)
@@ -45,28 +86,46 @@ def _weight_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
-def _projection(module: Any, experts: Any, name: str) -> ExpertProjection | None:
+def _projection(module: Any, experts: Any, name: str, copies: ExpertAdapters | None) -> ExpertProjection | None:
     """None if the weight is split over processes, or has more than one plain adapter."""
     stored = experts._parameters.get(name)  # a quantized weight is not among them
     wrappers = [x for x in module.modules() if isinstance(x, ParamWrapper) and x.parameter_name == name]
     adapters = [(x, key) for x in wrappers if not x.disable_adapters for key in x.active_adapters if x.scaling.get(key)]
     if len(adapters) > 1 or any(x.merged for x in wrappers) or (stored is not None and is_sharded(stored)):
         return None
-    adapter = _adapter(*adapters[0], experts) if adapters else ()
 
     def weight() -> Tensor:
         return getattr(experts, name) if experts.is_transposed else getattr(experts, name).mT
 
     bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-    return ExpertProjection(weight, stored is not None and stored.requires_grad, bias, *adapter)
+    base = ExpertProjection(weight, stored is not None and stored.requires_grad, bias, packed=_packed(experts, name))
+    if not adapters:
+        return base
+    wrapper, key = adapters[0]
+    down, up = _by_expert(wrapper, *_weights(wrapper, key))
+    operands = copies.operands.get((wrapper, key), ()) if copies else ()
+    return replace(base, down=down, up=up, scale=wrapper.scaling[key], operands=operands)
 
 
-def _adapter(wrapper: Any, key: str, experts: Any) -> tuple[Tensor, Tensor, float]:
-    """PEFT's A has each expert's rows together, and its B has the experts' columns in turn."""
-    a, b, count = wrapper.lora_A[key].weight, wrapper.lora_B[key].weight, experts.num_experts
-    down, up = a.unflatten(0, (count, -1)).mT, b.unflatten(1, (-1, count)).permute(2, 1, 0)
+def _packed(experts: Any, name: str) -> Packed | None:
+    """The weight as `quantize.pack` left it, if that is in 4 bits."""
+    chain = experts.parametrizations[name] if parametrize.is_parametrized(experts, name) else None
+    if chain is None or len(chain) > 1 or chain.original.dtype != torch.uint8:
+        return None
+    return Packed(chain.original.data, chain[0].state, tuple(chain[0].shape), experts.is_transposed)
+
+
+def _weights(wrapper: Any, key: str) -> tuple[Tensor, Tensor]:
+    return wrapper.lora_A[key].weight, wrapper.lora_B[key].weight
+
+
+def _by_expert(wrapper: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The matrices down and up. PEFT's A has each expert's rows together, and its B the experts' columns in turn."""
+    experts = experts_in(wrapper)
+    down = a.unflatten(0, (experts.num_experts, -1)).mT
+    up = b.unflatten(1, (-1, experts.num_experts)).permute(2, 1, 0)
     a_reads_input = experts.is_transposed or getattr(wrapper, "_did_swap_in_out_features", False)
-    return (down, up, wrapper.scaling[key]) if a_reads_input else (up.mT, down.mT, wrapper.scaling[key])
+    return (down, up) if a_reads_input else (up.mT, down.mT)
 
 
 def _activation(experts: Any, how: Implementation) -> Callable[[Tensor], Tensor]:

@@ -20,6 +20,7 @@ from ft.kernels.adapter_gradients import Slot
 from ft.kernels.dequantize import dequantize
 from ft.kernels.dispatch import Implementation, pick
 from ft.kernels.joined import Joined, Trained
+from ft.kernels.packed import PackedMatrix
 from ft.kernels.projections import Projection
 from ft.kernels.refresh import Copy, copier
 
@@ -126,9 +127,8 @@ class JoinedBlocks:
         self.adapters += adapters
         trained = Trained(self.flat.gradients, partial(self.flat.mark_used, adapters), tuple(slots)) if slots else None
         foreign = partial(several.foreign, (*owners, *[-1] * (spare - len(owners)))) if several else None
-        return Joined(
-            inputs, outputs, spare, matrix, thin, self._bias(bases, spare * (way == "back")), trained, foreign
-        )
+        bias = self._bias(bases, spare * (way == "back"))
+        return Joined(inputs, outputs, spare, matrix, thin, bias, trained, foreign, _packed(projections, riding, way))
 
     def _matrix(
         self, bases: Sequence[Any], projections: Sequence[Projection], spare: int, way: str
@@ -193,6 +193,14 @@ class JoinedBlocks:
 
     def _zeros(self, *shape: int) -> Tensor:
         return self.flat.values.new_zeros(shape, dtype=self.dtype)
+
+
+def _packed(projections: Sequence[Projection], riding: Tensor, way: str) -> PackedMatrix | None:
+    weights = tuple(weight for each in projections if each.packed for weight in each.packed.weights)
+    if len(weights) < len(projections):
+        return None
+    adapters = riding if riding.numel() else None
+    return PackedMatrix(weights, beside=adapters) if way == "out" else PackedMatrix(weights, below=adapters)
 
 
 def _rows(layers: Sequence[Any]) -> list[slice]:

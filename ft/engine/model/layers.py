@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ft.engine.model.experts import experts_forward, experts_in
+from ft.engine.model.experts import ExpertAdapters, experts_forward, experts_in
 from ft.engine.model.families.family import Projected
 from ft.engine.model.families.lookup import LayerParts, family_of, linears_of, norm_of, part_of, whole_layer
 from ft.engine.model.joined import Block, JoinedBlocks
@@ -64,13 +64,15 @@ class Fused:
     implementation: Implementation
     mlp_tokens: Callable[[], int | None]
     joined: JoinedBlocks | None
+    expert_adapters: ExpertAdapters | None
 
     def forward_for(self, module: Any, last_layer: nn.Module | None) -> Forward | None:
         """A faster forward for this module, if we have one."""
         if is_lora_linear(module):
             return partial(linear_forward, module, module.forward, self.implementation)
         if experts_in(module):
-            return partial(self._in_chunks, partial(experts_forward, module, module.forward, self.implementation))
+            forward = partial(experts_forward, module, module.forward, self.implementation, self.expert_adapters)
+            return partial(self._in_chunks, forward)
         part = part_of(module)
         if part == "norm":
             return lambda x: rms_norm(x, norm_of(module), self.implementation)

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ft.engine.core.sharding import is_sharded
 from ft.kernels.dispatch import Implementation
+from ft.kernels.packed import Packed, PackedMatrix
 from ft.kernels.projections import Projection, Recompute, project
 
 _PLAIN_LORA = ("Linear", "Linear4bit", "Linear8bitLt")
@@ -66,10 +67,15 @@ def _frozen(layer: Any) -> Projection | None:
     elif kind is Conv1D:
         projection = Projection(lambda: layer.weight.T, layer.bias)
     elif kind.__module__.startswith("bitsandbytes.") and kind.__name__ in _PLAIN_LORA:
-        projection = Projection(lambda: _dequantized(layer), layer.bias)
+        projection = Projection(lambda: _dequantized(layer), layer.bias, packed=_packed(layer))
     else:
         return None
     return None if layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad) else projection
+
+
+def _packed(layer: Any) -> PackedMatrix | None:
+    state = getattr(layer.weight, "quant_state", None)
+    return PackedMatrix((Packed(layer.weight.data, state, (layer.out_features, layer.in_features)),)) if state else None
 
 
 def _dequantized(layer: Any) -> Tensor:

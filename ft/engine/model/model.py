@@ -16,7 +16,7 @@ from ft.engine.core.plan import PLAIN_ROUTE, Route
 from ft.engine.core.sharding import full_tensor, local
 from ft.engine.device.resident import release_old_place
 from ft.engine.model.base import decoder_layers
-from ft.engine.model.experts import experts_in
+from ft.engine.model.experts import ExpertAdapters, experts_in
 from ft.engine.model.families.lookup import linears_of
 from ft.engine.model.flat import FlatWeights
 from ft.engine.model.heads.head import Head
@@ -67,6 +67,7 @@ class Model:
         self._idle_in_reference: list[Any] = []
         self._idle_weights: set[torch.Tensor] = set()
         self.joined: JoinedBlocks | None = None  # made for the first route that wants it, and kept
+        self._expert_adapters: ExpertAdapters | None = None  # likewise
 
     @property
     def has_adapter(self) -> bool:
@@ -133,6 +134,7 @@ class Model:
             with (
                 self.parallelism.swapped_weights(list(self.trainable.values()), self._reference),
                 self.joined.reading(None if adds_nothing else self._flat_reference) if self.joined else nullcontext(),
+                self._expert_adapters.reading(self._flat_reference) if self._expert_adapters else nullcontext(),
                 torch.no_grad(),
                 self.adapter_dropout(active=False),
             ):
@@ -143,9 +145,11 @@ class Model:
                 layer.scaling = scale
 
     def refresh(self) -> None:
-        """Updates the joined products' copies of the trained weights. Call it after changing those."""
+        """Updates the products' copies of the trained weights. Call it after changing those."""
         if self.joined:
             self.joined.refresh(self.joined.flat.values)
+        if self._expert_adapters:
+            self._expert_adapters.refresh(self._expert_adapters.flat.values)
 
     def clear_gradients(self) -> None:
         if self.flat:
@@ -172,7 +176,10 @@ class Model:
             forward_for: Callable[[nn.Module], Any] = mixer_forward
             if route.kernels != "off":
                 joined = self._join(route.kernels) if route.joined else None
-                fused = Fused(route.kernels, lambda: self.route.mlp_tokens, joined)
+                if self.flat and not self._expert_adapters:
+                    self._expert_adapters = ExpertAdapters(network, self.flat, self.dtype)
+                self.refresh()
+                fused = Fused(route.kernels, lambda: self.route.mlp_tokens, joined, self._expert_adapters)
                 forward_for = partial(fused.forward_for, last_layer=layers[-1] if layers else None)
             for module in network.modules():
                 if forward := forward_for(module):
@@ -199,7 +206,6 @@ class Model:
         if not (self.joined and self.joined.blocks):
             raise NotImplementedError("it has no plain attention or MLP layers of a known family")
         self.joined.implementation = implementation
-        self.refresh()
         return self.joined
 
     def _release_mapped_files(self, joined: set[nn.Module]) -> None:

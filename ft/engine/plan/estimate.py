@@ -114,6 +114,8 @@ class Estimator:
         if route.joined:  # the adapter's copy with its spare columns, or the layers' copy in 16 bits
             copies = 3 * model.adapter_parameters if self.recipe.lora else in_layers * (self._width < 4)
             own += self._width * copies * model.dense_share
+        if route.kernels != "off" and not self.is_sharded:  # the copy of the experts' adapters
+            own += self._width * model.adapter_parameters * (1 - model.dense_share)
         unpacked = 2 * layer * self._width if self.recipe.model.quantize or model.stored_bits else 0
         # FSDP holds the embeddings and two layers whole, with their gradients or the buffers that gather them.
         gathered = (model.embedding_parameters + 2 * layer) * embedding_width * (1.5 if self.recipe.lora else 2)

@@ -15,32 +15,55 @@ _TILE = 4096
 
 
 def dequantize(packed: Tensor, state: Any, out: Tensor) -> None:
-    size = state.blocksize
-    if out.shape[1] % size:  # a block would run over the end of a row
+    if out.shape[1] % state.blocksize:  # a block would run over the end of a row
         twin.dequantize(packed, state, out)
         return
-    inner = state.state2 if state.nested else state
-    count, blocks = out.numel() // size, max(1, _TILE // size)
+    count = out.numel() // state.blocksize
+    blocks = max(1, _TILE // state.blocksize)
+    tensors, constants = stored_as(packed, state)
     _unpack[(triton.cdiv(count, blocks),)](
-        packed.view(torch.uint8), state.code, state.absmax, inner.code, inner.absmax,
-        state.offset if state.nested else state.code, out, out.stride(0), count,
-        SIZE=size, IN_A_ROW=out.shape[1] // size, BLOCKS=blocks,
-        SCALES_IN_A_BLOCK=inner.blocksize if state.nested else 0, num_warps=4,
+        *tensors, out, out.stride(0), count,
+        IN_A_ROW=out.shape[1] // state.blocksize, BLOCKS=blocks, num_warps=4, **constants,
     )  # fmt: skip
+
+
+def stored_as(packed: Tensor, state: Any) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+    """The first arguments and the constants of a kernel that reads this weight."""
+    inner = state.state2 if state.nested else state
+    offset = state.offset if state.nested else state.code
+    tensors = state.code, packed.view(torch.uint8), state.absmax, inner.code, inner.absmax, offset
+    return tensors, {"SIZE": state.blocksize, "SCALES_IN_A_BLOCK": inner.blocksize if state.nested else 0}
+
+
+@triton.jit
+def load_blocks(
+    packed_ptr, scales_ptr, scale_code_ptr, scale_scales_ptr, offset_ptr, blocks, inside,
+    SIZE: tl.constexpr, SCALES_IN_A_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The bytes and the scale of each of a column of blocks. Those that are not `inside` get a scale of 0."""
+    scales = tl.load(scales_ptr + blocks, inside, 0)
+    pairs = tl.load(packed_ptr + blocks * (SIZE // 2) + tl.arange(0, SIZE // 2)[None, :], inside, 0)
+    if SCALES_IN_A_BLOCK:
+        outer = tl.load(scale_scales_ptr + blocks // SCALES_IN_A_BLOCK, inside, 0.0)
+        scales = tl.where(inside, tl.load(scale_code_ptr + scales.to(tl.int32)) * outer + tl.load(offset_ptr), 0.0)
+    return pairs, scales.to(tl.float32)
+
+
+@triton.jit
+def block_values(code_ptr, pairs, scales):
+    indices = pairs.to(tl.int32)
+    return tl.interleave(tl.load(code_ptr + (indices >> 4)), tl.load(code_ptr + (indices & 15))).to(tl.float32) * scales
 
 
 @triton.jit
 def _unpack(
-    packed_ptr, code_ptr, scales_ptr, scale_code_ptr, scale_scales_ptr, offset_ptr, out_ptr, out_stride, count,
+    code_ptr, packed_ptr, scales_ptr, scale_code_ptr, scale_scales_ptr, offset_ptr, out_ptr, out_stride, count,
     SIZE: tl.constexpr, IN_A_ROW: tl.constexpr, BLOCKS: tl.constexpr, SCALES_IN_A_BLOCK: tl.constexpr,
 ):  # fmt: skip
     blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
     inside = blocks < count
-    scales = tl.load(scales_ptr + blocks, inside, 0)
-    if SCALES_IN_A_BLOCK:
-        outer = tl.load(scale_scales_ptr + blocks // SCALES_IN_A_BLOCK, inside, 0.0)
-        scales = tl.load(scale_code_ptr + scales.to(tl.int32)) * outer + tl.load(offset_ptr)
-    pairs = tl.load(packed_ptr + blocks * (SIZE // 2) + tl.arange(0, SIZE // 2)[None, :], inside, 0).to(tl.int32)
-    values = tl.interleave(tl.load(code_ptr + (pairs >> 4)), tl.load(code_ptr + (pairs & 15)))
+    pairs, scales = load_blocks(
+        packed_ptr, scales_ptr, scale_code_ptr, scale_scales_ptr, offset_ptr, blocks, inside, SIZE, SCALES_IN_A_BLOCK
+    )
     starts = blocks // IN_A_ROW * out_stride + blocks % IN_A_ROW * SIZE
-    store(out_ptr + starts + tl.arange(0, SIZE)[None, :], values.to(tl.float32) * scales.to(tl.float32), inside)
+    store(out_ptr + starts + tl.arange(0, SIZE)[None, :], block_values(code_ptr, pairs, scales), inside)

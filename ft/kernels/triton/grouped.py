@@ -61,6 +61,20 @@ def _depth_at_a_time(x: Tensor) -> int:
 
 
 @triton.jit
+def group_tile(ends_ptr, tile, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, ROWS: tl.constexpr):
+    """A tile's group, its first row, and the end of the group's rows. That end is 0 for a tile that is left over."""
+    groups = tl.arange(0, GROUP_BLOCK)
+    ends = tl.load(ends_ptr + groups, groups < GROUPS, 0)
+    starts = tl.load(ends_ptr + groups - 1, (groups > 0) & (groups < GROUPS), 0)
+    tiles = (ends - starts + ROWS - 1) // ROWS
+    within = tile - (tl.cumsum(tiles, axis=0) - tiles)
+    is_own = (within >= 0) & (within < tiles)
+    group = tl.sum(tl.where(is_own, groups, 0), axis=0).to(tl.int64)
+    first = tl.sum(tl.where(is_own, starts + within * ROWS, 0), axis=0).to(tl.int64)
+    return group, first, tl.sum(tl.where(is_own, ends, 0), axis=0)
+
+
+@triton.jit
 def _multiply(
     rows_ptr, matrices_ptr, out_ptr, ends_ptr, row_stride, matrix_stride, out_stride,
     DEPTH_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
@@ -68,16 +82,9 @@ def _multiply(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     across: tl.constexpr = (COLUMNS + BLOCK - 1) // BLOCK
-    tile, groups = tl.program_id(0) // across, tl.arange(0, GROUP_BLOCK)
-    ends = tl.load(ends_ptr + groups, groups < GROUPS, 0)
-    starts = tl.load(ends_ptr + groups - 1, (groups > 0) & (groups < GROUPS), 0)
-    tiles = (ends - starts + ROWS - 1) // ROWS
-    within = tile - (tl.cumsum(tiles, axis=0) - tiles)
-    is_own = (within >= 0) & (within < tiles)
-    end = tl.sum(tl.where(is_own, ends, 0), axis=0)
+    group, first, end = group_tile(ends_ptr, tl.program_id(0) // across, GROUPS, GROUP_BLOCK, ROWS)
     if end > 0:
-        group = tl.sum(tl.where(is_own, groups, 0), axis=0).to(tl.int64)
-        rows = tl.sum(tl.where(is_own, starts + within * ROWS, 0), axis=0).to(tl.int64) + tl.arange(0, ROWS)[:, None]
+        rows = first + tl.arange(0, ROWS)[:, None]
         columns = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)[None, :]
         matrices_ptr += group * matrix_stride
         total = tl.zeros([ROWS, BLOCK], tl.float32)

@@ -1,0 +1,68 @@
+"""Products that read 4-bit weights, against float64 products with what bitsandbytes unpacks."""
+
+import pytest
+import torch
+
+from ft.kernels.dispatch import pick
+from ft.kernels.packed import Packed, PackedMatrix, multiply_packed_groups
+from tests.kernels.test_operations import needs_triton, random, seeded  # noqa: F401
+from tests.support import DEVICE
+
+functional = pytest.importorskip("bitsandbytes.functional")
+in_torch_and_triton = pytest.mark.parametrize("implementation", ["torch", pytest.param("triton", marks=needs_triton)])
+
+
+def quantized(*shape, dtype, kind="nf4", nested=True, size=64):
+    weight = random(*shape, dtype=dtype).detach() * torch.rand(*shape[:-1], 1, device=DEVICE).to(dtype)
+    values, state = functional.quantize_4bit(weight, blocksize=size, compress_statistics=nested, quant_type=kind)
+    return Packed(values, state, shape), functional.dequantize_4bit(values, state).double().view(shape)
+
+
+def assert_close(own, expected):
+    assert (own - expected).norm() <= max(3e-6, torch.finfo(own.dtype).eps) * expected.norm()
+
+
+@in_torch_and_triton
+@pytest.mark.parametrize(
+    ("rows", "dtype", "storage", "adapters"),
+    [
+        (1, torch.bfloat16, {}, "beside"),
+        (70, torch.bfloat16, {"size": 128}, "below"),
+        (17, torch.float32, {"kind": "fp4", "nested": False}, "beside"),
+        (3, torch.float16, {}, None),
+    ],
+    ids=str,
+)
+def test_weights_one_above_the_other_with_their_adapters(implementation, rows, dtype, storage, adapters):
+    depth = 640 if dtype == torch.bfloat16 else 128  # more than a step, and more than one block of scales
+    weights, plain = zip(*(quantized(outputs, depth, dtype=dtype, **storage) for outputs in (37, 8)), strict=True)
+    matrix = torch.cat(plain)
+    riding = {}
+    if adapters:
+        riding[adapters] = random(*((45, 40) if adapters == "beside" else (16, depth)), dtype=dtype).detach()
+        matrix = torch.cat([matrix, riding[adapters]], dim=int(adapters == "beside"))
+    x = random(rows, matrix.shape[1], dtype=dtype, layout="wide rows").detach()
+    bias = random(len(matrix), dtype=dtype).detach() * (torch.arange(len(matrix), device=DEVICE) < 45)
+    packed = PackedMatrix(weights, **riding)
+    assert packed.serves(x, "triton")
+    output = packed.linear(x, bias if adapters else None, implementation)
+    assert_close(output, x.double() @ matrix.T + bias * bool(adapters))
+
+
+@in_torch_and_triton
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_experts_that_get_several_tiles_of_rows_one_row_or_none(implementation, is_transposed):
+    weight, plain = quantized(4, 40, 128, dtype=torch.bfloat16)
+    matrices = plain if is_transposed else plain.mT
+    groups = torch.tensor([0] * 18 + [2] + [3] * 2, device=DEVICE)
+    ends = torch.tensor([18, 18, 19, 21], dtype=torch.int32, device=DEVICE)
+    rows = random(21, matrices.shape[1], dtype=torch.bfloat16).detach()
+    output = pick(multiply_packed_groups, implementation)(rows, weight._replace(is_transposed=is_transposed), ends)
+    assert_close(output, (rows.double()[:, None] @ matrices[groups])[:, 0])
+
+
+def test_many_rows_and_blocks_that_cross_rows_are_left_to_unpacking():
+    weight = quantized(8, 64, dtype=torch.bfloat16)[0]
+    assert weight.serves(torch.empty(128, 64), "triton")
+    assert not weight.serves(torch.empty(129, 64), "triton")
+    assert not quantized(8, 48, dtype=torch.bfloat16)[0].serves(torch.empty(1, 48), "triton")
