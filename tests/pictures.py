@@ -113,10 +113,19 @@ FAMILIES = {
 FAMILIES["smolvlm"] = {**_TILES, "image_type": "SmolVLM"}
 FAMILIES["vipllava"] = FAMILIES["llava"] | {"config": FAMILIES["llava"]["config"] | {"vision_feature_layers": [-2, -1]}}
 UNKNOWN = "vipllava"
+PREFIX_MODELS = {
+    "paligemma": {
+        "tokens": {"image_token": "<image>", "bos_token": "<bos>"},
+        "text": ("gemma", {}),
+        "config": {"vision_config": {**_TOWER, "image_size": 16, "vision_use_head": False}, "projection_dim": 32},
+        "image_type": "Siglip",
+        "images": {"size": {"height": 16, "width": 16}, "image_seq_length": 4},
+    }
+}
 
 
 def save_vision_model(kind="idefics3", folder="base"):
-    family, tokenizer, folder = FAMILIES[kind], tiny_tokenizer(), Path(folder).absolute()
+    family, tokenizer, folder = (FAMILIES | PREFIX_MODELS)[kind], tiny_tokenizer(), Path(folder).absolute()
     tokenizer.add_tokens([*family["tokens"].values(), *family.get("more", ())], special_tokens=True)
     tokenizer.chat_template = _TEMPLATE.replace("PLACE", family.get("place", family["tokens"]["image_token"]))
     text_kind, settings = family.get("text", ("llama", {}))

@@ -12,6 +12,7 @@ from ft.engine.parallel.environment import exit_quietly, find_launch
 from ft.errors import UserError
 from ft.recipes.load import load_recipe
 from ft.recipes.schema import Recipe, method_of
+from ft.tools.vllm_advice import vllm_advice
 
 
 def run(
@@ -62,3 +63,5 @@ def _print_ending(display: Display, summary: Summary, recipe: Recipe) -> None:
         commands[f"ft export {folder} --format merged"] = "# for transformers"
         commands[f"ft predict {folder} --data FILE --out FILE"] = "# score rows"
     print_table(console, "\nNext", commands.items())
+    if advice := vllm_advice(summary.model):
+        console.print(plain(advice, "dim"), soft_wrap=True)

@@ -1,10 +1,13 @@
 """Sampling in vLLM, through TRL's client for it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.generation.requests import Completion, Request, Sampling
@@ -12,12 +15,20 @@ from ft.engine.model.model import Model
 from ft.errors import UserError
 from ft.recipes.schema import Recipe
 
-_BIASED = "The vLLM server's log-probabilities bias the loss. Start it with `--logprobs-mode processed_logprobs`."
+_PROCESSED = "processed_logprobs"
+_BIASED = f"The vLLM server's log-probabilities bias the loss. Start it with `--logprobs-mode {_PROCESSED}`."
 
 
 def untransferable_tokens() -> UserError:
     fix = "set `lora.train_tokens: []`, or start from a merged export; or remove `trl.use_vllm`"
     return UserError("trl.use_vllm", "TRL cannot send an adapter's trained tokens to vLLM", fix)
+
+
+def as_in_checkpoint(network: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Undoes what loading renamed or joined, because vLLM reads weights by the names of the model's files."""
+    for name, weight in weights:
+        for key, tensor in revert_weight_conversion(network, {name: weight}).items():
+            yield key, tensor.contiguous()
 
 
 @dataclass
@@ -52,9 +63,16 @@ class VllmSampler:
         from accelerate import Accelerator
         from trl.generation.vllm_generation import VLLMGeneration
 
-        recipe, trl = self.recipe, self.recipe.trl
+        network = self.model.network
+
+        class Client(VLLMGeneration):
+            def _iter_named_params(self) -> Iterator[tuple[str, Tensor]]:
+                return as_in_checkpoint(network, super()._iter_named_params())
+
+        recipe = self.recipe
+        trl = recipe.trl
         options = {key.removeprefix("vllm_"): x for key, x in trl if key.startswith("vllm_") and "sampling" not in key}
-        client = VLLMGeneration(
+        client = Client(
             model=self.model.module,
             accelerator=Accelerator(),
             processing_class=self.tokenizer,
@@ -65,8 +83,7 @@ class VllmSampler:
             generation_kwargs={"stop_token_ids": sorted(self.sampling.stop_tokens)},
             **options,
         )
-        server_info = getattr(getattr(client, "vllm_client", None), "get_server_info", None)  # from TRL 1.16
-        is_corrected = trl.vllm_importance_sampling_correction
-        if is_corrected and server_info and server_info()["model_config"]["logprobs_mode"] != "processed_logprobs":
+        is_corrected_server = trl.vllm_importance_sampling_correction and trl.vllm_mode == "server"
+        if is_corrected_server and client.vllm_client.get_server_info()["model_config"]["logprobs_mode"] != _PROCESSED:
             self.report(Notice(_BIASED))
         return client

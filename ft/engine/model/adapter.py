@@ -142,6 +142,9 @@ def _name_problems(lora: Lora, targets: Targets) -> list[Problem]:
         if set(found) & set(targets.read_by_mamba):
             cause = f"Mamba's kernels read the weight of `{name}` directly, so an adapter on it would be passed over"
             problems.append(Problem("lora.targets", cause, "remove it"))
+        elif set(found) & set(targets.irregular):
+            cause = f"`{name}` is no plain linear layer in this model, so an adapter on it could not be merged"
+            problems.append(Problem("lora.targets", cause, "remove it"))
     return problems
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from ft.engine.core.facts import ModelFacts
 from ft.engine.core.task import Task
 from ft.engine.data.media import Media
 from ft.engine.data.template import ChatTemplate
+from ft.engine.model.context import context_length
 from ft.engine.model.describe import describe_layer
 from ft.engine.model.families.lookup import family_of
 from ft.engine.model.heads.head import Head
@@ -23,6 +24,7 @@ from ft.engine.model.modalities import media_needed, open_modality
 from ft.engine.model.modality import NO_MODALITY, Modality
 from ft.engine.model.published import stored_bits, take_dequantized_format, unquantized_share
 from ft.engine.model.source import SourceModel
+from ft.engine.model.tokenizer import load_tokenizer
 from ft.engine.model.towers import OwnClass, own_class
 from ft.engine.store.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Outline, adapter_config
 from ft.engine.store.spec import ModelSpec, WeightLayout
@@ -32,7 +34,6 @@ from ft.recipes.schema import Model, Recipe
 
 GENERATION_CONFIG = "generation_config.json"
 _CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
-_UNKNOWN_CONTEXT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -112,9 +113,7 @@ class Base:
 
     @property
     def context(self) -> int:
-        names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-        stated = (getattr(self.text_config, name, None) for name in names)
-        return next((length for length in stated if isinstance(length, int) and length > 1), _UNKNOWN_CONTEXT)
+        return context_length(self.text_config)
 
     @property
     def vocabulary(self) -> int:
@@ -201,7 +200,7 @@ def _read_config(settings: Model) -> Any:
 
 def _read_tokenizer(settings: Model) -> Any:
     with explaining_load_errors(settings):
-        tokenizer = AutoTokenizer.from_pretrained(settings.name, **hub_options(settings))
+        tokenizer = load_tokenizer(settings.name, **hub_options(settings))
     has_no_words = len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1
     if has_no_words and not tokenizer("the a", add_special_tokens=False)["input_ids"][1:]:
         raise UserError("model.name", f"{settings.name} has no tokenizer", "save the model's tokenizer in its folder")

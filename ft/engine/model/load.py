@@ -19,6 +19,7 @@ from ft.engine.model.hub import explaining_load_errors, hub_options
 from ft.engine.model.libraries import bound_product_caches, keep_bitsandbytes_off_the_hub, keep_cudnn_for_picks
 from ft.engine.model.linear import linear_forward
 from ft.engine.model.model import Model, stop_tokens
+from ft.engine.model.new_tokens import add_token_rows, token_tables
 from ft.engine.model.quantize import quantization_config
 from ft.engine.model.source import SourceModel
 from ft.engine.model.targets import expert_weights
@@ -47,7 +48,7 @@ def adapted(
 ) -> Model:
     """Turns loaded weights into the model that the spec describes."""
     lora = base.spec.adapter
-    _resize_embeddings(module, base)
+    add_token_rows(module, base.new_token_ids)
     _add_stop_tokens(module, base.task.end_of_turn, *base.task.stop_tokens)
     tokens = _tokens_to_train(lora, base, module) if lora else []
     if trains:
@@ -97,7 +98,7 @@ def load_weights(base: Base, device: str, dtype: torch.dtype | str) -> Any:
 
 def sharing_weights(module: Any, *, with_embeddings: bool) -> Any:
     """A copy whose modules are its own, and whose matrices are not."""
-    own = set() if with_embeddings else {module.get_input_embeddings().weight, output_layer(module).weight}
+    own = set() if with_embeddings else {x.weight for x in (*token_tables(module).values(), output_layer(module))}
     shared = (each for each in chain(module.parameters(), module.buffers()) if each not in own and each.ndim > 1)
     return deepcopy(module, {id(each): each for each in shared})
 
@@ -131,19 +132,6 @@ def _load_dequantized(base: Base, device: str, options: dict[str, Any]) -> Any:
         module, found = type(base.skeleton).from_pretrained(None, config=config, state_dict=tensors, **options)
     module.name_or_path = module.config.name_or_path = base.settings.name
     return module, found
-
-
-def _resize_embeddings(module: Any, base: Base) -> None:
-    """Adds rows for new tokens. They start as the mean row, which leaves predictions nearly as they were."""
-    if not base.new_token_ids:
-        return
-    known = base.new_token_ids[0]
-    if base.vocabulary > base.text_config.vocab_size:
-        module.resize_token_embeddings(base.vocabulary, mean_resizing=False)
-    with torch.no_grad():
-        for layer in filter(None, (module.get_input_embeddings(), module.get_output_embeddings())):
-            mean = layer.weight[:known].mean(dim=0, dtype=torch.float32)
-            layer.weight[base.new_token_ids] = mean.to(layer.weight.dtype)
 
 
 def _add_stop_tokens(module: Any, *tokens: int | None) -> None:

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import nn
+from torch.func import functional_call
 from transformers.pytorch_utils import Conv1D
 
 from ft.engine.model.heads.lookup import output_layer
@@ -63,7 +65,7 @@ class Targets:
         tower = {"the tower": list(self.tower)} if self.tower else {}
         if self.wanted != ALL_LINEAR:
             return {target: self._named(target) for target in self.wanted} | tower
-        left_out = {*self.routers, *self.read_by_mamba}
+        left_out = {*self.routers, *self.read_by_mamba, *self.irregular}
         head = output_layer(self.model)
         layers = (name for name, module in self.adaptable.items() if isinstance(module, _LINEAR) and module is not head)
         experts = () if self.is_dora else self._experts
@@ -104,6 +106,13 @@ class Targets:
     def read_by_mamba(self) -> list[str]:
         return matching(self.adaptable, _READ_BY_MAMBA) if self.model.config.model_type in _MAMBA_TYPES else []
 
+    @cached_property
+    def irregular(self) -> list[str]:
+        """Subclasses of `Linear` that compute something else, so that an adapter would not be a change of weights."""
+        layers = {name: x for name, x in self.adaptable.items() if isinstance(x, nn.Linear)}
+        is_plain = {kind: _is_plain_product(x) for kind, x in {type(x): x for x in layers.values()}.items()}
+        return [name for name, layer in layers.items() if not is_plain[type(layer)]]
+
     def size(self, rank: int) -> int:
         """How many weights LoRA's two matrices have, over all targets."""
         shapes = [(1, *self.model.get_submodule(name).weight.flatten(1).shape) for name in self.layers]
@@ -116,7 +125,7 @@ class Targets:
         On some families it widens `all-linear` to the router, and a bare `gate_proj` to the experts at twice the rank.
         """
         is_multimodal = self.model.config.get_text_config() is not self.model.config
-        if not (self._experts or self.routers or self.read_by_mamba or is_multimodal):
+        if not (self._experts or self.routers or self.read_by_mamba or self.irregular or is_multimodal):
             return {"target_modules": self.wanted}
         modules = [name for name, _ in self.model.named_modules()]
         parts = [each for name in self._experts for each in _spellings(name)]
@@ -136,6 +145,22 @@ class Targets:
         found = matching(self.adaptable, [target])
         found += [name for name in self._experts if matching(_spellings(name), [target])]
         return [name for name in found if name not in self.routers] or found
+
+
+def _is_plain_product(layer: nn.Linear) -> bool:
+    """Tries a forward pass that is the class's own on random weights. A quantized layer stands for a plain one."""
+    if type(layer).forward is nn.Linear.forward or type(layer.weight) is not nn.Parameter:
+        return True
+    if not layer.weight.is_floating_point() or layer.weight.itemsize == 1:
+        return True
+    random = partial(torch.rand, generator=torch.Generator().manual_seed(0), device="cpu")
+    weights = {name: random(weight.shape) for name, weight in layer.named_parameters()}
+    x = random((1, 3, layer.in_features))
+    try:
+        found = functional_call(layer, weights, x)
+        return torch.allclose(found, nn.functional.linear(x, weights["weight"], weights.get("bias")), rtol=1e-3)
+    except (RuntimeError, TypeError):  # it takes or gives another shape, or several values
+        return False
 
 
 def _spellings(expert_weight: str) -> list[str]:

@@ -22,7 +22,7 @@ class Tasks:
     def find(cls, names: list[str], limit: int | None) -> "Tasks":
         """A name is one of the harness's tasks, or the YAML file of one's own."""
         if not find_spec("lm_eval"):
-            fix = 'install ft\'s `tasks` extra, or: pip install lm-eval "pytablewriter<0.39" "chardet>=7.8"'
+            fix = 'install ft\'s `tasks` extra: run `pip install ".[tasks]"` in its folder'
             raise UserError("--tasks", "this needs lm-evaluation-harness", fix)
         from lm_eval.tasks import TaskManager
 

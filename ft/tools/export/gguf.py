@@ -6,13 +6,9 @@ from pathlib import Path
 
 from ft.engine.core.events import Working
 from ft.engine.data.encode import Encoder
-from ft.engine.model.source import SourceModel
 from ft.tools.export.merged import set_template_defaults, write_json
-from ft.tools.export.original import first_model
 from ft.tools.llama_cpp import AUTO, PROJECTOR_PREFIX, LlamaCpp
 from ft.tools.trained import Trained
-
-_SENTENCEPIECE = "tokenizer.model"
 
 
 def write_gguf(trained: Trained, merged: Path, tools: LlamaCpp, name: str, file: Path) -> None:
@@ -54,9 +50,4 @@ def _prepare_tokenizer(trained: Trained, merged: Path) -> None:
         config["eos_token"] = tokenizer.convert_ids_to_tokens(end_of_turn)
         if "eos_token" in str(tokenizer.chat_template):
             set_template_defaults(merged, {"eos_token": tokenizer.eos_token}, forced=True)
-    # transformers no longer saves this file, and the converter needs its scores to split text as the model expects.
-    if sentencepiece := SourceModel(first_model(trained.spec.weights)).file(_SENTENCEPIECE):
-        shutil.copyfile(sentencepiece, merged / _SENTENCEPIECE)
-        added = tokenizer.added_tokens_decoder.items()
-        config["added_tokens_decoder"] = {token: each.__getstate__() for token, each in added}
     write_json(file, config)

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from ft.engine.model.base import Base
+from ft.engine.model.new_tokens import token_tables, with_token_rows
 from ft.tools.export.adapter import WeightAdapter
 from ft.tools.export.layout import Layout, cannot_place
 from ft.tools.export.quantized import Rounding
@@ -30,6 +31,7 @@ class Merge:
         embedding, head = skeleton.get_input_embeddings(), base.head.layer(skeleton)
         self.embedding, self.head = paths[embedding], paths[head]
         self.is_tied = self.was_tied = embedding.weight is head.weight
+        self._token_tables = token_tables(skeleton)
         self._unmerged = set(self.adapter.names if self.adapter else ())
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
@@ -70,8 +72,8 @@ class Merge:
         return tensor
 
     def _tuned(self, name: str, weight: Tensor) -> Tensor:
-        if name.rpartition(".")[0] in (self.embedding, self.head) and name not in self.base.head.new_weights:
-            weight = self._with_new_tokens(weight)
+        if name.rpartition(".")[0] in self._token_tables:
+            weight = with_token_rows(weight, self.base.new_token_ids, self.base.text_config.vocab_size)
         self._unmerged.discard(name)
         return self.adapter(name, weight) if self.adapter else weight
 
@@ -82,12 +84,3 @@ class Merge:
         for name, weight in list(zip(names, (embedding, head), strict=True))[: 1 if self.is_tied else 2]:
             keys = self.original.groups.get(name) or revert_weight_conversion(self.base.skeleton, {name: weight})
             yield next(iter(keys)), weight
-
-    def _with_new_tokens(self, weight: Tensor) -> Tensor:
-        """As the run made them: the mean of the known ones, and no bias."""
-        if not (new := self.base.new_token_ids):
-            return weight
-        grown = torch.cat([weight, weight.new_zeros(self.base.vocabulary - len(weight), *weight.shape[1:])]).float()
-        if weight.ndim == 2:
-            grown[new] = grown[: new[0]].mean(dim=0)
-        return grown

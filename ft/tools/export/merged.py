@@ -13,6 +13,7 @@ from ft.engine.core.events import Working
 from ft.engine.data.media import PROCESSOR_FILES
 from ft.engine.model.base import GENERATION_CONFIG
 from ft.engine.model.libraries import keep_bitsandbytes_off_the_hub
+from ft.engine.model.new_tokens import vocabulary_sizes
 from ft.engine.model.source import SourceModel
 from ft.errors import UserError
 from ft.recipes.units import fitting_size
@@ -21,6 +22,7 @@ from ft.tools.export.merge import Merge
 from ft.tools.export.original import original_tensors
 from ft.tools.export.quantized import Dequantizer, Rounding
 from ft.tools.export.shards import write_shards
+from ft.tools.export.tokenizer_files import write_tokenizer_files
 from ft.tools.trained import Trained
 
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
@@ -42,6 +44,7 @@ def write_merged(trained: Trained, dtype: str, run_dtype: str, folder: Path) -> 
     if base.head.writes_text:
         write_json(folder / GENERATION_CONFIG, {**base.generation_config, "eos_token_id": trained.stop_tokens})
     base.save_preprocessing(folder)
+    write_tokenizer_files(source, base.tokenizer, folder)
     set_template_defaults(folder, trained.spec.weights.template_args)
     if trained.template and trained.framing.is_chat and trained.framing.system:
         _set_default_system(folder, trained.template.content(trained.framing.system))
@@ -96,7 +99,7 @@ def _config(config: dict[str, Any], merge: Merge, dtype: str) -> dict[str, Any]:
         if not merge.is_tied and (merge.was_tied or block.get("tie_word_embeddings")):
             block["tie_word_embeddings"] = False
     if merge.base.new_token_ids or merge.original is not merge.values:
-        text["vocab_size"] = merge.base.vocabulary
+        text |= vocabulary_sizes(merge.base.text_config, merge.base.vocabulary)
     settings = merge.base.head.saved_settings(merge.base.config, merge.base.tokenizer)
     config |= settings.top
     text |= settings.text

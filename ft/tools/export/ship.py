@@ -91,7 +91,9 @@ def export(run: StoredRun, order: Order, report: Report) -> Shipped:
 def _started_model(run: StoredRun, order: Order, report: Report) -> ModelSpec:
     """The model that the run trains, on the weights that it is to be merged into."""
     if not order.base:
-        return checked_spec(run, report, loads_base=True)
+        base = Path(run.spec.weights.name)
+        is_gone = base.is_absolute() and not base.is_dir()  # a run that trained every weight exports without it
+        return checked_spec(run, report, loads_base=not is_gone)
     if not run.spec.adapter:
         raise UserError("--base", "this run trained every weight, so there is nothing to merge", "remove it")
     try:

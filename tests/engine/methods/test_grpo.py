@@ -240,7 +240,7 @@ def test_vllm_mode_goes_through_trl_and_equals_it(base, mode, monkeypatch):
         save_adapter(base),
         {"use_vllm": True, "vllm_importance_sampling_mode": mode, "vllm_importance_sampling_clip_max": 1.5},
     )
-    run = train(base, [first_token], trl=trl, lora={"start_from": adapter})
+    run = train(base, [first_token], trl=trl | {"vllm_mode": "server"}, lora={"start_from": adapter})
     assert (run.plan["sampler"], events) == ("vllm", [(1.0, 10), "sync", "sync", "sync"])
     assert "--logprobs-mode processed_logprobs" in run.notices
     assert_equal_steps(run, replayed_in_trl(base, adapter, completions, -6.0, **trl)[0])

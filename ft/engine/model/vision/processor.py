@@ -5,17 +5,21 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PROCESSOR_MAPPING, AutoProcessor, AutoTokenizer
+from PIL import Image
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PROCESSOR_MAPPING, AutoProcessor
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.utils import cached_file, is_torchvision_available
 
 from ft.engine.data.media import PROCESSOR_FILES
-from ft.engine.data.pictures.processor import Processor
+from ft.engine.data.pictures.processor import TYPE_INPUTS, Processor
+from ft.engine.model.tokenizer import load_tokenizer
 from ft.engine.model.vision.pixtral import PixtralWithoutTorchvision
 from ft.errors import UserError
 
 _NEEDED = {"image_processor", "tokenizer"}
+_PROBE_EDGE = 64
 
 
 def has_tower(config: Any) -> bool:
@@ -37,12 +41,30 @@ def load_processor(name: str, options: dict[str, Any], config: Any, max_pixels: 
     stated = next((each["processor_class"] for each in files.values() if "processor_class" in each), "")
     kind = _importable(getattr(transformers, stated, None) or PROCESSOR_MAPPING.get(type(config), None))
     is_usual = kind and set(kind.get_attributes()) >= _NEEDED
-    own = _for_pictures_alone(kind, name, options) if is_usual else AutoProcessor.from_pretrained(name, **options)
-    token = getattr(config, "image_token_id", None)
-    if token is None or not getattr(own, "image_token", None) or "cross_attention_mask" in own.model_input_names:
-        cause = f"{name} does not put a picture's features in the places of tokens, which is all that ft can train"
-        raise UserError("model.name", cause, "choose another vision-language model")
-    return Processor(own, token, files, max_pixels)
+    own = (
+        _for_pictures_alone(kind, name, options)
+        if is_usual
+        else AutoProcessor.from_pretrained(name, mistral_format=False, **options)
+    )
+    processor = Processor(own, getattr(config, "image_token_id", -1), files, max_pixels)
+    if problem := _problem(processor):
+        raise UserError(
+            "model.name", f"{name} {problem}, which ft cannot train", "choose another vision-language model"
+        )
+    return processor
+
+
+def _problem(processor: Processor) -> str | None:
+    """Tries a small picture. ft needs its features in the places of tokens, and text that sees only earlier tokens."""
+    inputs = {}
+    if getattr(processor.own, "image_token", None):
+        inputs = processor.limited(_PROBE_EDGE**2)([Image.new("RGB", (_PROBE_EDGE, _PROBE_EDGE))])
+    is_feature = inputs.get("input_ids", torch.empty(0)) == processor.token_id
+    if "cross_attention_mask" in inputs or not is_feature.any():
+        return "does not put a picture's features in the places of tokens"
+    if not all(inputs[name][is_feature].all() for name in TYPE_INPUTS if name in inputs):
+        return "lets every token of a prompt see the later ones"
+    return None
 
 
 def _importable(kind: Any) -> Any:
@@ -59,13 +81,9 @@ def _for_pictures_alone(kind: Any, name: str, options: dict[str, Any]) -> Any:
         def check_argument_for_proper_class(self, *arguments: object) -> None:
             """The missing parts are None."""
 
-        @property
-        def model_input_names(self) -> list[str]:
-            return list(self.image_processor.model_input_names)
-
     accepted, settings = inspect.signature(kind.__init__).parameters, kind.get_processor_dict(name, **options)[0]
     arguments = {key: value for key, value in settings.items() if key in accepted} | dict.fromkeys(
         kind.get_attributes()
     )
     arguments["image_processor"] = AutoImageProcessor.from_pretrained(name, **options)
-    return PicturesAlone(**arguments | {"tokenizer": AutoTokenizer.from_pretrained(name, **options)})
+    return PicturesAlone(**arguments | {"tokenizer": load_tokenizer(name, **options)})
