@@ -39,6 +39,7 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed
+$(VENV)/.installed-dev: pyproject.toml
+	$(PYTHON) scripts/make_env.py $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[all,dev]'
-	touch $@
+	touch $(VENV)/.installed $@
