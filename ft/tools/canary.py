@@ -12,6 +12,7 @@ from typing import Any
 
 from ft.cache import scratch_cache
 from ft.engine.core.events import Event, Stepped
+from ft.engine.core.imports import heavy_imports
 from ft.engine.store.cache import versions
 from ft.errors import brief
 from ft.recipes.load import load_recipe
@@ -76,7 +77,8 @@ def _located(error: Exception) -> str:
 
 
 def _check_hooks() -> None:
-    from ft.engine.train.trainer import AcceleratorState, SFTConfig, SFTTrainer, Trainer
+    with heavy_imports():
+        from ft.engine.train.trainer import AcceleratorState, SFTConfig, SFTTrainer, Trainer
 
     if missing := [name for name in Trainer.hooks if not callable(getattr(SFTTrainer, name, None))]:
         raise _Broken(f"SFTTrainer no longer has `{missing[0]}`, which ft relies on")

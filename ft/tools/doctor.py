@@ -15,6 +15,7 @@ from packaging.requirements import Requirement
 
 from ft.backends.attention import AttentionNeeds, backend_problem, fastest_first, xformers_problem
 from ft.backends.hardware import Hardware, Probe, c_problem, triton_problem
+from ft.engine.core.imports import heavy_imports
 from ft.engine.device.detect import detect
 from ft.engine.plan.dtype import choose_dtype
 from ft.engine.plan.probe import ChildProbe
@@ -184,9 +185,10 @@ def _answer_parent() -> None:
         print(f"\n{_MARK}{json.dumps(answer)}", flush=True)
 
     try:
-        tell(hardware=asdict(detect()))
-        for name in _NEEDED_IMPORTS:
-            import_module(name)
+        with heavy_imports():
+            tell(hardware=asdict(detect()))
+            for name in _NEEDED_IMPORTS:
+                import_module(name)
         tell(imports=True)
     except Exception as error:
         tell(error=brief(error.__cause__ or error))
