@@ -8,13 +8,11 @@ import pytest
 import torch
 
 from ft.engine.core.imports import heavy_imports
-from tests.interpreter import skip_repeated_patching
 from tests.shortcuts import take_shortcuts
 
 # Triton reads this on import. With a GPU, the same tests run its kernels natively.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    skip_repeated_patching()
 os.environ["HF_HUB_OFFLINE"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

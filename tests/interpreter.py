@@ -1,32 +1,10 @@
-"""Makes Triton's interpreter faster, and less forgiving."""
+"""Makes Triton's interpreter less forgiving."""
 
-import inspect
 import os
-from contextlib import suppress
-from functools import cache
 from importlib.util import find_spec
 
 import pytest
 import torch
-
-
-def skip_repeated_patching():
-    """It searches its whole language for functions to replace on every nested call."""
-    with suppress(ImportError, AttributeError):  # these names are Triton's own, and it only gets slower without them
-        from triton.language.core import is_builtin
-        from triton.runtime import interpreter
-
-        patch = interpreter._patch_builtin
-
-        @cache
-        def builtins_of(package):
-            return [name for name, member in inspect.getmembers(package) if is_builtin(member)]
-
-        def patch_unless_done(package, *others):
-            if any(is_builtin(getattr(package, name)) for name in builtins_of(package)[:1]):
-                patch(package, *others)
-
-        interpreter._patch_builtin = patch_unless_done
 
 
 @pytest.fixture(autouse=True)

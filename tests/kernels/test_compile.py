@@ -22,6 +22,7 @@ def test_every_kernel_compiles_and_fits(version, capability, record_property):
     from tests.kernels.compile_kernels import SHARED_MEMORY_KB
 
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "1"}  # the same code, sooner
     if version == "older":
         if not (folder := os.environ.get("FT_TEST_OLDER_TRITON")):
             pytest.skip("FT_TEST_OLDER_TRITON names no folder; .ci/run installs one")
