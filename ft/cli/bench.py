@@ -24,14 +24,14 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="Also give ft's time by kind of operation.")] = False,
     kernels: Annotated[bool, typer.Option("--kernels", help="Time each fused operation, and not whole steps.")] = False,
     trl_micro_batch: Annotated[
-        int | None, typer.Option(min=1, metavar="ROWS", help="Skip tuning TRL: an earlier run found this its best.")
+        int | None, typer.Option(min=1, metavar="ROWS", help="The peers' micro-batch, so that it is not tuned.")
     ] = None,
     scaling: Annotated[
         int | None, typer.Option(min=2, metavar="N", help="Time N processes of ft beside one, and not beside TRL.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Time ft beside tuned plain TRL, on the same rows."""
+    """Time ft beside tuned TRL, and Unsloth where it is installed, on the same rows."""
     if recipe and only not in (None, [], [_GENERATE]):
         raise UserError("--workload", "it chooses among the built-in workloads", "leave out either it or the recipe")
     if sum(map(bool, (kernels, scaling, profile or trl_micro_batch))) > 1:
@@ -85,29 +85,40 @@ def _print_result(console: Console, name: str, result: dict[str, Any]) -> None:
             f"{side['losses'][0]:z.4f}, {side['losses'][-1]:z.4f}",
         ]
 
-    others, ceiling, trials = result["other_peers"], result["ceiling"], result["trl"]["trials"]
-    working = {peer: own for peer, own in others.items() if "error" not in own}
-    sides = {"ft": result["ft"], "TRL": result["trl"], **working}
+    from ft.tools.bench.benchmark import PEER_NAMES
+
+    ceiling = result["ceiling"]
+    others = result["other_peers"]
+    working = {"trl": result["trl"]} | {peer: own for peer, own in others.items() if "error" not in own}
+    fastest_first = sorted(working, key=lambda peer: working[peer]["step_seconds"])
+    peers = {PEER_NAMES[peer]: working[peer] for peer in fastest_first}
+    sides = {"ft": result["ft"], **peers}
     names = ["step time", "tokens/s", "share of the ceiling", "peak memory", "start to end of step 1"]
     names.append("first and last loss")
     rows = zip(names, *map(column, sides.values()), strict=True)
     title = f"\n{name}: {result['device']}, {result['dtype']}, {result['rounds']} rounds of {result['steps']} steps"
     print_table(console, title, [("", *(plain(side, "bold") for side in sides)), *rows])
-    settings = ", ".join(f"{key} {spelled(value)}" for key, value in result["trl"]["settings"].items())
     lines = [
         f"the ceiling: a step needs {ceiling['step_flops'] / 1e12:.3g} TFLOP, and matrix products run at "
         f"{ceiling['flops_per_second'] / 1e9:,.0f} GFLOP/s, so {ceiling['step_seconds']:.3f} s",
-        f"TRL's best of {len(trials)} settings: {settings}" if trials else f"TRL's settings, as given: {settings}",
+        *(_settings_line(peer, own) for peer, own in peers.items()),
         *(own["error"] for own in others.values() if "error" in own),
     ]
     console.print(plain("\n".join(f"  {line}" for line in lines)))
-    lowest, highest = result["speedup_range"]
-    verdict = f"  ft is {result['speedup']:.2f}x as fast (single steps: {lowest:.2f}x to {highest:.2f}x)"
-    console.print(plain(verdict, "bold"))
+    for peer, own in peers.items():
+        lowest, highest = own["speedup_range"]
+        verdict = f"  ft is {own['speedup']:.2f}x as fast as {peer} (single steps: {lowest:.2f}x to {highest:.2f}x)"
+        console.print(plain(verdict, "bold"))
     if profile := result["ft"].get("profile"):
         total = sum(profile.values())
         shares = [(kind, f"{seconds:.3f} s", f"{seconds / total:.0%}") for kind, seconds in profile.items()]
         print_table(console, "\na step of ft, under the profiler", shares)
+
+
+def _settings_line(peer: str, own: dict[str, Any]) -> str:
+    settings = ", ".join(f"{key} {spelled(value)}" for key, value in own["settings"].items())
+    how = f"best in {len(own['trials'])} trials" if own["trials"] else "settings, as given"
+    return f"{peer}'s {how}: {settings}"
 
 
 def _print_generation(console: Console, result: dict[str, Any]) -> None:

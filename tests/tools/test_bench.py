@@ -16,6 +16,7 @@ from ft.tools.bench.benchmark import Options, TimedRun, _Benchmark, _take_turns,
 from ft.tools.bench.ceiling import step_arithmetic
 from ft.tools.bench.kernels import time_kernels
 from ft.tools.bench.scaling import run_scaling
+from ft.tools.bench.tuning import Tuner
 from ft.tools.bench.workloads import built_in_workloads
 from tests.machines import LAPTOP, card
 from tests.processes import write_recipe
@@ -44,14 +45,13 @@ def test_both_sides_learn_the_same_from_the_same_rows(tiny, monkeypatch):
     monkeypatch.setattr("ft.tools.bench.ceiling._SHAPES", {DEVICE: [(64, 64, 64)]})
     recipe = {"model": {"name": str(tiny()), "dtype": "float32"}, "data": str(write_chats())}
     Path("small.yaml").write_text(yaml.safe_dump({**recipe, "train": {"batch_size": 2, "learning_rate": 0.01}}))
-    result = command("bench", "small.yaml", "--steps", 2, "--rounds", 1, "--json")
+    result = command("bench", "small.yaml", "--steps", 2, "--rounds", 1, "--trl-micro-batch", 1, "--json")
     figures = json.loads(result.stdout)["workloads"]["small"]
     own, theirs = figures["ft"], figures["trl"]
     assert len(own["losses"]) == 3
     assert own["losses"] == pytest.approx(theirs["losses"], rel=1e-4)
     assert figures["speedup"] == theirs["step_seconds"] / own["step_seconds"]
-    assert {**theirs["settings"], "seconds": min(trial["seconds"] for trial in theirs["trials"])} in theirs["trials"]
-    assert len(theirs["trials"]) == 3
+    assert figures["fastest_peer"] == "trl"
     assert 0 < theirs["share_of_ceiling"] == figures["ceiling"]["step_seconds"] / theirs["step_seconds"]
     assert not Path("runs").exists()
 
@@ -100,7 +100,7 @@ def test_the_peer_trains_every_method_on_the_same_rows(tiny, tmp_path, method, c
     benchmark = _Benchmark(
         load_recipe(recipe_for(tiny(), method=method, data={"train": data}, **own)), 2, tmp_path, lambda event: None
     )
-    peer.train(benchmark._peer_task(2, list(benchmark._candidates(recompute=False))[-1:]))
+    peer.train(benchmark._peer_task(list(benchmark._candidates(recompute=False))[-1]))
     losses = [message["loss"] for message in told(capsys) if "loss" in message]
     assert len(losses) == 2
     if method != "grpo":  # each side samples its own completions
@@ -111,7 +111,7 @@ def test_the_peer_trains_every_method_on_the_same_rows(tiny, tmp_path, method, c
 def test_the_peer_trains_reward_models_and_students_alike(tiny, tmp_path, method, capsys):
     blocks = method_blocks(method, tiny("wide")) | {"train": {"batch_size": 2}}
     benchmark = _Benchmark(load_recipe(recipe_for(tiny(), **blocks)), 2, tmp_path, lambda event: None)
-    peer.train(benchmark._peer_task(2, list(benchmark._candidates(recompute=False))[-1:]))
+    peer.train(benchmark._peer_task(list(benchmark._candidates(recompute=False))[-1]))
     assert told(capsys)[-1]["loss"] == pytest.approx(ft.run(benchmark.recipe).loss, rel=1e-3)
 
 
@@ -145,11 +145,11 @@ def test_every_operation_in_the_table_equals_its_reference(tiny):
     assert all(each["relative_error"] < 1e-5 for each in operations.values())
 
 
-def test_further_peers_run_where_they_are_installed_and_there_is_a_gpu(tiny, monkeypatch):
+def test_further_peers_run_where_they_are_installed_and_know_the_device(tiny, monkeypatch):
     lora, full = (load_recipe(recipe_for(tiny(), lora=lora)) for lora in ({}, False))
     monkeypatch.setattr("ft.tools.bench.benchmark.find_spec", lambda name: True)
     assert other_peers(lora, card("H100")) == ["liger_kernel", "unsloth"]
-    assert (other_peers(full, card("H100")), other_peers(lora, LAPTOP)) == (["liger_kernel"], [])
+    assert (other_peers(full, card("H100")), other_peers(lora, LAPTOP)) == (["liger_kernel"], ["unsloth"])
     monkeypatch.setattr("ft.tools.bench.benchmark.find_spec", lambda name: None)
     assert other_peers(lora, card("H100")) == []
     monkeypatch.setenv("FT_UNSLOTH_PATH", "elsewhere")
@@ -159,13 +159,55 @@ def test_further_peers_run_where_they_are_installed_and_there_is_a_gpu(tiny, mon
 def test_only_its_own_peer_gets_a_path(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("FT_UNSLOTH_PATH", "own")
     monkeypatch.setenv("PYTHONPATH", "common")
-    monkeypatch.setattr(_Benchmark, "_time", lambda *_, PYTHONPATH: PYTHONPATH.split(os.pathsep))
+    monkeypatch.setattr(_Benchmark, "_time", lambda *_, PYTHONPATH, **others: PYTHONPATH.split(os.pathsep))
     benchmark = _Benchmark(load_recipe(recipe_for(tiny())), 1, tmp_path, lambda event: None)
     assert [benchmark.time_peer({}, peer) for peer in ("unsloth", "liger_kernel", None)] == [
         ["own", "common"],
         ["common"],
         ["common"],
     ]
+
+
+def test_each_peer_is_tuned_apart_and_the_fastest_leads(tiny, monkeypatch):
+    def lap(self, side, module, task, **variables):
+        if side == "ft":
+            ft.run(self.recipe, overwrite=True)
+            return TimedRun(1.0, [1.0], [2.0, 1.0], 1)
+        size = task["settings"]["micro_batch"]
+        assert variables["UNSLOTH_DISABLE_STATISTICS"] == "1"
+        seconds = {"TRL": 4.0 * size, "Unsloth": 6.0 / size - int(variables.get("UNSLOTH_CPU_COMPILE", 0))}[side]
+        return TimedRun(1.0, [seconds + task["settings"]["padding_free"]], [2.0, 1.0], 1)
+
+    monkeypatch.setattr(_Benchmark, "_time", lap)
+    monkeypatch.setattr(_Benchmark, "product_rate", lambda self: 1e9)
+    monkeypatch.setenv("FT_UNSLOTH_PATH", "elsewhere")
+    monkeypatch.setenv("UNSLOTH_CPU_FROZEN_BF16", "0")
+    recipe = write_recipe(recipe_for(tiny(), train={"batch_size": 2}, engine={"device": "cpu"}))
+    result = command("bench", recipe, "--steps", 1, "--rounds", 1, "--json")
+    figures = json.loads(result.stdout)["workloads"]["recipe"]
+    unsloth = figures["other_peers"]["unsloth"]
+    assert (figures["fastest_peer"], figures["speedup"], unsloth["speedup"]) == ("unsloth", 4, 2)
+    assert figures["trl"]["settings"] == {"micro_batch": 1, "padding_free": False, "recompute": False}
+    assert unsloth["settings"] == figures["trl"]["settings"] | {"micro_batch": 2, "UNSLOTH_CPU_COMPILE": "1"}
+    assert result.stderr.index("2.00x as fast as Unsloth") < result.stderr.index("4.00x as fast as TRL")
+
+
+@pytest.mark.parametrize(
+    ("laps", "best"),
+    [
+        ({1: [10.5, 9.0], 2: [10.0, 10.0], 4: [13.0]}, 1),  # one noisy lap does not decide
+        ({1: [20.0], 2: [10.0], 4: [7.0], 8: [None]}, 4),
+        ({1: [None]}, None),
+    ],
+)
+def test_tuning_climbs_until_it_gets_slower_and_times_close_settings_again(laps, best):
+    def time(settings):
+        if (seconds := laps[settings["micro_batch"]].pop(0)) is None:
+            raise RunError("out of memory")
+        return seconds
+
+    assert Tuner(time).tune([{"micro_batch": size} for size in (1, 2, 4, 8)]) == (best and {"micro_batch": best})
+    assert not any(laps.values())
 
 
 def test_a_further_peer_that_fails_does_not_end_the_contest():
@@ -192,7 +234,7 @@ def test_unsloth_loads_and_adapts_the_model_its_own_way(tiny, tmp_path, monkeypa
     Path("unsloth.py").write_text(_UNSLOTH)
     monkeypatch.syspath_prepend(tmp_path)
     benchmark = _Benchmark(load_recipe(recipe_for(tiny())), 1, tmp_path, lambda event: None)
-    peer.train(benchmark._peer_task(1, [benchmark.tune_peer(micro_batch=2)[0]]) | {"with": "unsloth"})
+    peer.train(benchmark._peer_task(benchmark.tune_peer("trl", micro_batch=2)["settings"], "unsloth"))
     del sys.modules["unsloth"]
     printed = capsys.readouterr().out
     assert "unsloth adds rank 16" in printed

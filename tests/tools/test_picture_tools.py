@@ -141,5 +141,5 @@ def test_the_benchmarks_peer_learns_the_same(tmp_path, capsys):
         recipe_for(save_vision_model("gemma3"), data={"train": write_pictures()}, train={"vision": "all"})
     )
     benchmark = _Benchmark(recipe, 3, tmp_path, lambda event: None)
-    peer.train(benchmark._peer_task(3, list(benchmark._candidates(recompute=False))[-1:]))
+    peer.train(benchmark._peer_task(list(benchmark._candidates(recompute=False))[-1]))
     assert told(capsys)[-1]["loss"] == pytest.approx(ft.run(benchmark.recipe).loss, rel=1e-3)

@@ -44,7 +44,8 @@ INLINE void thin_rows(const Product *p, float *panels, int pairs) {
     for (long row = 0; row < p->rows; row += ROWS)
         for (long column = 0; column < p->columns; column += COLUMNS) {
             View a = {(float *)part_of(p->a, row, 0).at, p->a.row >> pairs, 1};
-            Ahead ahead = {{part_of(p->a, row + 2 * ROWS, 0).at, p->a.row, 1, pairs}, ROWS};
+            /* The next rows are fetched in the order of memory, as if nothing lay between them. */
+            Ahead ahead = {{part_of(p->a, row + ROWS, 0).at, WORDS_IN_LINE << pairs, ROWS, pairs}, ROWS};
             long rows = MIN(ROWS, p->rows - row);
             if (p->columns - column > LANES)
                 tile_product(p, (Shape){ROWS, 2, pairs}, a, rows, panels, row, rows, column, ahead);
@@ -89,7 +90,7 @@ INLINE void wide_rows(const Product *p, float copy[][MOST_DEPTH], long row, long
     const View a = {copy[0], MOST_DEPTH, 1};
     for (long column = 0, fetched = 0; column < p->columns; column += COLUMNS, fetched += rows_per_tile) {
         Ahead ahead = {part_of(p->a, row + rows + fetched, 0), MIN(rows_per_tile, MOST_ROWS - fetched)};
-        for (long own = row; own < row + rows; own++) {
+        for (long own = row; own < row + rows && p->depth > THIN; own++) {
             __builtin_prefetch(part_of(p->out, own, column + COLUMNS - 1).at, 1);
             __builtin_prefetch(part_of(p->out, own, column + LANES - 1).at, 1);
         }

@@ -1,4 +1,4 @@
-"""`ft bench`: ft and tuned plain TRL, turn about, on the same rows."""
+"""`ft bench`: ft and its tuned peers, turn about, on the same rows."""
 
 import json
 import os
@@ -35,8 +35,11 @@ from ft.recipes.schema import Recipe, generation_settings, method_of
 from ft.tools.bench.ceiling import product_rate, step_arithmetic, tower_arithmetic
 from ft.tools.bench.child import run_child
 from ft.tools.bench.rows import even_steps, peer_rows
+from ft.tools.bench.tuning import Settings, Tuner
 
-_OURS, _PEER = "ft.tools.bench.ours", "ft.tools.bench.peer"
+_OURS = "ft.tools.bench.ours"
+_PEER = "ft.tools.bench.peer"
+PEER_NAMES = {"trl": "TRL", "unsloth": "Unsloth", "liger_kernel": "Liger Kernel"}
 _MICRO_BATCHES_TRIED = 5
 _NO_PAUSES = {"eval_every": None, "patience": None, "ship": "last", "save_every": "1000h"}
 
@@ -67,15 +70,14 @@ def benchmark_for(recipe: Recipe, options: Options, report: Report) -> Iterator[
 
 def run_benchmark(recipe: Recipe, options: Options, report: Report) -> dict[str, Any]:
     with benchmark_for(recipe, options, report) as benchmark:
-        planner, (settings, trials) = benchmark.job.planner, benchmark.tune_peer(options.peer_micro_batch)
-        sides: dict[str, Callable[[], TimedRun]] = {
-            "ft": benchmark.time_ft,
-            "trl": partial(benchmark.time_peer, settings),
-        }
-        sides |= {peer: partial(benchmark.time_peer, settings, peer) for peer in other_peers(recipe, planner.hardware)}
-        runs, failures, rates = _take_turns(sides, options.rounds, benchmark.product_rate, report)
+        planner = benchmark.job.planner
+        tuned, failures = _tune_peers(benchmark, options.peer_micro_batch)
+        sides: dict[str, Callable[[], TimedRun]] = {"ft": benchmark.time_ft}
+        sides |= {peer: partial(benchmark.time_peer, own["settings"], peer) for peer, own in tuned.items()}
+        runs, dropped_out, rates = _take_turns(sides, options.rounds, benchmark.product_rate, report)
         run = RunFolder(benchmark.folder / "run")
-        plan, lines = (run.record() or {})["plan"], run.metrics()[1:]
+        plan = (run.record() or {})["plan"]
+        lines = run.metrics()[1:]
         profile = {"profile": benchmark.profile()} if options.profile else {}
     teacher = benchmark.job.teacher.base.facts() if benchmark.job.teacher else None
     arithmetic = mean(
@@ -86,29 +88,46 @@ def run_benchmark(recipe: Recipe, options: Options, report: Report) -> dict[str,
     ceiling = {"flops_per_second": median(rates), "step_flops": arithmetic, "step_seconds": arithmetic / median(rates)}
     tokens = mean(line["tokens"] for line in lines)
     figures = {side: _figures(own, tokens, ceiling["step_seconds"]) for side, own in runs.items()}
-    ours, theirs = figures.pop("ft"), figures.pop("trl")
-    times = ([seconds for run in runs[side] for seconds in run.step_seconds] for side in ("trl", "ft"))
-    ratios = [slow / fast for slow, fast in zip(*times, strict=True)]
-    chosen, estimate = {key: each["choice"] for key, each in plan.items()}, benchmark.job.provisional_plan.memory.peak
+    ours = figures.pop("ft")
+    peers = {peer: own | tuned[peer] | _speedup(runs["ft"], runs[peer]) for peer, own in figures.items()}
+    fastest = min(peers, key=lambda peer: peers[peer]["step_seconds"])
+    trl = peers.pop("trl")
+    ours["settings"] = {key: each["choice"] for key, each in plan.items()}
+    ours["estimated_memory_bytes"] = benchmark.job.provisional_plan.memory.peak
     return {
         "device": planner.hardware.name,
         "dtype": planner.needs.dtype,
         "steps": options.steps,
         "rounds": options.rounds,
-        "speedup": theirs["step_seconds"] / ours["step_seconds"],
-        "speedup_range": [min(ratios), max(ratios)],
+        "speedup": trl["speedup"],
+        "speedup_range": trl["speedup_range"],
+        "fastest_peer": fastest,
         "ceiling": ceiling,
-        "ft": {**ours, "settings": chosen, "estimated_memory_bytes": estimate, **profile},
-        "trl": {**theirs, "settings": settings, "trials": trials},
-        "other_peers": figures | {peer: {"error": failure} for peer, failure in failures.items()},
+        "ft": ours | profile,
+        "trl": trl,
+        "other_peers": peers | {peer: {"error": failure} for peer, failure in (failures | dropped_out).items()},
     }
 
 
 def other_peers(recipe: Recipe, hardware: Hardware) -> list[str]:
-    """Those that are installed and can train this recipe. Both need a GPU."""
-    fits = {"liger_kernel": True, "unsloth": bool(recipe.lora and not recipe.lora.start_from)}
-    installed = [name for name, can in fits.items() if can and (_own_path(name) or find_spec(name))]
-    return installed if hardware.device == "cuda" else []
+    """Those that are installed, and can train this recipe on this device."""
+    fits = {
+        "liger_kernel": hardware.device == "cuda",
+        "unsloth": hardware.device in ("cuda", "cpu") and bool(recipe.lora and not recipe.lora.start_from),
+    }
+    return [name for name, can in fits.items() if can and (_own_path(name) or find_spec(name))]
+
+
+def _tune_peers(benchmark: "_Benchmark", micro_batch: int | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each peer's settings and trials, and why a peer other than TRL could not run."""
+    tuned = {"trl": benchmark.tune_peer("trl", micro_batch)}
+    failures = {}
+    for peer in other_peers(benchmark.recipe, benchmark.job.planner.hardware):
+        try:
+            tuned[peer] = benchmark.tune_peer(peer, micro_batch)
+        except RunError as error:
+            failures[peer] = str(error)
+    return tuned, failures
 
 
 def _own_path(peer: str) -> str | None:
@@ -168,32 +187,43 @@ class _Benchmark:
             raise RunError(f"ft did not finish its steps under the profiler ({failure}).")
         return next(message["profile"] for message in messages if "profile" in message)
 
-    def time_peer(self, settings: dict[str, Any], library: str | None = None) -> TimedRun:
-        paths = filter(None, [library and _own_path(library), os.environ.get("PYTHONPATH")])
-        task = self._peer_task(len(self.steps), [settings]) | {"with": library}
-        return self._time(library or "TRL", _PEER, task, PYTHONPATH=os.pathsep.join(paths))
+    def time_peer(self, settings: Settings, peer: str | None = None) -> TimedRun:
+        """Settings in capitals are variables of the peer's environment. Without a `peer`, it is plain TRL."""
+        peer = peer or "trl"
+        variables = {name: value for name, value in settings.items() if name.isupper()}
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [_own_path(peer), os.environ.get("PYTHONPATH")]))
+        variables["UNSLOTH_DISABLE_STATISTICS"] = "1"
+        variables["UNSLOTH_COMPILE_LOCATION"] = str(self.folder / "compiled")
+        return self._time(PEER_NAMES[peer], _PEER, self._peer_task(settings, peer), **variables)
 
-    def tune_peer(self, micro_batch: int | None = None) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """The fastest of TRL's settings on the first step. It recomputes only if nothing else fits."""
+    def tune_peer(self, peer: str, micro_batch: int | None = None) -> dict[str, Any]:
+        """The peer's fastest `settings`, and the `trials` that found them. It recomputes only if nothing else fits."""
         if micro_batch and self.samples % micro_batch:
             raise UserError("--trl-micro-batch", f"a step has {self.samples} sequences", "give a divisor of that")
-        if micro_batch:
-            return {"micro_batch": micro_batch, "padding_free": False, "recompute": False}, []
-        failure = None
-        for recompute in (False, True):
-            candidates = list(self._candidates(recompute))
-            self.report(Working(f"Tuning TRL: up to {len(candidates)} settings"))
-            # A process's first step is slow, so a short one goes before the trials.
-            fewest = self.generations if self.generations > 1 else candidates[0]["micro_batch"]
-            warm_up = {**candidates[0], "rows_per_step": fewest, "is_warm_up": True}
-            messages, failure = run_child(_PEER, self._peer_task(1, [warm_up, *candidates]), self.folder)
-            timed = [(began, ended) for began, ended in pairwise(messages) if "began" in began and "loss" in ended]
-            if trials := [{**began["began"], "seconds": ended["at"] - began["at"]} for began, ended in timed[1:]]:
-                best = min(trials, key=lambda trial: trial["seconds"])
-                return {name: value for name, value in best.items() if name != "seconds"}, trials
-        raise RunError(f"Plain TRL cannot train this recipe here ({failure or 'out of memory'}).")
+        given = [{"micro_batch": micro_batch, "padding_free": False, "recompute": False}]
+        switches = self._switches(peer)
+        if micro_batch and not switches:
+            return {"settings": given[0], "trials": []}
 
-    def _candidates(self, recompute: bool) -> Iterator[dict[str, Any]]:
+        def time(settings: Settings) -> float:
+            self.report(Working(f"Tuning {PEER_NAMES[peer]}: trial {len(tuner.trials) + 1}"))
+            return mean(self.time_peer(settings, peer).step_seconds)
+
+        tuner = Tuner(time)
+        for candidates in [given] if micro_batch else [list(self._candidates(each)) for each in (False, True)]:
+            if settings := tuner.tune(candidates, switches):
+                return {"settings": settings, "trials": tuner.trials}
+        raise RunError(f"{PEER_NAMES[peer]} cannot train this recipe here: {tuner.failure}")
+
+    def _switches(self, peer: str) -> list[str]:
+        """The variables that change this peer's speed, less those that the user has set."""
+        planner = self.job.planner
+        if (peer, planner.hardware.device) != ("unsloth", "cpu"):
+            return []
+        names = ["UNSLOTH_CPU_COMPILE", *["UNSLOTH_CPU_FROZEN_BF16"] * (planner.needs.dtype == "float32")]
+        return [name for name in names if name not in os.environ]
+
+    def _candidates(self, recompute: bool) -> Iterator[Settings]:
         method = method_of(self.recipe)
         smallest = 2 if method.rows is RATED else 1  # TRL's KL estimate needs two rows
         sizes = [size for size in range(smallest, self.samples + 1) if self.samples % size == 0]
@@ -216,7 +246,7 @@ class _Benchmark:
         seconds = [later["at"] - earlier["at"] for earlier, later in pairwise(ends)]
         return TimedRun(ends[0]["at"], seconds, [end["loss"] for end in ends], ends[-1]["memory"])
 
-    def _peer_task(self, steps: int, settings: list[dict[str, Any]]) -> dict[str, Any]:
+    def _peer_task(self, settings: Settings, peer: str = "trl") -> dict[str, Any]:
         job, planner, recipe = self.job, self.job.planner, self.recipe
         arguments = {"output_dir": str(self.folder / "peer"), "max_grad_norm": recipe.train.max_grad_norm or 0.0}
         return {
@@ -239,11 +269,12 @@ class _Benchmark:
             "method": recipe.method,
             "recipe": str(self.folder / "recipe.yaml"),
             "stop_tokens": job.base.task.stop_tokens,
-            "arguments": learning_arguments(recipe, steps)
+            "arguments": learning_arguments(recipe, len(self.steps))
             | method_class(recipe.method).trl_arguments(recipe)
             | arguments,
             "recompute_argument": RECOMPUTE_ARGUMENT,
             "settings": settings,
+            "with": peer,
         }
 
 
@@ -265,13 +296,24 @@ def _layer_names(targets: dict[str, dict[str, int]]) -> list[str]:
     return sorted({name.rpartition(".")[2] for kind in kinds for name in kind.split()})
 
 
+def _speedup(ours: list[TimedRun], theirs: list[TimedRun]) -> dict[str, Any]:
+    """How many times as fast ft is, and the range of that over single steps."""
+    steps = ([seconds for run in runs for seconds in run.step_seconds] for runs in (theirs, ours))
+    ratios = [slow / fast for slow, fast in zip(*steps, strict=True)]
+    return {"speedup": _step_seconds(theirs) / _step_seconds(ours), "speedup_range": [min(ratios), max(ratios)]}
+
+
+def _step_seconds(runs: list[TimedRun]) -> float:
+    return median(mean(run.step_seconds) for run in runs)
+
+
 def _figures(runs: list[TimedRun], tokens_per_step: float, ceiling_seconds: float) -> dict[str, Any]:
     by_round = [mean(run.step_seconds) for run in runs]
     return {
-        "step_seconds": median(by_round),
+        "step_seconds": _step_seconds(runs),
         "step_seconds_range": [min(by_round), max(by_round)],
-        "tokens_per_second": tokens_per_step / median(by_round),
-        "share_of_ceiling": ceiling_seconds / median(by_round),
+        "tokens_per_second": tokens_per_step / _step_seconds(runs),
+        "share_of_ceiling": ceiling_seconds / _step_seconds(runs),
         "peak_memory_bytes": max(run.peak_memory for run in runs),
         "first_step_seconds": median(run.first_step_seconds for run in runs),
         "losses": runs[0].losses,

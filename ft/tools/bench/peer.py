@@ -1,61 +1,35 @@
 """The benchmark's peers: TRL's own trainers with their steps unchanged, alone or under Liger Kernel or Unsloth."""
 
-import gc
 import json
-import math
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ft.tools.bench.child import serve, tell, tell_step
+from ft.tools.bench.child import serve, tell_step
 from ft.tools.bench.trainers import trainer_setup
-
-_CLEARLY_SLOWER = 1.05
 
 
 def train(task: dict[str, Any]) -> None:
-    """Trains once with each of the task's `settings`, until larger micro-batches have become clearly slower."""
-    if task.get("with") == "unsloth":
+    if task["with"] == "unsloth":
         import_module("unsloth")  # it has to come before transformers and TRL, which it changes
-    import torch
-
-    rows = json.loads(Path(task["rows"]).read_text())
-    fastest: dict[int, float] = {}
-    for settings in task["settings"]:
-        size = settings["micro_batch"]
-        if size not in fastest and fastest and fastest[max(fastest)] > _CLEARLY_SLOWER * min(fastest.values()):
-            return
-        try:
-            seconds = _train(task, rows, settings)
-            if not settings.get("is_warm_up"):
-                fastest[size] = min(seconds, fastest.get(size, math.inf))
-        except torch.OutOfMemoryError:
-            tell(out_of_memory=True)
-        gc.collect()
-        if task["device"] == "cuda":
-            torch.cuda.empty_cache()
-
-
-def _train(task: dict[str, Any], rows: dict[str, list[Any]], settings: dict[str, Any]) -> float:
     import torch
     from datasets import Dataset
     from transformers import AutoTokenizer, TrainerCallback
 
     class Clock(TrainerCallback):
-        def on_train_begin(self, *unused: Any, **also_unused: Any) -> None:
-            tell(began=settings)
-
         def on_log(self, *unused: Any, logs: dict[str, Any], **also_unused: Any) -> None:
             if "loss" in logs:
                 if task["device"] != "cpu":
                     torch.accelerator.synchronize()
                 tell_step(task["device"], float(logs["loss"]))
 
+    settings = task["settings"]
+    rows = json.loads(Path(task["rows"]).read_text())
     arguments = {
         **task["arguments"],
         task["recompute_argument"]: settings["recompute"],
         "per_device_train_batch_size": settings["micro_batch"],
-        "gradient_accumulation_steps": settings.get("rows_per_step", task["rows_per_step"]) // settings["micro_batch"],
+        "gradient_accumulation_steps": task["rows_per_step"] // settings["micro_batch"],
         "use_cpu": task["device"] == "cpu",
         "bf16": task["dtype"] == "bfloat16",
         "fp16": task["dtype"] == "float16" and task["device"] == "cuda",
@@ -64,9 +38,9 @@ def _train(task: dict[str, Any], rows: dict[str, list[Any]], settings: dict[str,
         "report_to": [],
         "disable_tqdm": True,
     }
-    if task.get("with") == "liger_kernel":
+    if task["with"] == "liger_kernel":
         arguments["use_liger_kernel"] = True
-    is_unsloth = task.get("with") == "unsloth"
+    is_unsloth = task["with"] == "unsloth"
     tokenizer = AutoTokenizer.from_pretrained(
         task["tokenizer"], trust_remote_code=task["hub_options"]["trust_remote_code"]
     )
@@ -85,7 +59,7 @@ def _train(task: dict[str, Any], rows: dict[str, list[Any]], settings: dict[str,
         callbacks=[Clock()],
         **setup.options,
     )
-    return trainer.train().metrics["train_runtime"]
+    trainer.train()
 
 
 def _lora_config(lora: dict[str, Any], model: Any, vision: dict[str, Any]) -> Any:

@@ -155,7 +155,7 @@ def test_on_fixed_answers_it_equals_trls_gkd(tiny, tmp_path, monkeypatch):
     own["lora"], losses = {"start_from": save_adapter(tiny())}, []
     monkeypatch.setattr(peer, "tell_step", lambda device, loss: losses.append(loss))
     benchmark = _Benchmark(load_recipe(recipe_for(tiny(), **own)), 2, tmp_path, lambda event: None)
-    peer.train(benchmark._peer_task(2, [{"micro_batch": 2, "recompute": False}]))
+    peer.train(benchmark._peer_task({"micro_batch": 2, "recompute": False}))
     assert [loss for loss, _ in Run(tiny(), output="ours", **own).history] == pytest.approx(losses, rel=1e-4)
 
 
