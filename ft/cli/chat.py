@@ -54,7 +54,7 @@ def chat(
             stored, status, system, max_new_tokens, temperature, media=("pictures",) if image else ()
         )
         pictures = [_picture(conversation, path) for path in image or ()]
-        prompt = conversation.framing.question if pictures and prompt is None else prompt
+        prompt = conversation.task.question if pictures and prompt is None else prompt
         conversation.show_tool_use = lambda kind, text: status.console.print(plain(f"{kind}: {text}", "dim"))
         conversation.switch("base" if base else "tuned")
         status.clear()
@@ -84,15 +84,15 @@ def _picture(conversation: "Conversation", path: str) -> "Picture":
 def _introduce(conversation: "Conversation", run: StoredRun, status: StatusLine) -> None:
     from ft.engine.data.reread import settings_for
 
-    framing, toolbox = conversation.framing, conversation.toolbox
+    task, toolbox = conversation.task, conversation.toolbox
     runs = "them, with your own rights" if toolbox else "none"
     pattern = (settings_for(run.recipe.data, run.recipe.data.train[0]).columns or {}).get("prompt", "")
     lines = [
-        framing.system and f"System prompt: {framing.system}",
-        framing.tools and f"The model is offered the {len(framing.tools)} tools of its training; ft runs {runs}.",
+        task.system and f"System prompt: {task.system}",
+        task.tools and f"The model is offered the {len(task.tools)} tools of its training; ft runs {runs}.",
         toolbox and toolbox.has_environments and "Each conversation resets the environment with the data's first row.",
         "{" in pattern and f"Its prompts in training had the form {pattern!r}",
-        not framing.is_chat and "It was not trained on chats, so it continues each line by itself.",
+        not task.is_chat and "It was not trained on chats, so it continues each line by itself.",
         _HELP,
         conversation.trained.spec.media and "/image FILE adds a picture to the next question.",
     ]

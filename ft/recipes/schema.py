@@ -105,8 +105,9 @@ class Data(Block):
     """Whether prompt and completion strings become chat turns. `auto`: if there is a chat template."""
     train_on: Literal["assistant", "last_turn", "all"] = "assistant"
     """Which tokens are supervised: every assistant turn, the last one, or the prompts too."""
-    control_tokens: Literal["note", "text", "error"] = "note"
-    """A special token's spelling in a row's text is that token, with a note; is ordinary characters; or is refused."""
+    control_tokens: Literal["auto", "note", "text", "error"] = "auto"
+    """Whether a special token's spelling is that token or text. `auto`: in a message, one that ends or opens turns is
+    text. `note`: each is the token. `text`: none is. `error`: a training row with one is refused."""
     choices: Literal["auto", "off"] | Annotated[list[Name], Field(min_length=2)] = "auto"
     """The [closed set](using.md#a-closed-set-of-answers) of answers. `auto`: those of the rows, if they are labels."""
     max_rows: Count | None = None

@@ -5,14 +5,13 @@ import secrets
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.data.formats import Chat
-from ft.engine.data.media import ATTACHMENTS, MARK, Attachment, attachments_of
+from ft.engine.data.media import ATTACHMENTS, MARK, Attachment
 from ft.engine.data.messages import Message
 from ft.engine.data.read.record import BadRow
 from ft.engine.generation.requests import Handle, Request, Sampling
@@ -22,7 +21,7 @@ from ft.engine.store.run import StoredRun
 from ft.errors import UserError
 from ft.tools.evaluate.shown import episode_turns
 from ft.tools.generator import Generator, generating, plan_room
-from ft.tools.stream import TextStream
+from ft.tools.stream import ResponseStream
 from ft.tools.trained import Side, Trained
 
 Show = Callable[[str], None]
@@ -42,9 +41,8 @@ class Conversation:
         self.run, self.report = run, report
         self.trained = Trained.open(run, report).with_media(media)
         self.max_new_tokens, self.temperature = max_new_tokens, temperature
-        self.prompter = self.trained.prompter
-        framing = self.trained.framing
-        self.framing = framing if system is None else replace(framing, system=system)
+        self.renderer = self.trained.renderer if system is None else self.trained.renderer.with_task(system=system)
+        self.task = self.renderer.task
         self.turns: list[Message] = []
         self.side: Side = "tuned"
         self.was_cut_off = False
@@ -87,25 +85,28 @@ class Conversation:
         if len(turns) <= len(self.turns):
             self.report(Notice("The conversation has outgrown the model's context, so its oldest turns are left out."))
         limit = min(self.max_new_tokens, context - len(prompt))
-        sampling = Sampling(limit, generator.model.stop_tokens, self.temperature)
+        sampling = Sampling(limit, frozenset(self.renderer.stop_tokens), self.temperature)
         try:
             answers = (self._play if self.toolbox else self._stream)(generator, turns, prompt, sampling, show)
         except BaseException:  # Ctrl-C may have come in the middle of a step
             self._generator = generator.renewed()
             raise
-        if self.framing.is_chat:
+        if self.task.is_chat:
             self.turns = turns + answers
         return answers[-1]["content"]
 
     def _stream(
         self, generator: Generator, turns: list[Message], prompt: np.ndarray, sampling: Sampling, show: Show
     ) -> list[Message]:
-        stream, shown = TextStream(self.prompter), 0
+        stream = ResponseStream(self.renderer, self.task.tools)
+        shown = 0
 
         def show_more(handle: Handle) -> None:
             nonlocal shown
             stream.update(handle)
-            if piece := stream.text.strip()[shown:]:
+            if piece := stream.response.answer.strip()[shown:]:
+                if not shown and stream.response.reasoning:
+                    self.show_tool_use("reasoning", stream.response.reasoning)
                 show(piece)
                 shown += len(piece)
 
@@ -114,8 +115,10 @@ class Conversation:
         generator.engine.submit(handle)
         while generator.engine.is_busy:
             generator.engine.step()
-        self.was_cut_off = not stream.has_ended
-        return [{"role": "assistant", "content": stream.text.strip()}]
+        if not shown and stream.response.reasoning:
+            self.show_tool_use("reasoning", stream.response.reasoning)
+        self.was_cut_off = not stream.response.is_complete
+        return [{"role": "assistant", "content": stream.response.answer.strip()}]
 
     def _play(
         self, generator: Generator, turns: list[Message], prompt: np.ndarray, sampling: Sampling, show: Show
@@ -139,17 +142,12 @@ class Conversation:
         return episode.messages
 
     def _row(self, turns: list[Message]) -> dict[str, Any]:
-        return {"prompt": turns, "chat": self._with_system(turns), "columns": self.trained.task.reset_columns}
-
-    def _with_system(self, turns: list[Message]) -> list[Message]:
-        return [{"role": "system", "content": self.framing.system}] * bool(self.framing.system) + turns
+        chat = self.renderer.framed(turns, tools=self.task.tools)
+        assert isinstance(chat, Chat)
+        return {"prompt": turns, "chat": chat.messages, "columns": self.task.reset_columns}
 
     def _prompt(self, turns: list[Message]) -> np.ndarray:
-        framing = self.framing
-        if not (framing.is_chat or attachments_of(turns)):
-            return self.prompter.text("\n\n".join(filter(None, [framing.system, turns[-1]["content"]])))
-        messages = self._with_system(turns)
         try:
-            return self.prompter.chat(Chat(messages, framing.tools, len(messages)))
+            return self.renderer.prompt(self.renderer.framed(turns, tools=self.task.tools))
         except BadRow as problem:
             raise UserError("the conversation", problem.cause, "leave that part out") from None

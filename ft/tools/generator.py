@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ft.engine.generation.choices import Branch, Chosen, score_all, search
+from ft.engine.generation.choices import Branch, Choices, Chosen, score_all, search
 from ft.engine.generation.engine import CachedEngine, Room
 from ft.engine.generation.generate import GenerateEngine
 from ft.engine.generation.requests import Sampling
@@ -28,12 +28,17 @@ class Generator:
     engine: CachedEngine | GenerateEngine
     room: Room
 
-    def choose(self, prompts: Sequence[np.ndarray], answers: Sequence[Sequence[int]]) -> list[Chosen]:
-        """The likeliest of the answers after each prompt."""
+    def choose(self, questions: Sequence[tuple[np.ndarray, Choices]], adapter: int = 0) -> list[Chosen]:
+        """The likeliest of the choices after each prompt. Prompts with one list of choices are searched together."""
         if isinstance(self.engine, GenerateEngine):
-            return [score_all(self.model, prompt, answers) for prompt in prompts]
+            return [score_all(self.model, prompt, choices) for prompt, choices in questions]
         rows = max(1, self.room.lanes // _STATES_OF_A_ROW) if self.model.has_scans else self.room.lanes
-        return search(self.engine.cache, prompts, Branch.of(answers), rows)
+        found: dict[int, Chosen] = {}
+        for choices in {id(choices): choices for _, choices in questions}.values():
+            prompts = {at: prompt for at, (prompt, own) in enumerate(questions) if own is choices}
+            chosen = search(self.engine.cache, list(prompts.values()), Branch.of(choices), rows, adapter)
+            found |= zip(prompts, chosen, strict=True)
+        return [found[at] for at in range(len(questions))]
 
     def play(self, player: Player, openings: Sequence[Opening], sampling: Sampling) -> list[Episode]:
         return player.play(lambda *sizes: self.engine, openings, sampling)

@@ -1,31 +1,34 @@
-"""An answer's text while its tokens come, for `ft chat` and `ft serve`."""
+"""A response while its tokens come."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ft.engine.data.functions import Tool
+from ft.engine.data.render import Renderer
+from ft.engine.data.response import Response
 from ft.engine.generation.requests import Handle
-from ft.tools.prompts import Prompter
 
 
 @dataclass
-class TextStream:
-    """`text` is all that is sure so far. It ends before the first of `stop_strings`."""
+class ResponseStream:
+    """`response` has all that is sure so far. The other fields are the parser's arguments."""
 
-    prompter: Prompter
+    renderer: Renderer
+    tools: list[Tool] | None = None
     stop_strings: Sequence[str] = ()
-    text: str = ""
-    has_ended: bool = False  # by itself or at a stop string, and not for its length
+    verbatim: bool = False
+    response: Response = field(default_factory=Response)
 
     def update(self, handle: Handle) -> None:
-        """Adds the text that is new. Cancels the row if its answer has ended."""
-        # All of it is decoded again, because a character may be several tokens, and a token's space depends on others.
-        text, self.has_ended = self.prompter.answer(handle.completion.tokens, handle.sampling.stop_tokens)
-        if found := [at for each in self.stop_strings if (at := text.find(each)) >= 0]:
-            text, self.has_ended = text[: min(found)], True
-        if self.has_ended:
+        """Cancels the row if its turn has ended."""
+        # All of it is parsed again, because a character may be several tokens, and markup several characters.
+        self.response = self.renderer.parse(
+            handle.request.prompt,
+            handle.completion.tokens,
+            self.tools,
+            stop_strings=self.stop_strings,
+            verbatim=self.verbatim,
+            is_growing=not handle.is_finished,
+        )
+        if self.response.is_complete:
             handle.cancel()
-        elif not handle.is_finished:
-            text = self.prompter.settled(text)
-            starts = (each[:length] for each in self.stop_strings for length in range(1, len(each)))
-            text = text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
-        self.text += text[len(self.text) :]

@@ -9,9 +9,10 @@ from ft.backends.hardware import Hardware
 from ft.engine.core.events import Notice, Report, Working
 from ft.engine.core.plan import Route
 from ft.engine.core.task import Task
-from ft.engine.data.calls import CallReader
+from ft.engine.data.render import Renderer
 from ft.engine.data.tasks import find_task
 from ft.engine.data.template import ChatTemplate
+from ft.engine.data.transcript import Transcript
 from ft.engine.device.detect import detect
 from ft.engine.methods.episodes.play import Player
 from ft.engine.methods.episodes.toolbox import Toolbox
@@ -26,10 +27,9 @@ from ft.engine.plan.frozen import inference_route
 from ft.engine.store.adapter import ADAPTER_CONFIG
 from ft.engine.store.run import StoredRun
 from ft.engine.store.spec import ModelSpec
-from ft.engine.train.job import episode_transcript, load_corpus
+from ft.engine.train.job import load_corpus
 from ft.errors import UserError
 from ft.recipes.schema import Recipe
-from ft.tools.prompts import Framing, Prompter
 
 Side = Literal["base", "tuned"]
 SIDES: tuple[Side, Side] = ("base", "tuned")
@@ -107,27 +107,8 @@ class Trained:
         return self.base.task
 
     @cached_property
-    def framing(self) -> Framing:
-        task = self.task
-        return Framing(task.is_chat, task.system, task.tools, task.uses_tools, task.question)
-
-    @property
-    def closed_answers(self) -> list[str] | None:
-        return self.task.choices or None
-
-    @property
-    def stop_tokens(self) -> list[int]:
-        return self.task.stop_tokens
-
-    @cached_property
-    def prompter(self) -> Prompter:
-        base = self.base
-        return Prompter(base.tokenizer, self.template, base.task.control_tokens, base.media)
-
-    @cached_property
-    def call_reader(self) -> CallReader:
-        assert self.template is not None
-        return CallReader(self.template)
+    def renderer(self) -> Renderer:
+        return self.base.renderer if self.task is self.base.task else self.base.renderer.with_task(**vars(self.task))
 
     @cached_property
     def hardware(self) -> Hardware:
@@ -164,7 +145,7 @@ class Trained:
 
     def player(self, toolbox: Toolbox, context: int) -> Player:
         """Plays episodes as the run did, on an engine whose rows hold `context` tokens."""
-        return Player(toolbox, episode_transcript(self.recipe, self.base, toolbox), self.recipe.grpo, context)
+        return Player(toolbox, Transcript(self.renderer), self.recipe.grpo, context)
 
     def fastest_route(self, model: Model, *, may_join: bool = True) -> Route:
         return inference_route(model, self.base.facts(), self.hardware, may_join=may_join)

@@ -5,16 +5,19 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from ft import UserError
 from ft.engine.core.events import Stepped
+from ft.engine.core.task import Task
+from ft.engine.data.render import Renderer
 from ft.engine.methods.rewards import patience
 from ft.engine.methods.rewards.functions import Rewards
 from ft.engine.methods.rewards.patience import Patience
-from ft.engine.methods.rewards.rollout import Rollout, RolloutReader
+from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.train.step import Stepper
 from ft.errors import RunError
 from ft.recipes.methods import Reward
@@ -147,8 +150,8 @@ def test_a_reward_gets_the_calls_of_a_row_with_tools_beside_the_text():
     tool = {"name": "order", "description": "Orders.", "parameters": {"type": "object", "properties": {}}}
     rows = Loaded([{"prompt": "Q", "tools": [tool]}, {"prompt": [{"role": "user", "content": "Q"}]}], CHATML, "grpo")
     text = '<tool_call>\n{"name": "order", "arguments": {"size": 3}}\n</tool_call>'
-    read, tokens = RolloutReader(CHATML, {}, frozenset()), CHATML.encode(text)
+    read = partial(Rollout.of, Renderer(CHATML, Task()), "", prompt=[], tokens=CHATML.encode(text + "<|im_end|>"))
     row = rows.rows.original(0) | {"prompt": rows.rows.original(1)["prompt"]}
     calls = [{"type": "function", "function": {"name": "order", "arguments": {"size": 3}}}]
-    assert read("", row, tokens).completion == [{"role": "assistant", "content": text, "tool_calls": calls}]
-    assert read("", rows.rows.original(1), tokens).completion == [{"role": "assistant", "content": text}]
+    assert read(row).completion == [{"role": "assistant", "content": text, "tool_calls": calls}]
+    assert read(rows.rows.original(1)).completion == [{"role": "assistant", "content": text}]

@@ -4,15 +4,11 @@ import signal
 import sys
 from pathlib import Path
 
-import pytest
-
 from ft.cli.chat import chat
-from ft.engine.data.template import ChatTemplate
 from ft.engine.store.run import StoredRun
 from ft.tools.chat import Conversation
-from ft.tools.prompts import Prompter
-from tests.engine.data.rows import tokenizer_with, turns
-from tests.properties import given, st
+from ft.tools.stream import ResponseStream
+from tests.engine.data.rows import turns
 from tests.shipping import asking, command, load_plainly, plain_answer, refusal, ticket_data
 from tests.support import TOKENIZER, Run, write_chats
 
@@ -49,13 +45,15 @@ def test_the_answer_streams_and_old_turns_give_way(sorter):
 
 
 def test_on_a_terminal_ctrl_c_drops_the_answer_and_the_conversation_goes_on(sorter, monkeypatch, capsys):
-    def interrupted_at_b(own, text):
-        return signal.raise_signal(signal.SIGINT) if text == "bi" else text
+    def interrupted_at_b(stream, handle, update=ResponseStream.update):
+        update(stream, handle)
+        if stream.response.text == "bi":
+            signal.raise_signal(signal.SIGINT)
 
     typed = io.StringIO("pay 1\nbox 2\n")
     typed.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", typed)
-    monkeypatch.setattr(Prompter, "settled", interrupted_at_b)
+    monkeypatch.setattr(ResponseStream, "update", interrupted_at_b)
     usual = signal.getsignal(signal.SIGINT)
     chat(sorter.folder)
     assert capsys.readouterr().out == "b\npost\n"
@@ -78,16 +76,3 @@ def test_a_run_without_chats_continues_the_text_and_the_models_own_penalties_do_
     inputs = TOKENIZER("Sort it.\n\nbox", return_tensors="pt")
     tokens = load_plainly(run.model).generate(**inputs, max_new_tokens=12, do_sample=False, repetition_penalty=1.0)
     assert answer("run", "box") == TOKENIZER.decode(tokens[0, inputs["input_ids"].shape[1] :]).strip() + "\n"
-
-
-@pytest.fixture(scope="module")
-def prompter():
-    tokenizer = tokenizer_with("{% for each in messages %}{{ each.role }}: {{ each.content }} <end>{% endfor %}")
-    return Prompter(tokenizer, ChatTemplate(tokenizer, {}))
-
-
-@given(text=st.text("aé€😀 <en>", max_size=10))
-def test_what_has_been_shown_is_never_taken_back(prompter, text):
-    tokens = TOKENIZER.encode(text + " <end>more")
-    assert prompter.answer(tokens, ()) == (text, True)
-    assert all(text.startswith(prompter.settled(prompter.answer(tokens[:end], ())[0])) for end in range(len(tokens)))

@@ -9,15 +9,18 @@ import torch
 from transformers import AutoTokenizer
 
 from ft.engine.core.facts import ModelFacts
-from ft.engine.data.formats import Chat
-from ft.engine.data.template import ChatTemplate
+from ft.engine.core.task import Task
+from ft.engine.data.calls import call_of
+from ft.engine.data.formats import Completion
+from ft.engine.data.render import Renderer
+from ft.engine.data.response import Response
 from ft.engine.generation.engine import CachedEngine
 from ft.engine.store.run import StoredRun
 from ft.kernels.c import tree_attention
 from ft.tools.evaluate.calls import makes_the_calls
-from ft.tools.prompts import Prompter
 from ft.tools.trained import Trained
-from tests.engine.data.rows import CHATML, tokenizer_with, turns
+from tests.engine.data.rows import CHATML, turns
+from tests.engine.data.test_round_trip import renderer_for, written_for
 from tests.properties import given, st
 from tests.shipping import (
     LEARNING,
@@ -215,22 +218,19 @@ def test_every_turn_is_asked_and_tool_calls_are_matched_by_structure(tiny):
 
 @pytest.mark.parametrize("name", ["chatml", "qwen2_5", "llama3_1", "qwen3_6", "deepseekv3", "glm4moe"])
 def test_calls_are_told_apart_in_each_templates_spelling(name):
-    import trl
+    renderer = renderer_for(name)
 
-    file = Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja"
-    tokenizer = CHATML if name == "chatml" else tokenizer_with(file.read_text())
-    prompter, turn = Prompter(tokenizer, ChatTemplate(tokenizer, {})), calling(call(city="San Jose", days=3))
+    def read(message):
+        return renderer.parse(*written_for(renderer, message), [])
 
-    def written(message):
-        return prompter.last_turn(Chat([*turns("U: Go"), message], None, 1)).rpartition("</think>")[2]
-
-    assert makes_the_calls(written(turn), written(turn), turn)
-    assert makes_the_calls("Let me look. " + written(turn), written(turn), turn)
+    wanted = read(calling(call(city="San Jose", days=3)))
+    assert wanted.calls and makes_the_calls(read(calling(call(days=3.0, city="San Jose"))), wanted)
     others = [call(city="SanJose", days=3), call(city="San Jose", days=30), call("lose", city="San Jose", days=3)]
-    for answer in ["No.", written(turn) * 2, *(written(calling(each)) for each in others)]:
-        assert not makes_the_calls(answer, written(turn), turn), answer
+    for message in [{"content": "No."}, *map(calling, others)]:
+        assert not makes_the_calls(read(message), wanted), message
 
 
+_RENDERER = Renderer(CHATML, Task())
 _VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(), lambda inner: st.lists(inner), max_leaves=4
 )
@@ -238,19 +238,19 @@ _VALUES = st.recursive(
 
 @given(st.dictionaries(st.text(), _VALUES, max_size=3), st.sampled_from([None, 0, 2]), st.booleans())
 def test_the_spelling_of_json_does_not_matter_and_its_values_do(arguments, indent, as_text):
-    turn = calling({"function": {"name": "f", "arguments": arguments}})
-    expected = json.dumps(turn["tool_calls"][0]["function"], ensure_ascii=False)
+    expected = Response(calls=[call_of("f", arguments)])
     for given_arguments in (arguments, {**arguments, "one more key": 1}):
         turned = dict(reversed(given_arguments.items()))
         answer = json.dumps({"parameters": json.dumps(turned) if as_text else turned, "name": "f"}, indent=indent)
-        assert makes_the_calls(f"[CALL]{answer}", expected, turn) == (given_arguments is arguments)
+        tokens = CHATML.encode(f"Let me look. <tool_call>{answer}</tool_call><|im_end|>")
+        assert makes_the_calls(_RENDERER.parse([], tokens, []), expected) == (given_arguments is arguments)
 
 
 def test_a_last_space_that_joins_the_answer_is_left_to_the_model(tiny):
     tokenizer = AutoTokenizer.from_pretrained(tiny())
-    assert len(Prompter(tokenizer, None).text("It is ")) == 6
+    assert len(Renderer(tokenizer, Task()).prompt(Completion("It is ", None))) == 6
     tokenizer.add_tokens([" a"])
-    assert len(Prompter(tokenizer, None).text("It is ")) == 5
+    assert len(Renderer(tokenizer, Task()).prompt(Completion("It is ", None))) == 5
 
 
 @pytest.mark.parametrize("column", ["ticket", "text"])

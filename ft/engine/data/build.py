@@ -1,22 +1,25 @@
 """Tokenizes one source's records to disk, and accounts for every row."""
 
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from ft.engine.core.events import Report, Working
 from ft.engine.core.example import Example
 from ft.engine.data.columns import Columns
-from ft.engine.data.formats import Row, RowFormat
+from ft.engine.data.formats import Chat, Row, RowFormat
+from ft.engine.data.limits import LeftOut, Limits, TooLong
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.records import MappedRecord, mapped_records
-from ft.engine.data.render import LeftOut, Renderer, TooLong
+from ft.engine.data.render import LAST_TOKEN
+from ft.engine.data.round_trip import check_round_trip
 from ft.engine.data.tokens import TokenWriter
 from ft.engine.data.traits import Traits
-from ft.engine.data.turns import MarkedText
+from ft.engine.data.turns import MarkedText, ThinkingIsOff
 from ft.errors import Problem, UserError
 from ft.recipes.methods import PROMPTS
 from ft.recipes.schema import Data
@@ -24,6 +27,7 @@ from ft.recipes.schema import Data
 _SHOWN_PROBLEMS = 5
 _MOST_REMARKS = 20
 _MOST_MAPPINGS = 1000
+_CHECKED_OF_A_KIND = 16
 _BATCH_CHARS = 1 << 18
 _ATTACHMENT_CHARS = 1 << 14  # what an attachment counts as, because its row may hold its bytes
 _PROGRESS_ROWS = 20_000
@@ -34,8 +38,7 @@ _PROGRESS_ROWS_WITH_MEDIA = 500
 class SourceReport:
     """`read` = `skipped` + `left_out` + the rows that are trained. `cut` counts those of them that were truncated.
 
-    A template may not write a turn after its own generation prompt. `rebuilt` counts the rows where ft put it there,
-    and `off_prompt` those where it could not.
+    A template may not write a turn after its own generation prompt. `rebuilt` counts the rows where ft put it there.
     """
 
     read: int = 0
@@ -43,7 +46,6 @@ class SourceReport:
     left_out: int = 0
     cut: int = 0
     rebuilt: int = 0
-    off_prompt: int = 0
     mappings: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     uses_template: bool = False
@@ -67,31 +69,37 @@ class SourceBuilder:
     inputs: list[Input]
     data: Data
     format: RowFormat
-    renderer: Renderer
+    limits: Limits
     report: Report
 
     def __post_init__(self) -> None:
+        self.renderer = self.limits.renderer
+        self._train_on = self.data.train_on if self.format.method.writes_text else LAST_TOKEN
         self._found = SourceReport()
         self._traits = Traits()
         self._skips_bad_rows = self.data.bad_rows == "skip"
         self._remarks: dict[str, tuple[int, str]] = {}
         self._problems: dict[bool, list[Problem]] = {False: [], True: []}  # by whether they may be skipped
-        self._refused = self._too_long = 0
+        self._refused = self._unskippable = 0
         self._left_out: dict[str, tuple[int, str]] = {}
-        self._first_off_prompt = ""
+        self._kinds: Counter[object] = Counter()  # rows of each kind
+        self._checks_all = False
 
     def build(self, writer: TokenWriter) -> None:
         # The tokenizer frees the interpreter's lock, so the next batch is rendered while it works on this one.
         with ThreadPoolExecutor(1) as pool:
-            waiting: tuple[list[_Pending], Future[list[Example]]] | None = None
+            waiting: tuple[list[_Pending], Future[list[list[Example]]]] | None = None
             for batch in self._batches(writer):
                 texts = [text for pending in batch for side in pending.texts for text in side]
                 is_long = sum(len(each.text) for each in texts) > 4 * _BATCH_CHARS
-                previous, waiting = waiting, None if is_long else (batch, pool.submit(self.renderer.encoder, texts))
+                previous, waiting = (
+                    waiting,
+                    None if is_long else (batch, pool.submit(self.renderer.encoder.sequences, texts)),
+                )
                 if previous:
                     self._write(writer, previous[0], previous[1].result())
                 if is_long:  # on this thread, where a signal can end it
-                    self._write(writer, batch, self.renderer.encoder(texts))
+                    self._write(writer, batch, self.renderer.encoder.sequences(texts))
             if waiting:
                 self._write(writer, waiting[0], waiting[1].result())
         self._conclude(writer.rows)
@@ -112,7 +120,7 @@ class SourceBuilder:
         found = self._found
         pending = _Pending(found.read, record.input_index, record.place, BadRow(""), [], record.columns)
         found.read += 1
-        if found.read % (_PROGRESS_ROWS_WITH_MEDIA if self.renderer.encoder.media else _PROGRESS_ROWS) == 0:
+        if found.read % (_PROGRESS_ROWS_WITH_MEDIA if self.renderer.media else _PROGRESS_ROWS) == 0:
             self.report(Working(f"Reading {self.inputs[record.input_index].name}: {found.read:,} rows"))
         if isinstance(record.columns, BadRow):
             pending.row = record.columns
@@ -124,9 +132,8 @@ class SourceBuilder:
             row = self.format.read(record.fields, record.columns, self.inputs[record.input_index].folder)
             for attachment in row.attachments:
                 writer.attachments.depends_on(attachment)
-            for remark in self.renderer.encoder.control.remarks(row.samples):
-                row.reading.remark(remark)
-            pending.row, pending.texts = row, [self.renderer.texts(sample) for sample in row.samples]
+            pending.texts = [self.renderer.texts(sample, self._train_on, row.reading) for sample in row.samples]
+            pending.row = row
         except BadRow as problem:
             pending.row = problem.with_traceback(None)
             return pending
@@ -142,7 +149,7 @@ class SourceBuilder:
         count, first = counts.get(reason) or (0, self._where(pending))
         counts[reason] = (count + 1, first)
 
-    def _write(self, writer: TokenWriter, batch: list[_Pending], encoded: list[Example]) -> None:
+    def _write(self, writer: TokenWriter, batch: list[_Pending], encoded: list[list[Example]]) -> None:
         examples = iter(encoded)
         for pending in batch:
             if isinstance(row := pending.row, BadRow):
@@ -150,8 +157,9 @@ class SourceBuilder:
                 continue
             tokens = [list(islice(examples, len(side))) for side in pending.texts]
             try:
-                sides = list(map(self.renderer.examples, row.samples, tokens))
-                rows, was_cut = self.renderer.fit(row, sides, only_prompt=self.format.rows is PROMPTS)
+                sides = list(map(self.renderer.finished, row.samples, tokens, repeat(self._train_on)))
+                rows, was_cut = self.limits.fit(row, sides, only_prompt=self.format.rows is PROMPTS)
+                self._check(row, pending)
             except BadRow as problem:
                 self._refuse(pending, problem)
             except LeftOut as reason:
@@ -160,24 +168,35 @@ class SourceBuilder:
                 self._found.cut += was_cut
                 assert isinstance(pending.columns, Columns)
                 self._traits.add(row, pending.columns, pending.number)
-                self._count_departures(pending)
+                self._found.rebuilt += any(text.is_rebuilt for side in pending.texts for text in side)
                 for each in rows:
                     writer.add(
                         each, number=pending.number, input_index=pending.input_index, place=pending.place, row=row
                     )
 
-    def _count_departures(self, pending: _Pending) -> None:
-        texts = [text for side in pending.texts for text in side]
-        self._found.rebuilt += any(text.is_rebuilt for text in texts)
-        if any(text.is_off_prompt for text in texts):
-            self._found.off_prompt += 1
-            self._first_off_prompt = self._first_off_prompt or self._where(pending)
+    def _check(self, row: Row, pending: _Pending) -> None:
+        """Takes the first rows of each kind on the round trip, and ever fewer of the later ones. Once one has failed,
+        all go."""
+        sample = row.samples[0]
+        keys = frozenset(key for turn in sample.messages for key in turn) if isinstance(sample, Chat) else None
+        kind = keys, len(pending.texts[0]) > 1, bool(row.reading.remarks)
+        count = self._kinds[kind] = self._kinds[kind] + 1
+        stride = 1 << (count // _CHECKED_OF_A_KIND).bit_length()
+        if self._train_on == LAST_TOKEN or (count % stride and not self._checks_all):
+            return
+        try:
+            for sample in row.samples:
+                check_round_trip(self.renderer, sample, self._train_on)
+        except BadRow:
+            self._checks_all = True
+            raise
 
     def _refuse(self, pending: _Pending, problem: BadRow) -> None:
-        skips = self._skips_bad_rows and not isinstance(problem, TooLong)
+        is_about_the_recipe = isinstance(problem, TooLong | ThinkingIsOff)
+        skips = self._skips_bad_rows and not is_about_the_recipe
         self._found.skipped += skips
         self._refused += not skips
-        self._too_long += isinstance(problem, TooLong)
+        self._unskippable += is_about_the_recipe
         if len(shown := self._problems[skips]) < _SHOWN_PROBLEMS:
             is_new_fix = all(earlier.fix != problem.fix for earlier in shown)
             shown.append(Problem(self._where(pending), problem.cause, problem.fix if is_new_fix else ""))
@@ -186,7 +205,7 @@ class SourceBuilder:
         read, skipped = self._found.read, not self._refused
         count, shown = self._refused or self._found.skipped, self._problems[skipped]
         more = f" ({count - len(shown):,} more than are shown)" if count > len(shown) else ""
-        skipping_helps = self._too_long < count < read and not self._skips_bad_rows
+        skipping_helps = self._unskippable < count < read and not self._skips_bad_rows
         fix = "fix them, or set `data.bad_rows: skip` to train without them" if skipping_helps else ""
         total = Problem(self.inputs[0].source.path, f"{count:,} of {read:,} rows cannot be used{more}", fix)
         return UserError.of([*shown, total])
@@ -208,19 +227,12 @@ class SourceBuilder:
             examples = "".join(f"\n  {each.where}: {each.cause}" for each in self._problems[True])
             self._note(f"{path}: skipped {found.skipped:,} bad rows of {found.read:,}, such as:{examples}")
         if found.cut:
-            limit = self.renderer.max_length
+            limit = self.limits.max_length
             self._note(f"{path}: {found.cut:,} of {found.read:,} rows were truncated to {limit:,} tokens.")
         if found.rebuilt:
             self._note(
                 f"{path}: in {found.rebuilt:,} of {found.read:,} rows the chat template does not write a turn after "
                 "its own generation prompt. ft puts it there, so that it is trained as the model meets it in use."
-            )
-        if found.off_prompt:
-            count, first = found.off_prompt, self._first_off_prompt
-            self._note(
-                f"{path}: in {count:,} of {found.read:,} rows an answer does not follow the chat template's generation "
-                f"prompt, so the model is trained on another prompt than it gets in use (first: {first}). If the rows "
-                "hold reasoning, turn it on in `model.template_args`; most templates take `enable_thinking: true`."
             )
         for remark, (count, first) in self._remarks.items():
             self._note(f"In {count:,} of {found.read:,} rows {remark} (first: {first}).")

@@ -1,7 +1,7 @@
 """A recipe's data as rows of tokens: built or taken from the cache, held out, and mixed."""
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from ft.engine.core.events import Notice, Report, Working
+from ft.engine.core.task import Task
 from ft.engine.data.build import SourceBuilder, SourceReport
-from ft.engine.data.dialects import ChatNormalizer
-from ft.engine.data.encode import Encoder
 from ft.engine.data.formats import Offered, RowFormat
+from ft.engine.data.limits import Limits, Sides
 from ft.engine.data.media import TEXT_ONLY, Entry, Media
 from ft.engine.data.read.inputs import Input, find_inputs
-from ft.engine.data.render import Renderer, Sides
+from ft.engine.data.render import Renderer
 from ft.engine.data.reread import settings_for
 from ft.engine.data.template import USE_CHATML, ChatTemplate
 from ft.engine.data.token_cache import cached_tokens
@@ -134,11 +134,17 @@ class CorpusLoader:
     report: Report
     offered: Offered | None = None
     media: Media = TEXT_ONLY
+    stop_tokens: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         self.method = method_of(self.recipe)
+        task = Task(
+            stop_tokens=list(self.stop_tokens),
+            template_args=self.recipe.model.template_args,
+            control_tokens=self.recipe.data.control_tokens,
+        )
         # A copy, so that attachments get the same ids in the process that tokenizes and in those that wait.
-        self.encoder = Encoder(self.tokenizer, self.recipe.data.control_tokens, self.media.empty_copy())
+        self.renderer = Renderer(self.tokenizer, task, self.media.empty_copy())
 
     def load(self) -> Corpus:
         data = self.recipe.data
@@ -147,11 +153,7 @@ class CorpusLoader:
         if isinstance(data.eval, float):
             train, held_out = _hold_out(train, data.eval, self.recipe.train.seed)
         has_chats = any(part.report.uses_template for part in train + held_out)
-        return Corpus(Rows(train), Rows(held_out) if held_out else None, self._template if has_chats else None)
-
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.recipe.model.template_args)
+        return Corpus(Rows(train), Rows(held_out) if held_out else None, self.renderer.template if has_chats else None)
 
     def _part(self, source: Source) -> Part:
         self.report(Working(f"Reading {source.path}"))
@@ -167,11 +169,9 @@ class CorpusLoader:
         def build(folder: Path) -> None:
             as_chat = has_template and bool(data.chat)
             row_format = RowFormat(self.method, data.system, as_chat, self.vocabulary, data.json_as_text, self.offered)
-            normalizer = ChatNormalizer(self._template) if has_template else None
-            limits = self.max_length, data.overflow, self.vocabulary
-            renderer = Renderer(self.encoder, normalizer, data.train_on, *limits, not self.method.writes_text)
-            with TokenWriter(folder, self.encoder.media) as writer:
-                SourceBuilder(inputs, data, row_format, renderer, self.report).build(writer)
+            limits = Limits(self.renderer, self.max_length, data.overflow, self.vocabulary)
+            with TokenWriter(folder, self.renderer.media) as writer:
+                SourceBuilder(inputs, data, row_format, limits, self.report).build(writer)
 
         tokens = cached_tokens(key, build, self.media)
         part = Part(source, inputs, content, tokens, np.arange(len(tokens)))
@@ -188,8 +188,8 @@ class CorpusLoader:
             backend.to_str() if backend else (type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer.init_kwargs)
         )
         today = datetime.date.today() if _writes_the_date(str(tokenizer.chat_template)) else None
-        template = tokenizer.chat_template, self.recipe.model.template_args, today
-        special = tokenizer.special_tokens_map, self.encoder.opening_ids, tokenizer.split_special_tokens
+        template = tokenizer.chat_template, self.recipe.model.template_args, today, self.renderer.stop_tokens
+        special = tokenizer.special_tokens_map, self.renderer.encoder.opening_ids, tokenizer.split_special_tokens
         limits = self.method.name, self.method.generates, self.max_length, self.vocabulary, repr(self.offered)
         return digest(vocabulary, template, special, limits, self.media.key, source_digest("engine/data"), versions())
 

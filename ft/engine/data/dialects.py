@@ -45,7 +45,7 @@ class ChatNormalizer:
             self._dialects[outline] = self._find_dialect(chat, turns)
         found = self._dialects[outline]
         if isinstance(found, BadRow):
-            raise BadRow(found.cause, found.fix)
+            raise type(found)(found.cause, found.fix)
         return self._in_dialect(chat, found)
 
     def _find_dialect(self, chat: Chat, turns: list[int]) -> Dialect | BadRow:

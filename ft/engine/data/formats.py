@@ -144,31 +144,36 @@ class RowFormat:
             if tools:
                 cells.reading.remark("the row has tools of its own, and the recipe's are offered in their place")
             tools = self.offered[environment_of(cells.fields, self.offered)]
-        if (
-            not self.as_chat
-            and isinstance(prompt, str)
-            and not isinstance(answer, list)
-            and not (tools or cells.attachments)
-        ):
-            system = system or self.system
-            return Completion(f"{system}\n\n{prompt}" if system else prompt, answer)
-        prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if any(turn.get("weight") for turn in prompt):
+        is_chat = self.as_chat or bool(cells.attachments)
+        if not isinstance(prompt, str) and any(turn.get("weight") for turn in prompt):
             cells.reading.remark("a turn of the prompt is marked as trained, but a prompt is only context")
-            prompt = [{key: turn[key] for key in turn if key not in ("weight", "learned")} for turn in prompt]
-        messages = prompt + ([{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer or [])
-        messages = cells.attached(messages)
-        if any(turn.get("weight") and turn["role"] != "assistant" for turn in messages):
+            prompt = without_marks(prompt)
+        sample = framed(prompt, answer, system or self.system, tools, is_chat=is_chat)
+        if isinstance(sample, Completion):
+            return sample
+        sample.messages = cells.attached(sample.messages)
+        if any(turn.get("weight") and turn["role"] != "assistant" for turn in sample.messages):
             cells.reading.remark("a turn that is not the assistant's is marked as trained, and so it is")
-        if messages[0]["role"] in ("system", "developer"):
-            if system and system != messages[0]["content"]:
-                cause = f"the row has two system prompts: `{cells.name('system')}` and its first message"
-                raise BadRow(cause, "keep one")
-            system = None
-        else:
-            system = system or self.system
-        opening = [{"role": "system", "content": system}] if system else []
-        return Chat(opening + messages, tools, len(opening) + len(prompt))
+        if system and system != sample.messages[0]["content"]:
+            raise BadRow(f"the row has two system prompts: `{cells.name('system')}` and its first message", "keep one")
+        return sample
+
+
+def framed(
+    prompt: Turns, answer: Turns | None, system: str | None, tools: list[dict[str, Any]] | None, *, is_chat: bool
+) -> Chat | Completion:
+    """The one place that puts a system prompt before a prompt. Messages that have their own keep it."""
+    if isinstance(prompt, str) and not (is_chat or tools or isinstance(answer, list)):
+        return Completion(f"{system}\n\n{prompt}" if system else prompt, answer)
+    prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = prompt + ([{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer or [])
+    if not system or messages[0]["role"] in ("system", "developer"):
+        return Chat(messages, tools, len(prompt))
+    return Chat([{"role": "system", "content": system}, *messages], tools, 1 + len(prompt))
+
+
+def without_marks(messages: list[Message]) -> list[Message]:
+    return [{key: turn[key] for key in turn if key not in ("weight", "learned")} for turn in messages]
 
 
 def environment_of(fields: Mapping[str, Any], offered: Offered) -> str | None:

@@ -29,6 +29,7 @@ def mark_pieces(chat: Chat, render: Callable[[Chat], list[MarkedText]], closing:
     if [_MARKERS.sub("", each.text) for each in found] != [each.text for each in texts]:
         raise BadRow("the chat template rewrites a turn of which only a piece is trained", "mark whole assistant turns")
     for each, marked in zip(texts, found, strict=True):
+        each.follows_prompts = False
         for kind, start, end in _regions(marked.text):
             if kind == _REMOVE:
                 each.spans = without_span(each.spans, start, end)

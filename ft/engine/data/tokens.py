@@ -12,9 +12,9 @@ import numpy as np
 
 from ft.engine.core.example import Example
 from ft.engine.data.formats import Row
+from ft.engine.data.limits import Sides
 from ft.engine.data.media import TEXT_ONLY, Media
 from ft.engine.data.media_cache import BYTES_FILE, AttachmentWriter, stored_entries
-from ft.engine.data.render import Sides
 
 _PER_TOKEN = {"tokens": np.int32, "supervised": np.bool_}
 # Per sequence: where it ends, its side, and its supervised tokens. The rest are per row.

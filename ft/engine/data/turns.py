@@ -11,11 +11,18 @@ from ft.engine.data.media import Entry
 from ft.engine.data.messages import Message
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.read.structure import REASONING_KEYS
-from ft.engine.data.template import ChatTemplate, common_length
+from ft.engine.data.template import CLOSE_THOUGHT, EMPTY_THOUGHT, OPEN_THOUGHT, ChatTemplate, common_length
 
 _PLACEHOLDER = "\ue000"
 _OTHER_ANSWER: Message = {"role": "assistant", "content": _PLACEHOLDER}
-_EMPTY_THOUGHT = re.compile(r"<[|/]?(\w+)\|?>\w*\s*<[|/]?\1\|?>\s*$")  # such as <think></think>
+_LAST_THOUGHT = re.compile(EMPTY_THOUGHT.pattern + "$")
+TURN_THINKING_ON = (
+    "remove the reasoning, or turn thinking on; most templates take:\nmodel:\n  template_args: {enable_thinking: true}"
+)
+
+
+class ThinkingIsOff(BadRow):
+    """The generation prompt rules out the reasoning that a turn has."""
 
 
 @dataclass(slots=True)
@@ -25,7 +32,7 @@ class MarkedText:
     text: str
     spans: list[Span]
     is_rebuilt: bool = False  # a turn was put after the generation prompt, where the template does not write it
-    is_off_prompt: bool = False  # a turn does not follow the generation prompt, and could not be made to
+    follows_prompts: bool = False  # each span is an answer, and all before it is its prompt
     entries: Sequence[Entry] = ()  # the attachments whose tokens the text spells
 
 
@@ -44,18 +51,20 @@ def supervised_turns(chat: Chat, train_on: str) -> list[int]:
 def mark_turns(template: ChatTemplate, chat: Chat, turns: list[int], *, everything: bool = False) -> list[MarkedText]:
     """Renders the chat and marks the assistant `turns`. The whole conversation is the last text. A turn that later
     turns rewrite gets a text of its own before that, so that it is learned in the context it has at inference."""
-    whole = MarkedText(template.render(chat.messages, chat.tools), [])
-    texts, end_of_turn = [whole], "".join(template.closing[-1:])
+    whole = MarkedText(template.render(chat.messages, chat.tools), [], follows_prompts=not everything)
+    texts = [whole]
+    end_of_turn = template.end_of_earlier_turn
     for index in reversed(turns):
-        is_last, before = index == len(chat.messages) - 1, chat.messages[:index]
+        is_last = index == len(chat.messages) - 1
+        before = chat.messages[:index]
         text = whole.text if is_last else template.render(chat.messages[: index + 1], chat.tools)
         prompt = template.render(before, chat.tools, prompt=True) if before else ""
         # `everything` finds a moved turn's copy by the end-of-turn token before it. Without one, both would be trained.
         is_held = everything and not is_last and not (end_of_turn and end_of_turn in prompt)
         is_held = is_held and whole.text.startswith(text[: _turn_end(template, text)])
-        is_off_prompt = template.opens_turns and not is_held and not text.startswith(prompt)
-        rebuilt = _after_prompt(template, chat, index, prompt, text) if is_off_prompt else None
-        text = rebuilt or text
+        is_rebuilt = template.opens_turns and not is_held and not text.startswith(prompt)
+        text = _after_prompt(template, chat, index, prompt, text) if is_rebuilt else text
+        text += template.missing_stop(text, chat.messages[index])
         end = _turn_end(template, text)
         span = (_turn_start(template, chat, index, prompt, text), end)
         if span[0] >= end:
@@ -64,39 +73,44 @@ def mark_turns(template: ChatTemplate, chat: Chat, turns: list[int], *, everythi
             whole.text = text
         home = next((each for each in texts if each.text.startswith(text[:end])), None)
         if home is None:
-            texts.append(home := MarkedText(text, []))
+            texts.append(home := MarkedText(text, [], follows_prompts=True))
         home.spans.insert(0, span)
-        home.is_rebuilt |= bool(rebuilt)
-        home.is_off_prompt |= is_off_prompt and not rebuilt
+        home.is_rebuilt |= is_rebuilt
     if everything:
         whole.spans = _all_but_rewritten(whole, texts[1:], end_of_turn)
     return texts[::-1]
 
 
-def _after_prompt(template: ChatTemplate, chat: Chat, index: int, prompt: str, text: str) -> str | None:
-    """The generation prompt and what the model must write after it, for a turn whose `text` begins otherwise.
-
-    None if the template gives no way to tell, as when the prompt rules out the reasoning that the turn has.
-    """
-    before, turn = chat.messages[:index], chat.messages[index]
-    if "reasoning_content" not in turn and "</think>" not in (turn["content"] or ""):
+def _after_prompt(template: ChatTemplate, chat: Chat, index: int, prompt: str, text: str) -> str:
+    """The generation prompt and what the model must write after it, for a turn whose `text` begins otherwise."""
+    before = chat.messages[:index]
+    turn = chat.messages[index]
+    has_reasoning = "reasoning_content" in turn or CLOSE_THOUGHT in (turn["content"] or "")
+    if not has_reasoning:
         # The prompt ends in an empty thought, which finished turns lack.
-        if (thought := _EMPTY_THOUGHT.search(prompt)) and text.startswith(prompt[: thought.start()]):
+        if (thought := _LAST_THOUGHT.search(prompt)) and text.startswith(prompt[: thought.start()]):
             return prompt + text[thought.start() :]
-        # The prompt opens a thought, so the model has to close it. Some finished turns have only the closing.
-        if (opened := prompt.rstrip()).endswith("<think>") and text.startswith(opened[: -len("<think>")] + "</think>"):
-            return prompt + text[len(opened) - len("<think>") :]
         with suppress(BadRow):
             thinking = template.render([*before, turn | dict.fromkeys(REASONING_KEYS, _PLACEHOLDER)], chat.tools)
             if thinking.startswith(prompt + _PLACEHOLDER):
                 return prompt + thinking[len(prompt) + 1 :]
+    # The prompt opens a thought, so the model has to close it. Finished turns have a thought, its closing, or neither.
+    start = len(prompt.rstrip()) - len(OPEN_THOUGHT)
+    if prompt.startswith(OPEN_THOUGHT, start) and text.startswith(prompt[:start]):
+        written = text[start:].removeprefix(OPEN_THOUGHT).lstrip("\n") if has_reasoning else text[start:]
+        return prompt + (written if CLOSE_THOUGHT in written else f"\n{CLOSE_THOUGHT}\n\n{written}")
     # Once this turn is there, earlier ones are rewritten: gpt-oss drops the reasoning that led to a call.
+    other = template.render([*before, _OTHER_ANSWER], chat.tools)
     if template.opening and prompt.endswith(template.opening[0]):
-        (opening, header), other = template.opening, template.render([*before, _OTHER_ANSWER], chat.tools)
+        opening, header = template.opening
         start = other.rfind(opening + header + _PLACEHOLDER) + len(opening)
         if start >= len(opening) and text.startswith(other[:start]):
             return prompt + text[start:]
-    return None
+    if has_reasoning and (_LAST_THOUGHT.search(prompt) or prompt.rstrip().endswith(CLOSE_THOUGHT)):
+        raise ThinkingIsOff(
+            f"message {index + 1} has reasoning, and the model is asked with thinking off", TURN_THINKING_ON
+        )
+    return prompt + text[common_length(text, other) :]
 
 
 def _turn_start(template: ChatTemplate, chat: Chat, index: int, prompt: str, text: str) -> int:

@@ -23,7 +23,12 @@ from ft.engine.model.score import score
 from ft.kernels.dispatch import Implementation, pick
 from ft.kernels.sample import sample
 
+Choices = Sequence[Sequence[int]]  # the tokens of each answer
 _CONFIDENCE_RANGE = 0.018  # that the open prefixes leave. Its middle is given
+
+
+class NoRoom(ValueError):
+    """The cache has too few free slots for a prompt and its answers."""
 
 
 class Chosen(NamedTuple):
@@ -40,7 +45,7 @@ class Branch:
     children: list["Branch"]
 
     @classmethod
-    def of(cls, answers: Sequence[Sequence[int]]) -> "Branch":
+    def of(cls, answers: Choices) -> "Branch":
         """Each answer must end in a token that none has earlier, such as the end of the turn."""
         return cls((), -1, _branches(dict(enumerate(map(tuple, answers)))))
 
@@ -106,18 +111,20 @@ class _Search:
 
 
 @torch.no_grad()
-def search(cache: Cache, prompts: Sequence[np.ndarray], answers: Branch, most_rows: int) -> list[Chosen]:
+def search(
+    cache: Cache, prompts: Sequence[np.ndarray], answers: Branch, most_rows: int, adapter: int = 0
+) -> list[Chosen]:
     """Searches as many prompts together as are sure to fit in the cache."""
     chosen: list[Chosen] = []
     size = answers.size
     while len(chosen) < len(prompts):
         nodes: list[Node] = []
         for prompt in prompts[len(chosen) :][:most_rows]:
-            if (node := cache.tree.place(prompt, 0, size * (len(nodes) + 1))) is None:
+            if (node := cache.tree.place(prompt, adapter, size * (len(nodes) + 1))) is None:
                 break
             nodes.append(node)
         if not nodes:
-            raise ValueError(f"a prompt and its answers do not fit in a cache of {cache.slots} tokens")
+            raise NoRoom(f"a prompt and its answers do not fit in a cache of {cache.slots} tokens")
         chosen += _search_together(cache, nodes, answers)
     return chosen
 
@@ -166,7 +173,7 @@ def _log_probs(logits: Tensor, places: list[tuple[int, int]], kernels: Implement
 
 
 @torch.no_grad()
-def score_all(model: Model, prompt: np.ndarray, answers: Sequence[Sequence[int]]) -> Chosen:
+def score_all(model: Model, prompt: np.ndarray, answers: Choices) -> Chosen:
     """The same by scoring every answer, for a model that the engine does not serve."""
     sums = dict.fromkeys((Example.of(prompt, tokens) for tokens in answers), 0.0)
     for batch in micro_batches(Step.of(sums), model.route):

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from ft.engine.methods.episodes.episode import Episode, tool_metrics
 from ft.engine.methods.episodes.play import Opening
 from ft.engine.methods.method import Method, MicroBatchLoss, Objective, StepAbandoned, T
 from ft.engine.methods.rewards.functions import Rewards
-from ft.engine.methods.rewards.rollout import Rollout, RolloutReader
+from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.model.score import score, score_reference
 from ft.errors import UserError
 from ft.recipes.schema import Recipe
@@ -147,10 +147,6 @@ class GrpoMethod(Method):
         truncates = trl.vllm_importance_sampling_mode.endswith("truncate")
         return clipped if truncates else torch.where(clipped == ratios, ratios, 0)
 
-    @cached_property
-    def _rollout(self) -> RolloutReader:
-        return RolloutReader(self.base.tokenizer, self.recipe.model.template_args, self.model.stop_tokens)
-
     def _rewards(self, step: Step, own: list[Episode], episodes: list[Episode]) -> tuple[np.ndarray, dict[str, Any]]:
         """One process calls the rewards, so they see the whole step and run once. Environments cannot leave their
         process, so with those each one scores its own episodes."""
@@ -177,7 +173,7 @@ class GrpoMethod(Method):
         own = ((rows[place // self.recipe.grpo.generations], each) for place, each in enumerate(episodes))
         if self.player:
             return [each.rollout(row.where, row.original) for row, each in own]
-        return [self._rollout(row.where, row.original, each.tokens) for row, each in own]
+        return [Rollout.of(self.base.renderer, row.where, row.original, each.prompt, each.tokens) for row, each in own]
 
     def _scores(self, rollouts: list[Rollout]) -> _Scores:
         if not rollouts:

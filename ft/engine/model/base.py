@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from ft.engine.core.facts import ModelFacts
 from ft.engine.core.task import Task
 from ft.engine.data.media import Media
+from ft.engine.data.render import Renderer
 from ft.engine.data.template import ChatTemplate
 from ft.engine.model.context import context_length
 from ft.engine.model.describe import describe_layer
@@ -53,20 +54,25 @@ class Base:
         return self.spec.weights
 
     @cached_property
-    def template(self) -> ChatTemplate | None:
-        return ChatTemplate(self.tokenizer, self.settings.template_args) if self.tokenizer.chat_template else None
+    def renderer(self) -> Renderer:
+        """For the spec's task, with what only the model's files can tell."""
+        task = self.spec.task
+        stated = task.stop_tokens or (self.generation_config or self.text_config.to_dict()).get("eos_token_id")
+        task = replace(
+            task,
+            is_chat=task.is_chat and bool(self.tokenizer.chat_template),
+            stop_tokens=stated if isinstance(stated, list) else [] if stated is None else [stated],
+            template_args=self.settings.template_args,
+        )
+        return Renderer(self.tokenizer, task, self.media)
 
-    @cached_property
+    @property
+    def template(self) -> ChatTemplate | None:
+        return self.renderer.template
+
+    @property
     def task(self) -> Task:
-        """The spec's task, with what only the model's files can tell."""
-        task = replace(self.spec.task, is_chat=self.spec.task.is_chat and bool(self.tokenizer.chat_template))
-        if task.stop_tokens:
-            return task
-        stated = (self.generation_config or self.text_config.to_dict()).get("eos_token_id")
-        tokens = [self.template.end_of_turn_id] if self.template and task.is_chat else []
-        tokens += stated if isinstance(stated, list) else [stated]
-        tokens.append(self.tokenizer.eos_token_id)
-        return replace(task, stop_tokens=[token for token in dict.fromkeys(tokens) if token is not None])
+        return self.renderer.task
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:

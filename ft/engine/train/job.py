@@ -13,11 +13,9 @@ from ft.engine.core.facts import DataFacts
 from ft.engine.core.plan import Plan
 from ft.engine.core.process_group import SINGLE_PROCESS, ProcessGroup
 from ft.engine.data import prefixes
-from ft.engine.data.calls import CallReader
 from ft.engine.data.corpus import Corpus, CorpusLoader
 from ft.engine.data.schedule import Schedule, make_step
 from ft.engine.data.tasks import find_task
-from ft.engine.data.template import USE_CHATML, ChatTemplate
 from ft.engine.data.transcript import Transcript
 from ft.engine.device.detect import detect
 from ft.engine.methods.episodes.play import reply_room
@@ -199,7 +197,7 @@ def load_corpus(recipe: Recipe, base: Base, report: Report, toolbox: Toolbox | N
         raise UserError(f"{recipe.method}.max_new_tokens", cause, "lower it")
     max_length = min(recipe.data.max_length or room, room)
     offered = (toolbox or Toolbox(recipe.grpo, {})).offered if recipe.grpo.has_tools else None
-    options = offered, base.media
+    options = offered, base.media, base.task.stop_tokens
     return CorpusLoader(recipe, base.tokenizer, base.vocabulary, max_length, report, *options).load()
 
 
@@ -208,14 +206,6 @@ def inspect_teacher(recipe: Recipe, base: Base, report: Report) -> Frozen:
     teacher = Frozen.inspect("distill.teacher", name, recipe, report, quantize, head=TOKENS, media=base.spec.media)
     refuse_other_tokenizer(base, teacher.base, name)
     return teacher
-
-
-def episode_transcript(recipe: Recipe, base: Base, toolbox: Toolbox) -> Transcript:
-    if not base.tokenizer.chat_template:
-        raise UserError("model.chat_template", "tools need a chat template, and this model has none", USE_CHATML)
-    transcript = Transcript(ChatTemplate(base.tokenizer, recipe.model.template_args), recipe.data.control_tokens)
-    transcript.check(max(toolbox.offered.values(), key=len))
-    return transcript
 
 
 def _sampled_tokens(recipe: Recipe) -> int:
@@ -287,11 +277,13 @@ def _check_against(recipe: Recipe, hardware: Hardware, base: Base, report: Repor
 def _read(recipe: Recipe, base: Base, report: Report) -> tuple[Corpus, UserCode]:
     code = UserCode.of(recipe, report)
     if code.toolbox:
-        episode_transcript(recipe, base, code.toolbox)
+        Transcript(base.renderer).check(max(code.toolbox.offered.values(), key=len))
     corpus = load_corpus(recipe, base, report, code.toolbox)
     if code.rewards:
-        _check_rewards(code, code.rewards, corpus, report)
-    if corpus.template and not corpus.template.closing and base.head.writes_text:
+        _check_rewards(code, code.rewards, corpus)
+        if corpus.train.original(0).get("tools") and not base.renderer.parse.call_syntax:
+            report(Notice("ft cannot read this chat template's tool calls, so rewards get them only as text."))
+    if corpus.template and not corpus.template.ends_turns and base.head.writes_text:
         report(Notice("This chat template writes no end-of-turn token, so training does not teach the model to stop."))
     return corpus, code
 
@@ -310,11 +302,9 @@ def _largest_step(recipe: Recipe, schedule: Schedule) -> int | None:
     return largest
 
 
-def _check_rewards(code: UserCode, rewards: Rewards, corpus: Corpus, report: Report) -> None:
+def _check_rewards(code: UserCode, rewards: Rewards, corpus: Corpus) -> None:
     """Checks the rewards against the first row of each source."""
     environment = True if code.toolbox and code.toolbox.has_environments else None
     for rows in filter(None, (corpus.train, corpus.eval)):
         firsts = [(rows.where(index), rows.original(index)) for index in rows.starts[:-1]]
         rewards.check([Rollout.blank(where, row, environment) for where, row in firsts])
-    if corpus.template and corpus.train.original(0).get("tools") and not CallReader(corpus.template).can_read:
-        report(Notice("ft cannot read this chat template's tool calls, so rewards get them only as text."))

@@ -6,6 +6,7 @@ from typing import Any
 from ft.engine.core.events import Report, Working
 from ft.engine.core.plan import Plan
 from ft.engine.core.process_group import SINGLE_PROCESS
+from ft.engine.data.transcript import Transcript
 from ft.engine.generation.requests import Sampling
 from ft.engine.generation.vllm import VllmSampler
 from ft.engine.methods.episodes.play import Player, reply_room
@@ -17,7 +18,7 @@ from ft.engine.model.teacher import Teacher
 from ft.engine.plan.frozen import Frozen
 from ft.engine.plan.graphs import without_training_graphs
 from ft.engine.plan.sampler import select_sampler
-from ft.engine.train.job import Job, episode_transcript
+from ft.engine.train.job import Job
 from ft.engine.train.load import own_device
 from ft.errors import UserError
 from ft.recipes.schema import generation_settings, method_of, needs_reference
@@ -45,8 +46,7 @@ def build_method(
     method.teacher = job.process_group.on_each(lambda: _load_others(job, model, report))
     if toolbox := job.code.toolbox:
         lockstep = SINGLE_PROCESS if model.parallelism.is_data_parallel else job.process_group
-        transcript = episode_transcript(recipe, job.base, toolbox)
-        method.player = Player(toolbox, transcript, recipe.grpo, job.base.context, lockstep)
+        method.player = Player(toolbox, Transcript(job.base.renderer), recipe.grpo, job.base.context, lockstep)
     return method, plan
 
 

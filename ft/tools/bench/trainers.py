@@ -113,8 +113,12 @@ def _padded(pad: int, rows: list[dict[str, list[int]]]) -> dict[str, Any]:
 
 def _grpo_options(task: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     """The recipe's tools, and its rewards, which are given what they get under ft."""
+    import numpy as np
+
+    from ft.engine.core.task import Task
+    from ft.engine.data.render import Renderer
     from ft.engine.device.detect import detect
-    from ft.engine.methods.rewards.rollout import Rollout, RolloutReader
+    from ft.engine.methods.rewards.rollout import Rollout
     from ft.engine.methods.user_code import UserCode
     from ft.recipes.load import load_recipe
 
@@ -122,13 +126,15 @@ def _grpo_options(task: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     code = UserCode.of(recipe, lambda event: None)
     for each in code.reward_models:
         each.model = each.frozen.load(task["device"], detect(task["device"]))
-    read = RolloutReader(tokenizer, recipe.model.template_args, frozenset(task["stop_tokens"]))
+    renderer = Renderer(tokenizer, Task(stop_tokens=task["stop_tokens"], template_args=recipe.model.template_args))
 
     def rollout(row: dict[str, Any], tokens: list[int], messages: Any, environment: Any) -> Rollout:
         if not code.toolbox:
-            return read("TRL", row, tokens)
+            return Rollout.of(renderer, "TRL", row, np.empty(0, np.int32), tokens)
         text = next(each.get("content", "") for each in reversed(messages) if each["role"] == "assistant")
-        return Rollout("TRL", row["prompt"], row["columns"], text, tokens, [], messages, environment, row.get("tools"))
+        return Rollout(
+            "TRL", row["prompt"], row["columns"], text, tokens, None, messages, environment, row.get("tools")
+        )
 
     def reward(completions: list[Any], completion_ids: list[list[int]], original: list[str], **more: Any) -> Any:
         assert code.rewards is not None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ft.engine.core.events import Counted
 from ft.engine.data.messages import Message
+from ft.engine.data.response import Response
 from ft.engine.generation.requests import Handle, Request, Sampling
 from ft.recipes.schema import generation_settings
 from ft.tools.evaluate.questions import Question
@@ -16,9 +17,8 @@ _SHORTEST_LIMIT = 32
 
 @dataclass(frozen=True)
 class Answer:
-    text: str
+    response: Response
     tokens: list[int]
-    has_ended: bool
     messages: list[Message] = field(default_factory=list)  # of an episode with tools
     marks: dict[str, float] = field(default_factory=dict)  # that could only be given while it was played
 
@@ -27,17 +27,23 @@ def answer_all(
     trained: Trained, generator: Generator, questions: list[Question], limits: dict[bytes, int]
 ) -> list[Answer]:
     """A prompt that appears twice is answered once. They are sorted, so neighbours share what they begin with."""
-    engine, stops, handles, done = generator.engine, generator.model.stop_tokens, {}, 0
+    engine = generator.engine
+    stops = frozenset(trained.renderer.stop_tokens)
+    handles = {}
+    done = 0
     for key, question in sorted({each.tokens.tobytes(): each for each in questions}.items()):
         handles[key] = engine.submit(Handle(Request(question.tokens, 1, (0,)), Sampling(limits[key], stops, 0.0)))
     while engine.is_busy:
         done += sum(handle.is_finished for handle in engine.step())
         trained.report(Counted("Answering", done, len(handles)))
-    answers = []
-    for tokens in (handles[each.tokens.tobytes()].completion.tokens for each in questions):
-        text, has_ended = trained.prompter.answer(tokens, stops)
-        answers.append(Answer(text, tokens, has_ended))
-    return answers
+    return [read_answer(trained, each, handles[each.tokens.tobytes()].completion.tokens) for each in questions]
+
+
+def read_answer(trained: Trained, question: Question, tokens: list[int]) -> Answer:
+    has_calls = question.expected and question.expected.calls
+    return Answer(
+        trained.renderer.parse(question.tokens, tokens, question.tools or ([] if has_calls else None)), tokens
+    )
 
 
 def answer_limits(trained: Trained, questions: list[Question], asked: int | None) -> dict[bytes, int]:
@@ -47,7 +53,8 @@ def answer_limits(trained: Trained, questions: list[Question], asked: int | None
     for question in questions:
         limit = asked or (settings.max_new_tokens if settings else 0)
         if not limit:
-            expected = len(base.tokenizer(question.expected, add_special_tokens=False, verbose=False)["input_ids"])
+            text = question.expected.text if question.expected else ""
+            expected = len(base.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
             limit = max(_SHORTEST_LIMIT, 1 << (expected * 5 // 4 + 8).bit_length())
         prompt = question.tokens.tobytes()
         limits[prompt] = max(limits[prompt], min(limit, base.context - len(question.tokens)))

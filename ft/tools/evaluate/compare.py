@@ -92,11 +92,14 @@ def _answer_line(question: Question, index: int, outcomes: dict[str, Outcome]) -
     def of(own: Outcome) -> dict[str, Any]:
         label = dict(zip(("label", "confidence"), own.labels[index], strict=True)) if own.labels else {}
         episode = {"messages": messages} if (messages := own.answers[index].messages) else {}
-        return {"answer": own.answers[index].text, **own.marks[index], **label, **episode}
+        response = own.answers[index].response
+        reasoning = {"reasoning": response.reasoning} if response.reasoning else {}
+        return {"answer": response.answer, **reasoning, **own.marks[index], **label, **episode}
 
     sides = {side: of(own) for side, own in outcomes.items()}
     shown = previews(attachments_of(question.whole_prompt))
-    return {"where": question.where, "prompt": question.prompt, **shown, "expected": question.expected, **sides}
+    expected = question.expected and question.expected.answer
+    return {"where": question.where, "prompt": question.prompt, **shown, "expected": expected, **sides}
 
 
 def _file_name(rows: str, summary: dict[str, Any]) -> str:

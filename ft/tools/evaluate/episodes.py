@@ -1,6 +1,7 @@
 """Greedy episodes for the questions of a run with tools."""
 
 from ft.engine.core.events import Counted
+from ft.engine.data.response import Response
 from ft.engine.generation.requests import Sampling
 from ft.engine.methods.episodes.calls import FAILURES
 from ft.engine.methods.episodes.play import Opening
@@ -18,7 +19,7 @@ def play_all(
     """Each batch is rewarded at once, because the next one resets its environments."""
     assert code.toolbox is not None
     player, size = trained.player(code.toolbox, generator.room.longest), generator.room.lanes
-    sampling, answers = Sampling(limit, generator.model.stop_tokens, 0.0), list[Answer]()
+    sampling, answers = Sampling(limit, frozenset(trained.renderer.stop_tokens), 0.0), list[Answer]()
     for start in range(0, len(questions), size):
         trained.report(Counted("Playing episodes", start, len(questions)))
         batch = questions[start : start + size]
@@ -28,5 +29,6 @@ def play_all(
         rewards = reward_marks(code.rewards, rollouts, step) if code.rewards else [{}] * len(batch)
         for each, marks in zip(episodes, rewards, strict=True):
             counts = {"tool_calls": each.counts["calls"], "failed_calls": sum(each.counts[x] for x in FAILURES)}
-            answers.append(Answer(each.answer, each.tokens, not each.is_cut, each.messages, {**marks, **counts}))
+            response = Response.of(each.answer, is_complete=not each.is_cut)
+            answers.append(Answer(response, each.tokens, each.messages, {**marks, **counts}))
     return answers

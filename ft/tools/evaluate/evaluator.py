@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
+import numpy as np
 import torch
 
 from ft.engine.core.events import Counted, Notice, Working
+from ft.engine.data.formats import Chat
 from ft.engine.device.memory import free_memory, is_out_of_memory
 from ft.engine.generation.choices import Branch
-from ft.engine.methods.rewards.rollout import Rollout, RolloutReader
+from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.methods.user_code import UserCode
 from ft.engine.model.modalities import trains_media
 from ft.engine.model.modality import Tower
@@ -17,12 +20,12 @@ from ft.engine.model.teacher import Teacher
 from ft.engine.train.job import inspect_teacher
 from ft.errors import RunError, UserError
 from ft.recipes.schema import method_of
-from ft.tools.evaluate.answers import Answer, answer_all, answer_limits
+from ft.tools.evaluate.answers import Answer, answer_all, answer_limits, read_answer
 from ft.tools.evaluate.episodes import play_all
 from ft.tools.evaluate.exported import Export, Runtime
 from ft.tools.evaluate.figures import Outcome
 from ft.tools.evaluate.likelihood import measure, measure_answers, total_values
-from ft.tools.evaluate.marks import load_code, mark, reward_marks, without_reasoning
+from ft.tools.evaluate.marks import load_code, mark, reward_marks
 from ft.tools.evaluate.metric import Metric
 from ft.tools.evaluate.questions import Question, make_questions
 from ft.tools.evaluate.rows import Selection
@@ -53,7 +56,7 @@ class Evaluator:
             )
         self._features: object = None
         is_asked = self.selection and trained.base.head.writes_text
-        self.questions = make_questions(self.selection, trained.prompter) if self.selection and is_asked else []
+        self.questions = make_questions(self.selection, trained.renderer) if self.selection and is_asked else []
         self.code = load_code(trained.recipe, trained.report) if self.questions else UserCode()
         self._limits = answer_limits(trained, self.questions, self.max_new_tokens)
         environment = self.code.toolbox and self.code.toolbox.has_environments
@@ -83,8 +86,8 @@ class Evaluator:
     @cached_property
     def truths(self) -> list[str]:
         """Each question's label, if this is a classification."""
-        truths = [without_reasoning(each.expected or "") for each in self.questions]
-        labels = self.trained.closed_answers if self.chooses_labels and truths and all(truths) else None
+        truths = [each.expected.answer.strip() if each.expected else "" for each in self.questions]
+        labels = self.trained.task.choices if self.chooses_labels and truths and all(truths) else None
         return truths if labels and set(truths) & set(map(str.strip, labels)) else []
 
     def run_on(self, side: Side) -> Outcome:
@@ -153,17 +156,20 @@ class Evaluator:
             limit = self.max_new_tokens or trained.recipe.grpo.max_new_tokens
             with generating(model, plan_room(trained)) as generator:
                 return replace(outcome, answers=play_all(trained, generator, self.code, questions, limit, self.step))
-        labels = (trained.closed_answers or []) if self.truths else []
-        tokens = [trained.prompter.answer_tokens(label, trained.framing) for label in labels]
-        with generating(model, plan_room(trained, self._longest + Branch.of(tokens).size)) as generator:
+        labels = (trained.task.choices) if self.truths else []
+        choices = [(x.tokens, trained.renderer.choice_tokens(x.sample, labels)) for x in questions if labels]
+        size = max((Branch.of(own).size for own in {id(own): own for _, own in choices}.values()), default=0)
+        with generating(model, plan_room(trained, self._longest + size)) as generator:
             answers = answer_all(trained, generator, questions, self._limits)
-            return replace(outcome, answers=answers, labels=self._choose(generator, labels, tokens))
+            return replace(outcome, answers=answers, labels=self._choose(generator, labels, choices))
 
-    def _choose(self, generator: Generator, labels: list[str], tokens: list[list[int]]) -> list[tuple[str, float]]:
+    def _choose(
+        self, generator: Generator, labels: list[str], choices: list[tuple[np.ndarray, Any]]
+    ) -> list[tuple[str, float]]:
         chosen, size = list[tuple[str, float]](), generator.room.lanes
-        for start in range(0, len(self.questions) if labels else 0, size):
+        for start in range(0, len(choices), size):
             self.trained.report(Counted("Choosing labels", start, len(self.questions)))
-            found = generator.choose([each.tokens for each in self.questions[start : start + size]], tokens)
+            found = generator.choose(choices[start : start + size])
             chosen += [(labels[each.answer].strip(), each.confidence) for each in found]
         return chosen
 
@@ -171,10 +177,16 @@ class Evaluator:
         trained, prompt = self.trained, question.whole_prompt
         trained.report(Counted("Asking the export", number, len(self.questions)))
         if isinstance(prompt, list):
-            prompt = trained.prompter.spelled(prompt, question.tools)
-            prompt = prompt[1:] if prompt[0] == {"role": "system", "content": trained.framing.system} else prompt
+            prompt = trained.renderer.in_dialect(Chat(prompt, question.tools, len(prompt))).messages
+            prompt = prompt[1:] if prompt[0] == {"role": "system", "content": trained.task.system} else prompt
         tokens, has_ended = runtime.answer(prompt, question.tools, self._limits[question.tokens.tobytes()])
-        return Answer(trained.prompter.answer(tokens, trained.stop_tokens)[0], tokens, has_ended)
+        # A runtime may leave out the token that it stopped at.
+        return read_answer(
+            trained,
+            question,
+            tokens
+            + trained.renderer.stop_tokens[:1] * (has_ended and not {*tokens[-1:]} & {*trained.renderer.stop_tokens}),
+        )
 
     def _marked(self, outcome: Outcome) -> Outcome:
         trained, questions, answers = self.trained, self.questions, outcome.answers
@@ -184,12 +196,12 @@ class Evaluator:
                 [{"label_accuracy": x == truth} for (x, _), truth in zip(outcome.labels, self.truths, strict=True)]
             )
         if (rewards := self.code.rewards) and not self.code.toolbox:
-            read = RolloutReader(
-                trained.base.tokenizer, trained.spec.weights.template_args, frozenset(trained.stop_tokens)
-            )
-            rollouts = [read(x.where, x.original, answer.tokens) for x, answer in zip(questions, answers, strict=True)]
+            pairs = zip(questions, answers, strict=True)
+            rollouts = [Rollout.of(trained.renderer, x.where, x.original, x.tokens, own.tokens) for x, own in pairs]
             columns.append(reward_marks(rewards, rollouts, self.step))
-        columns += [metric.marks(questions, [each.text for each in answers]) for metric in self.metrics if questions]
+        columns += [
+            metric.marks(questions, [each.response.text for each in answers]) for metric in self.metrics if questions
+        ]
         return replace(
             outcome, marks=[{name: x for own in row for name, x in own.items()} for row in zip(*columns, strict=True)]
         )

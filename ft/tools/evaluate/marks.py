@@ -19,17 +19,13 @@ from ft.tools.evaluate.questions import Question
 Marks = dict[str, float]
 
 
-def without_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2].strip()
-
-
 def mark(question: Question, answer: Answer) -> Marks:
-    marks: Marks = {"cut_off": not answer.has_ended, **answer.marks}
-    if question.expected is not None:
-        text, expected = without_reasoning(answer.text), without_reasoning(question.expected)
-        marks["exact_match"] = text == expected
-        if question.turn.get("tool_calls"):
-            marks["tool_call_match"] = makes_the_calls(text, expected, question.turn)
+    response = answer.response
+    marks: Marks = {"cut_off": not response.is_complete, **answer.marks}
+    if expected := question.expected:
+        marks["exact_match"] = response.answer.strip() == expected.answer.strip()
+        if expected.calls:
+            marks["tool_call_match"] = makes_the_calls(response, expected)
     return marks
 
 

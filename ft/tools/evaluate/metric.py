@@ -36,14 +36,14 @@ class Metric:
         if "completions" in inspect.signature(self.function).parameters:
             names = dict.fromkeys(name for each in questions for name in each.columns)
             lists = {name: [each.columns.get(name) for each in questions] for name in names}
-            lists |= {"prompts": [x.prompt for x in questions], "expected": [x.expected for x in questions]}
+            lists |= {"prompts": [x.prompt for x in questions], "expected": [x.expected_text for x in questions]}
             scores = self._call(questions[0].where, (), lists | {"completions": list(answers)})
             if not hasattr(scores, "__len__") or len(scores) != len(answers):
                 raise UserError("--metric", f"`{self.name}` does not return a score for each answer", _SIGNATURE)
         else:
             pairs = zip(questions, answers, strict=True)
             scores = [
-                self._call(x.where, (answer, x.expected), {**x.columns, "prompt": x.prompt}) for x, answer in pairs
+                self._call(x.where, (answer, x.expected_text), {**x.columns, "prompt": x.prompt}) for x, answer in pairs
             ]
         return [self._mark(question.where, score) for question, score in zip(questions, scores, strict=True)]
 

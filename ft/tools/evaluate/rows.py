@@ -55,8 +55,8 @@ def select_rows(run: StoredRun, trained: Trained, wanted: Wanted) -> Selection:
     base, report = trained.base, trained.report
     if wanted.system is not None:
         recipe = _with_system(recipe, wanted.system or None)
-    elif source and not recipe.data.system and trained.framing.system:  # the run's rows had it themselves
-        recipe = _reading(recipe, eval=recipe.data.eval, system=trained.framing.system)
+    elif source and not recipe.data.system and trained.task.system:  # the run's rows had it themselves
+        recipe = _reading(recipe, eval=recipe.data.eval, system=trained.task.system)
     if source:
         if wanted.skip_bad_rows:
             overflow = "drop" if recipe.data.overflow == "error" else recipe.data.overflow

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from transformers import AutoModelForCausalLM
 
+from ft.engine.data.formats import Completion
 from ft.engine.model.towers import auto_class
 from ft.engine.store.run import StoredRun
 from ft.engine.train.job import load_corpus
@@ -30,14 +31,14 @@ class Card:
     facts: dict[str, str]
 
     def text(self, gguf: str | None, modelfile: str) -> str:
-        recipe, framing = self.run.recipe, self.trained.framing
+        recipe, task = self.run.recipe, self.trained.task
         header: dict[str, Any] = {} if Path(recipe.model.name).is_absolute() else {"base_model": recipe.model.name}
         base = self.trained.base
-        task = (base.head.writes_text and base.modality.hub_task) or base.head.hub_task
-        header |= {"library_name": "gguf" if gguf else "transformers", "pipeline_tag": task}
+        hub_task = (base.head.writes_text and base.modality.hub_task) or base.head.hub_task
+        header |= {"library_name": "gguf" if gguf else "transformers", "pipeline_tag": hub_task}
         header["tags"] = ["ft", recipe.method]
         how = "a LoRA adapter that is merged in" if recipe.lora else "every weight"
-        default = ", which is its chat template's default" * framing.is_chat
+        default = ", which is its chat template's default" * task.is_chat
         parts = [
             f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
             f"# {_code(self.run.name)}",
@@ -46,8 +47,8 @@ class Card:
             "## Use",
             _fenced(*self._usage(gguf, modelfile)),
             *(
-                [f"It was trained with this system prompt{default}:", _fenced("text", framing.system)]
-                if framing.system
+                [f"It was trained with this system prompt{default}:", _fenced("text", task.system)]
+                if task.system
                 else []
             ),
             "## Evaluation",
@@ -62,23 +63,24 @@ class Card:
         return "\n\n".join(parts) + "\n"
 
     def _usage(self, gguf: str | None, modelfile: str) -> tuple[str, str]:
-        framing = self.trained.framing
+        task = self.trained.task
         if gguf:
             projector = f" --mmproj {shlex.quote(PROJECTOR_PREFIX + gguf)}" * bool(self.trained.spec.media)
             return (
                 "sh",
                 f"llama-server -m {shlex.quote(gguf)}{projector}\nollama create my-model -f {shlex.quote(modelfile)}",
             )
-        text = "\n\n".join(filter(None, [framing.system, "Your text"]))
-        if code := self.trained.base.head.usage(framing.is_chat, text):
+        question = self.trained.renderer.framed("Your text")
+        text = question.prompt if isinstance(question, Completion) else "Your text"
+        if code := self.trained.base.head.usage(task.is_chat, text):
             return "python", code
-        prompt: Any = [{"role": "user", "content": "Your question"}] if framing.is_chat else text
+        prompt: Any = [{"role": "user", "content": "Your question"}] if task.is_chat else text
         if parts := self.trained.base.modality.example_parts():
-            asked = [{"type": "text", "text": "Your question"}] * (framing.question != "")
+            asked = [{"type": "text", "text": "Your question"}] * (task.question != "")
             prompt = [{"role": "user", "content": parts + asked}]
         is_causal = auto_class(self.trained.base.config) is AutoModelForCausalLM and not parts
-        task, argument = ("text-generation", "") if is_causal else ("image-text-to-text", "text=")
-        lines = ["from transformers import pipeline", "", f'model = pipeline("{task}", "FOLDER_OR_REPO")']
+        hub_task, argument = ("text-generation", "") if is_causal else ("image-text-to-text", "text=")
+        lines = ["from transformers import pipeline", "", f'model = pipeline("{hub_task}", "FOLDER_OR_REPO")']
         return "python", "\n".join([*lines, f"print(model({argument}{prompt!r}, do_sample=False))"])
 
     def _evaluation(self) -> list[str]:

@@ -41,7 +41,7 @@ def _prepare_tokenizer(trained: Trained, merged: Path) -> None:
     """The converter reads these settings only from tokenizer_config.json."""
     tokenizer, file = trained.base.tokenizer, merged / "tokenizer_config.json"
     config = json.loads(file.read_text(encoding="utf-8"))
-    is_chat = trained.framing.is_chat
+    is_chat = trained.task.is_chat
     config["add_bos_token"] = bool(added_opening(trained, is_chat=is_chat))
     config["add_eos_token"] = False
     end_of_turn = trained.template.end_of_turn_id if trained.template and is_chat else None

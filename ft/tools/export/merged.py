@@ -42,12 +42,12 @@ def write_merged(trained: Trained, dtype: str, run_dtype: str, folder: Path) -> 
     write_shards(merge, getattr(torch, dtype), folder, merge.kept_in_float32())
     write_json(folder / "config.json", settings := _config(source.json("config.json"), merge, dtype))
     if base.head.writes_text:
-        write_json(folder / GENERATION_CONFIG, {**base.generation_config, "eos_token_id": trained.stop_tokens})
+        write_json(folder / GENERATION_CONFIG, {**base.generation_config, "eos_token_id": trained.task.stop_tokens})
     base.save_preprocessing(folder)
     write_tokenizer_files(source, base.tokenizer, folder)
     set_template_defaults(folder, trained.spec.weights.template_args)
-    if trained.template and trained.framing.is_chat and trained.framing.system:
-        _set_default_system(folder, trained.template.content(trained.framing.system))
+    if trained.template and trained.task.is_chat and trained.task.system:
+        _set_default_system(folder, trained.template.content(trained.task.system))
     is_multimodal = base.text_config is not base.config or "text_config" in settings
     files = [source.file(name) for name in (*_LICENCES, *PROCESSOR_FILES * (is_multimodal and not base.media))]
     if base.settings.trust_remote_code and (config := source.file("config.json")):

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 
 from ft.engine.core.events import Notice, Report
+from ft.engine.core.task import Task
 from ft.engine.data.messages import Message
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.template import ChatTemplate
-from ft.tools.prompts import Framing
 
 HEADING = "# Written by ft export. To use it: ollama create NAME -f THIS_FILE"
 _MARK = re.compile(r"FTTURN\d+X")
@@ -56,18 +56,18 @@ class Joints:
 def modelfile(
     gguf: str,
     template: ChatTemplate | None,
-    framing: Framing,
+    task: Task,
     opening: str,
     stops: list[str],
     report: Report,
     projector: str | None = None,
 ) -> str:
     """`opening` is the BOS that Ollama adds by itself."""
-    system = framing.system or ""
+    system = task.system or ""
     # A Modelfile has no escapes, so a system prompt that it cannot hold becomes the template's default.
     hidden = "" if _is_quotable(system) else system
     lines = [HEADING, *map(from_line, filter(None, [gguf, projector]))]
-    if not (template and framing.is_chat):
+    if not (template and task.is_chat):
         start = _system_or("", "\n\n", _literal(f"{hidden}\n\n" if hidden else ""))
         lines.append('TEMPLATE """' + start + '{{ .Prompt }}"""')
     elif joints := Joints.of(template):
@@ -81,7 +81,7 @@ def modelfile(
             "# Without a parser, Ollama 0.30 takes the GGUF's template and turns thinking on.",
             "PARSER passthrough",
         ]
-    if framing.uses_tools:
+    if task.uses_tools:
         report(Notice(f"The Modelfile's template has no place for tools. {_USE_LLAMA_CPP}"))
     if system and not hidden:
         lines.append(f'SYSTEM """{system}"""')

@@ -77,8 +77,8 @@ def export(run: StoredRun, order: Order, report: Report) -> Shipped:
             projector = target.projector if trained.spec.media else None
             if projector:
                 file.with_name(PROJECTOR_PREFIX + file.name).replace(made / projector)
-            opening = added_opening(trained, is_chat=trained.framing.is_chat)
-            text = modelfile(name, trained.template, trained.framing, opening, stops, report, projector)
+            opening = added_opening(trained, is_chat=trained.task.is_chat)
+            text = modelfile(name, trained.template, trained.task, opening, stops, report, projector)
             (made / target.modelfile).write_text(text, encoding="utf-8", newline="\n")
         card = Card(run, trained, step, order.checkpoint is not None, facts)
         (made / target.card).write_text(card.text(target.gguf, target.modelfile), encoding="utf-8")
@@ -125,8 +125,8 @@ def _base_used(trained: Trained, order: Order, *, is_quantized: bool) -> str:
 
 
 def _stops(trained: Trained) -> list[str]:
-    template = trained.template if trained.framing.is_chat else None
-    stops = trained.base.tokenizer.convert_ids_to_tokens(trained.stop_tokens)
+    template = trained.template if trained.task.is_chat else None
+    stops = trained.base.tokenizer.convert_ids_to_tokens(trained.task.stop_tokens)
     if template and template.closing and template.end_of_turn_id is None:
         stops.insert(0, ending := "".join(template.closing).strip())
         advice = f"Give it as a stop string, or train with {ending!r} under `model.add_tokens`."

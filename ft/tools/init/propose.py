@@ -8,6 +8,7 @@ from ft.engine.core.events import Event, Notice, Report, Working
 from ft.engine.data.corpus import Corpus
 from ft.engine.data.names import LIKELY_ANSWERS, fold
 from ft.engine.data.template import USE_CHATML
+from ft.engine.data.turns import TURN_THINKING_ON
 from ft.engine.model.base import Base, inspect_recipe
 from ft.engine.model.hub import is_offline
 from ft.engine.model.origin import resolve_origin
@@ -165,21 +166,22 @@ class Proposal:
     def _with_thinking_as_in_the_data(self, base: Base) -> Corpus:
         """Tries the recipe. If the template has a switch for reasoning, that is set to suit the rows."""
         corpus, notices = self._try_on_the_data(base)
-        template, is_off_prompt = corpus.template, corpus.train.parts[0].report.off_prompt
-        if template and "enable_thinking" in template.source and (is_off_prompt or template.opens_a_thought):
-            reasons = {False: "the rows hold no reasoning", True: "the rows hold reasoning"}
-            for thinks in (True,) if is_off_prompt else (False, True):
-                self.sheet.put("model.template_args", {"enable_thinking": thinks}, reasons[thinks])
-                corpus, notices = self._try_on_the_data(base)
-                if not corpus.train.parts[0].report.off_prompt:
-                    break
+        template = corpus.template
+        has_switch = (
+            template and "enable_thinking" in template.source and "model.template_args" not in self.sheet.entries
+        )
+        if template and has_switch and template.opens_a_thought:
+            self.sheet.put("model.template_args", {"enable_thinking": False}, "the rows hold no reasoning")
+            corpus, notices = self._try_on_the_data(base)
         for notice in notices:
             self.report(notice)
         return corpus
 
     def _try_on_the_data(self, base: Base) -> tuple[Corpus, list[Notice]]:
         """What would stop the run is allowed for in the recipe, and said. What cannot be is the user's to mend."""
-        entries, first_error = self.sheet.entries, None
+        entries = self.sheet.entries
+        first_error = None
+        may_think = "enable_thinking" in str(base.tokenizer.chat_template)
         while True:
             try:
                 corpus, notices = self._load(base)
@@ -190,6 +192,9 @@ class Proposal:
                     del entries["data.system"]  # the model's own template is worth more than our list of labels
                 elif lacks_a_place and self.template != "chatml":
                     base = self._with_template("chatml", "it has a place for all that the rows hold, such as tools")
+                elif may_think and any(TURN_THINKING_ON in each.fix for each in error.problems):
+                    may_think = False
+                    self.sheet.put("model.template_args", {"enable_thinking": True}, "the rows hold reasoning")
                 elif "`data.overflow`" in str(error) and "data.overflow" not in entries:
                     self.sheet.put("data.overflow", "drop", "some rows are longer than the model's context")
                 elif "`data.bad_rows: skip`" in str(error) and "data.bad_rows" not in entries:

@@ -8,25 +8,24 @@ from itertools import islice
 
 import numpy as np
 
+from ft.engine.data.functions import Tool
+from ft.engine.data.render import Renderer
 from ft.engine.generation.requests import Handle, Request, Sampling
 from ft.engine.methods.episodes.play import Opening, Player
 from ft.tools.generator import Generator
 from ft.tools.predict.progress import Prediction
 from ft.tools.predict.rows import Asked
-from ft.tools.prompts import Prompter
-from ft.tools.stream import TextStream
+from ft.tools.stream import ResponseStream
 
 Prompt = np.ndarray | None  # None for a row that cannot be answered
 _BATCHES_AHEAD = 4
 
 
-def choose_all(
-    generator: Generator, prompts: Iterable[Prompt], choices: Sequence[str], tokens: Sequence[Sequence[int]]
-) -> Iterator[Prediction]:
-    prompts = iter(prompts)
-    while batch := list(islice(prompts, generator.room.lanes)):
-        found = iter(generator.choose([prompt for prompt in batch if prompt is not None], tokens))
-        for chosen in (None if prompt is None else next(found) for prompt in batch):
+def choose_all(generator: Generator, asked: Iterable[Asked], choices: Sequence[str]) -> Iterator[Prediction]:
+    asked = iter(asked)
+    while batch := list(islice(asked, generator.room.lanes)):
+        found = iter(generator.choose([(x.prompt, x.choices) for x in batch if isinstance(x.prompt, np.ndarray)]))
+        for chosen in (next(found) if each.row else None for each in batch):
             yield (choices[chosen.answer].strip(), chosen.confidence) if chosen else (None, None)
 
 
@@ -47,7 +46,7 @@ class FreeAnswers:
     """A row's random stream is keyed by its number, so going on after a stop gives the same answers."""
 
     generator: Generator
-    prompter: Prompter
+    renderer: Renderer
     sampling: Sampling
     seed: int
     cut_off: int = 0
@@ -69,13 +68,14 @@ class FreeAnswers:
             return None
         limit = min(self.sampling.max_new_tokens, self.generator.room.longest - len(prompt))
         handle = Handle(Request(prompt, 1, (self.seed, number)), replace(self.sampling, max_new_tokens=limit))
-        if self.prompter.ends_in_text:
-            handle.on_token = TextStream(self.prompter).update
+        if self.renderer.parse.ends_in_text:
+            handle.on_token = ResponseStream(self.renderer).update
         return self.generator.engine.submit(handle)
 
     def _prediction(self, handle: Handle | None) -> Prediction:
         if handle is None:
             return None, None
-        text, has_ended = self.prompter.answer(handle.completion.tokens, self.sampling.stop_tokens)
-        self.cut_off += not has_ended
-        return text.strip(), math.exp(sum(handle.completion.log_probs))
+        tools: list[Tool] | None = [] if self.renderer.task.uses_tools else None
+        response = self.renderer.parse(handle.request.prompt, handle.completion.tokens, tools)
+        self.cut_off += not response.is_complete
+        return response.answer.strip(), math.exp(sum(handle.completion.log_probs))

@@ -1,7 +1,7 @@
 """The whole job: check the file, answer the rows that are not done yet, and write the output."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
@@ -42,6 +42,7 @@ class Survey:
 
     columns: Columns = field(default_factory=Columns)
     longest: int = 0
+    choice_tokens: int = 0  # in the largest tree of choices
     attachments: str = ""  # a hash of them all
     unanswered: int = 0
     first_unanswered: Asked | None = None
@@ -55,28 +56,27 @@ class Predicted:
 
 
 def predict(trained: Trained, inputs: list[Input], out: Path, settings: Settings, report: Report) -> Predicted:
-    framing = trained.framing if settings.system is None else replace(trained.framing, system=settings.system or None)
-    choices = trained.closed_answers if settings.choices is True and not settings.temperature else settings.choices
+    renderer = trained.renderer
+    renderer = renderer if settings.system is None else renderer.with_task(system=settings.system or None)
+    choices = trained.task.choices if settings.choices is True and not settings.temperature else settings.choices
     choices = choices if isinstance(choices, list) else []
     if (choices or settings.temperature) and not trained.base.head.writes_text:
         raise UserError(
             "--choices" if choices else "--temperature", f"this is {trained.base.head.description}", "remove it"
         )
     toolbox = None if choices else trained.new_toolbox()
-    tokens = [trained.prompter.answer_tokens(each, framing) for each in choices]
-    longest = plan_room(trained).longest - max(map(len, tokens), default=1)
     kind = PromptReader if trained.base.head.writes_text else ScoredReader
-    reader = kind(trained, trained.prompter, framing, inputs, longest, report, toolbox)
+    reader = kind(trained, renderer, inputs, plan_room(trained).longest, report, toolbox, choices)
     if not trained.spec.media and media_offered(trained.base.config) and (media := reader.media()):
         return predict(trained.with_media(media), inputs, out, settings, report)
     survey = _survey(reader, out, report)
     names = survey.columns.free_name("prediction"), survey.columns.free_name("confidence")
     content = [survey.attachments, *(each.content_digest() for each in inputs)]
-    key = digest(trained.identity, content, asdict(settings), asdict(framing), choices)
+    key = digest(trained.identity, content, asdict(settings), asdict(renderer.task), choices)
     with kept_progress(out, key, report) as progress:
         if progress.rows < survey.columns.rows:
             try:
-                for prediction in _predictions(reader, survey, settings, choices, tokens, progress.rows):
+                for prediction in _predictions(reader, survey, settings, progress.rows):
                     progress.add(prediction)
                     report(Counted("Predicting", progress.rows, survey.columns.rows))
             except Exception as error:
@@ -90,6 +90,7 @@ def predict(trained: Trained, inputs: list[Input], out: Path, settings: Settings
 
 def _survey(reader: PromptReader, out: Path, report: Report) -> Survey:
     survey = Survey()
+    choices = None
     report(Working(f"Reading {reader.inputs[0].source.path}"))
     for where, fields, folder in reader.records():
         survey.columns.add(fields)
@@ -97,6 +98,9 @@ def _survey(reader: PromptReader, out: Path, report: Report) -> Survey:
             check_fits_a_sheet(where, fields, survey.columns)
         if isinstance((asked := reader.ask(where, fields, folder)).prompt, np.ndarray):
             survey.longest = max(survey.longest, len(asked.prompt))
+            if asked.choices is not choices:
+                choices = asked.choices
+                survey.choice_tokens = max(survey.choice_tokens, Branch.of(choices).size)
             for entry in reader.trained.base.media.entries_in([asked.prompt]):
                 survey.attachments = digest(survey.attachments, entry.digest)
         else:
@@ -111,13 +115,11 @@ def _survey(reader: PromptReader, out: Path, report: Report) -> Survey:
     return survey
 
 
-def _predictions(
-    reader: PromptReader, survey: Survey, settings: Settings, choices: list[str], tokens: list[list[int]], done: int
-) -> Iterator[Prediction]:
+def _predictions(reader: PromptReader, survey: Survey, settings: Settings, done: int) -> Iterator[Prediction]:
     trained, asked = reader.trained, (reader.ask(*record) for record in islice(reader.records(), done, None))
     prompts = (each.prompt if isinstance(each.prompt, np.ndarray) else None for each in asked)
     longest = min(survey.longest + settings.max_new_tokens, plan_room(trained).longest)
-    room = plan_room(trained, survey.longest + Branch.of(tokens).size if choices else longest)
+    room = plan_room(trained, survey.longest + survey.choice_tokens if reader.choices else longest)
     model = trained.load(settings.side)
     if isinstance(reader, ScoredReader):
         with model.using(trained.fastest_route(model)):
@@ -125,16 +127,16 @@ def _predictions(
         return
     room = plan_room(trained) if reader.toolbox else room
     with model.using(trained.fastest_route(model)), generating(model, room) as generator:
-        if choices:
-            yield from choose_all(generator, prompts, choices, tokens)
+        if reader.choices:
+            yield from choose_all(generator, asked, reader.choices)
             return
-        sampling = Sampling(settings.max_new_tokens, model.stop_tokens, settings.temperature)
+        sampling = Sampling(settings.max_new_tokens, frozenset(reader.renderer.stop_tokens), settings.temperature)
         if reader.toolbox:
             yield from play_all(
                 generator, trained.player(reader.toolbox, room.longest), asked, sampling, settings.seed, done
             )
             return
-        yield from (answers := FreeAnswers(generator, trained.prompter, sampling, settings.seed))(prompts, done)
+        yield from (answers := FreeAnswers(generator, reader.renderer, sampling, settings.seed))(prompts, done)
     if answers.cut_off:
         reader.report(Notice(f"{answers.cut_off:,} answers were cut off; `--max-new-tokens` allows more."))
 

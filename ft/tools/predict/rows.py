@@ -14,11 +14,12 @@ from ft.engine.data.formats import Chat, Completion, Row, RowFormat
 from ft.engine.data.names import SYNONYMS, fold, is_metadata
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow
+from ft.engine.data.render import Question, Renderer
 from ft.engine.data.reread import settings_for
+from ft.engine.generation.choices import Choices
 from ft.engine.methods.episodes.toolbox import Toolbox
 from ft.errors import UserError
 from ft.recipes.methods import PROMPTS, MethodSpec, usual_method
-from ft.tools.prompts import Framing, Prompter
 from ft.tools.trained import Trained
 
 _PROMPT_ROLES = ("messages", "prompt", "system", "tools", "images")
@@ -32,17 +33,18 @@ class Asked:
     fields: dict[str, Any]
     prompt: np.ndarray | BadRow
     row: Row | None = None
+    choices: Choices = ()
 
 
 @dataclass
 class PromptReader:
     trained: Trained
-    prompter: Prompter
-    framing: Framing
+    renderer: Renderer
     inputs: list[Input]
     longest: int
     report: Report
     toolbox: Toolbox | None = None
+    choices: list[str] = field(default_factory=list)
     _known: dict[tuple[str, ...], Columns] = field(default_factory=dict)
 
     def records(self) -> Iterator[tuple[str, dict[str, Any], Path]]:
@@ -65,26 +67,30 @@ class PromptReader:
     def ask(self, where: str, fields: dict[str, Any], folder: Path) -> Asked:
         try:
             tokens = self._tokens(row := self._read(fields, folder))
-            if len(tokens) > self.longest:
-                raise BadRow(f"its prompt has {len(tokens):,} tokens, and {self.longest:,} fit", "shorten it")
+            choices = self.renderer.choice_tokens(self._question(row), self.choices) if self.choices else []
+            if len(tokens) > (room := self.longest - max(map(len, choices), default=1)):
+                raise BadRow(f"its prompt has {len(tokens):,} tokens, and {room:,} fit", "shorten it")
         except BadRow as problem:
             return Asked(where, fields, problem.with_traceback(None))
-        return Asked(where, fields, tokens, row)
+        return Asked(where, fields, tokens, row, choices)
 
     def _read(self, fields: dict[str, Any], folder: Path) -> Row:
         return self._format(_METHOD).read(fields, self._columns(fields), folder)
 
     def _format(self, method: MethodSpec) -> RowFormat:
-        framing, offered = self.framing, self.toolbox.offered if self.toolbox else None
-        return RowFormat(method, framing.system, framing.is_chat, 0, self.trained.task.json_as_text, offered)
+        task = self.renderer.task
+        offered = self.toolbox.offered if self.toolbox else None
+        return RowFormat(method, task.system, task.is_chat, 0, task.json_as_text, offered)
 
     def _tokens(self, row: Row) -> np.ndarray:
-        framing = self.framing
+        return self.renderer.prompt(self._question(row))
+
+    def _question(self, row: Row) -> Question:
         if isinstance(sample := row.samples[0], Completion):
-            return self.prompter.text(sample.prompt)
-        if not (isinstance(sample, Chat) and self.prompter.template):
+            return sample
+        if not (isinstance(sample, Chat) and self.renderer.template):
             raise BadRow("the row is a chat, but the model has no chat template", "give its prompt as text")
-        return self.prompter.chat(Chat(sample.messages, sample.tools or framing.tools, sample.prompt_turns))
+        return Chat(sample.messages, sample.tools or self.renderer.task.tools, sample.prompt_turns)
 
     def _mappings(self) -> list[dict[str, str]]:
         """For each source of the run, the columns that made its prompts."""

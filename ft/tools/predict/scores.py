@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from ft.engine.core.events import Notice
+from ft.engine.core.example import Example
 from ft.engine.data.columns import Columns, map_columns
-from ft.engine.data.formats import Document, Row
+from ft.engine.data.formats import Document, Row, Sample
 from ft.engine.data.names import SYNONYMS, fold
 from ft.engine.data.read.record import BadRow
-from ft.engine.methods.rewards.reward_model import RowEncoder
+from ft.engine.methods.rewards.reward_model import scored_example
 from ft.engine.model.model import Model
 from ft.engine.model.score import totals
 from ft.recipes.methods import ANSWERS, PAIRS, usual_method
@@ -40,9 +40,8 @@ class ScoredReader(PromptReader):
                 else:
                     yield own[0] if own else None, None
 
-    @cached_property
-    def _encode(self) -> RowEncoder:
-        return RowEncoder(self.trained.base, self.trained.task.control_tokens)
+    def _encode(self, sample: Sample) -> Example:
+        return scored_example(self.renderer, self.trained.base, sample)
 
     def _read(self, fields: dict[str, Any], folder: Path) -> Row:
         columns = self._columns(fields)

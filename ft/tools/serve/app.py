@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ft.engine.generation.requests import Handle
+from ft.tools.generator import Generator
 from ft.tools.serve.models import Served
 from ft.tools.serve.prompts import Order, read_order
 from ft.tools.serve.protocol import (
@@ -121,7 +122,7 @@ class _Routes:
             end(ClientDisconnect())
 
         async def pieces() -> AsyncIterator[Piece]:
-            for _ in order.handles:
+            for _ in order.handles or order.labels:
                 while True:
                     if isinstance(arrival := await arrivals.get(), Exception):
                         raise arrival
@@ -133,8 +134,15 @@ class _Routes:
         for index, handle in enumerate(order.handles):
             handle.on_token = Choice(order, index, send)
         request.state.watcher = asyncio.create_task(watch())
-        self.worker.submit(Job(order.served.host, order.handles, partial(_failed, end)))
+        choose = partial(_choose, order, send) if order.labels else None
+        self.worker.submit(Job(order.served.host, order.handles, partial(_failed, end), choose))
         return pieces()
+
+
+def _choose(order: Order, send: Callable[[Piece], None], generator: Generator) -> None:
+    found = generator.choose(list(zip(order.prompts, order.labels, strict=True)), order.served.adapter)
+    for index, chosen in enumerate(found):
+        send(Piece.of_label(order, index, chosen))
 
 
 def _failed(end: Any, cause: str) -> None:

@@ -2,16 +2,19 @@
 
 import secrets
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ft.engine.data.formats import Chat
-from ft.engine.data.functions import read_tools
+from ft.engine.data.formats import Chat, Completion, without_marks
+from ft.engine.data.functions import Tool, read_tools
 from ft.engine.data.media import attachments_of
 from ft.engine.data.messages import read_messages
 from ft.engine.data.read.record import BadRow, check_nesting
 from ft.engine.data.reading import Reading
+from ft.engine.data.render import Question
+from ft.engine.generation.choices import Branch, Choices
 from ft.engine.generation.requests import Handle, Request, Sampling
 from ft.tools.serve.models import Served
 from ft.tools.serve.protocol import (
@@ -34,37 +37,55 @@ class Order:
     served: Served
     prompts: list[np.ndarray]
     handles: list[Handle]
-    tools: list[dict[str, Any]] | None
+    tools: list[Tool] | None
     with_log_probs: bool
+    labels: list[Choices]  # for each prompt the tokens of each label, in place of handles
 
 
 def read_order(request: ChatRequest | CompletionRequest, served: Served) -> Order:
+    renderer = served.trained.renderer
+    is_chat = isinstance(request, ChatRequest)
+    tools = None
+    questions: list[Question | np.ndarray]
     try:
         if isinstance(request, ChatRequest):
-            tools, prompt = _chat_prompt(request, served)
-            prompts, limit = [prompt], request.max_completion_tokens or request.max_tokens
-            usual, alternatives = USUAL_NEW_TOKENS, (request.top_logprobs or 0) if request.logprobs else None
+            question = _chat_question(request, served)
+            questions = [question]
+            tools = question.tools if isinstance(question, Chat) else None
+            limit = request.max_completion_tokens or request.max_tokens
+            alternatives = (request.top_logprobs or 0) if request.logprobs else None
         else:
-            tools, prompts, limit = None, _text_prompts(request, served), request.max_tokens
-            usual, alternatives = _USUAL_COMPLETION_TOKENS, request.logprobs
+            questions = _text_questions(request, served)
+            limit = request.max_tokens
+            alternatives = request.logprobs
+        prompts = [each if isinstance(each, np.ndarray) else renderer.prompt(each) for each in questions]
+        if request.labels:
+            if (request.n or 1) > 1 or alternatives is not None:
+                raise ApiError(400, "The likeliest label is taken, so `n` and `logprobs` do not apply.", "labels")
+            return Order(
+                request, served, prompts, [], None, False, list(map(partial(_labels, served), questions, prompts))
+            )
     except BadRow as problem:
-        param = "messages" if isinstance(request, ChatRequest) else "prompt"
-        raise ApiError(400, f"{problem.cause}.", param) from None
+        raise ApiError(400, f"{problem.cause}.", "messages" if is_chat else "prompt") from None
     seed = secrets.randbits(63) if request.seed is None else request.seed % (1 << 64)
-    temperature, top_p = (1.0 if each is None else each for each in (request.temperature, request.top_p))
+    temperature = 1.0 if request.temperature is None else request.temperature
+    top_p = 1.0 if request.top_p is None else request.top_p
     handles = []
     for prompt in prompts:
-        new_tokens, stops = _fitting(len(prompt), limit, usual, served), served.trained.stop_tokens
-        sampling = Sampling(new_tokens, frozenset(stops), temperature, top_p, False, alternatives or 0)
+        new_tokens = _fitting(len(prompt), limit, USUAL_NEW_TOKENS if is_chat else _USUAL_COMPLETION_TOKENS, served)
+        sampling = Sampling(new_tokens, frozenset(renderer.stop_tokens), temperature, top_p, False, alternatives or 0)
         own = Request(prompt, request.n or 1, (seed,), served.adapter)
         handles += [Handle(own, sampling, index) for index in range(own.count)]
-    return Order(request, served, prompts, handles, tools, alternatives is not None)
+    return Order(request, served, prompts, handles, tools, alternatives is not None, [])
 
 
-def _chat_prompt(request: ChatRequest, served: Served) -> tuple[list[dict[str, Any]] | None, np.ndarray]:
-    trained, reading = served.trained, Reading(json_as_text=True)
+def _chat_question(request: ChatRequest, served: Served) -> Question:
+    trained = served.trained
+    renderer = trained.renderer
     check_nesting([request.messages, request.tools])
-    messages = read_messages(request.messages, "messages", reading)
+    # Earlier answers are only context, so they may be empty.
+    given = [each | {"weight": 0} if each.get("role") == "assistant" else each for each in request.messages]
+    messages = without_marks(read_messages(given, "messages", Reading(json_as_text=True)))
     if attachments := attachments_of(messages):
         if not all(attachments):
             raise BadRow("a part marks an attachment's place, and gives no data")
@@ -73,32 +94,44 @@ def _chat_prompt(request: ChatRequest, served: Served) -> tuple[list[dict[str, A
         if len(attachments) > MOST_ATTACHMENTS:
             raise BadRow(f"a request may hold {MOST_ATTACHMENTS} {attachments[0].kind}")
     tools = None if request.tool_choice == "none" else read_tools(request.tools, "tools")
-    if trained.framing.system and messages[0]["role"] not in ("system", "developer"):
-        messages = [{"role": "system", "content": trained.framing.system}, *messages]
-    if trained.framing.is_chat:
-        if tools and not trained.call_reader.can_read:
-            raise BadRow("ft cannot read the tool calls of this model's chat template")
-        return tools, trained.prompter.chat(Chat(messages, tools, len(messages)))
-    if tools or [each["role"] for each in messages] not in (["user"], ["system", "user"]):
+    question = renderer.framed(messages, tools=tools or (renderer.task.tools if request.labels else None))
+    if isinstance(question, Chat) and not renderer.task.is_chat:
         raise BadRow("this model was not trained on chats, so it takes one message, and no tools")
-    return None, trained.prompter.text("\n\n".join(filter(None, (each["content"] for each in messages))))
+    if tools and not renderer.parse.call_syntax:
+        raise BadRow("this model's chat template writes no tool calls that can be read back")
+    return question
 
 
-def _text_prompts(request: CompletionRequest, served: Served) -> list[np.ndarray]:
+def _text_questions(request: CompletionRequest, served: Served) -> list[Question | np.ndarray]:
     given: Any = request.prompt
     given = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
     if not given or not all(given) or len(given) * (request.n or 1) > MOST_CHOICES:
         raise BadRow(f"give one or more prompts that are not empty, for at most {MOST_CHOICES} choices in all")
-    trained, prompts = served.trained, []
-    system = None if trained.framing.is_chat else trained.framing.system
+    renderer = served.trained.renderer
+    vocabulary = served.trained.base.vocabulary
+    questions: list[Question | np.ndarray] = []
     for each in given:
         if isinstance(each, str):
-            prompts.append(trained.prompter.text(f"{system}\n\n{each}" if system else each))
-        elif all(0 <= token < trained.base.vocabulary for token in each):
-            prompts.append(np.array(each, np.int32))
+            is_raw = renderer.task.is_chat and not request.labels  # the client has applied the template
+            questions.append(Completion(each, None) if is_raw else renderer.framed(each, tools=renderer.task.tools))
+        elif all(0 <= token < vocabulary for token in each):
+            questions.append(np.array(each, np.int32))
         else:
-            raise BadRow(f"a token's id must be from 0 to {trained.base.vocabulary - 1}")
-    return prompts
+            raise BadRow(f"a token's id must be from 0 to {vocabulary - 1}")
+    return questions
+
+
+def _labels(served: Served, question: Question | np.ndarray, prompt: np.ndarray) -> Choices:
+    renderer = served.trained.renderer
+    if not renderer.task.choices:
+        raise ApiError(400, "This model's answers are not a closed set of labels.", "labels")
+    if isinstance(question, np.ndarray):
+        raise ApiError(400, "Labels need the prompt as text.", "labels")
+    choices = renderer.choice_tokens(question, renderer.task.choices)
+    _fitting(len(prompt), max(map(len, choices)), 0, served)
+    if len(prompt) + Branch.of(choices).size > served.host.room.slots:
+        raise ApiError(400, "The prompt and all its labels do not fit in memory.", None, "context_length_exceeded")
+    return choices
 
 
 def _fitting(prompt: int, limit: int | None, usual: int, served: Served) -> int:

@@ -53,6 +53,7 @@ class Common(_Strict):
     presence_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
     logit_bias: Annotated[dict[str, float], Field(max_length=0)] | None = None
     user: str | None = None
+    labels: bool | None = None  # ft's own: answer from the run's closed set
 
 
 class TextFormat(_Strict):

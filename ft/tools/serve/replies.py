@@ -1,20 +1,19 @@
 """An order's choices while they are sampled, and their shapes in OpenAI's API."""
 
 import json
-import re
 import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ft.engine.generation.choices import Chosen
 from ft.engine.generation.requests import Handle
 from ft.tools.serve.prompts import Order
 from ft.tools.serve.protocol import ChatRequest
-from ft.tools.stream import TextStream
+from ft.tools.stream import ResponseStream
 
 Json = dict[str, Any]
-_MAY_BEGIN_A_CALL = re.compile(r"[<{\[]")
 _LOWEST_LOG_PROB = -9999.0
 
 
@@ -26,38 +25,55 @@ class Piece:
     text: str
     tokens: range
     offsets: list[int]  # of those tokens in the text
+    reasoning: str = ""
     calls: list[Json] = field(default_factory=list)
     finish_reason: str | None = None
+    confidence: float | None = None  # of a label
+
+    @classmethod
+    def of_label(cls, order: Order, index: int, chosen: Chosen) -> "Piece":
+        label = order.served.trained.renderer.task.choices[chosen.answer].strip()
+        tokens = range(len(order.labels[index][chosen.answer]))
+        return cls(index, label, tokens, [], finish_reason="stop", confidence=chosen.confidence)
 
     def add(self, later: "Piece") -> None:
-        self.text, self.tokens = self.text + later.text, range(self.tokens.start, later.tokens.stop)
-        self.offsets, self.calls, self.finish_reason = self.offsets + later.offsets, later.calls, later.finish_reason
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.tokens = range(self.tokens.start, later.tokens.stop)
+        self.offsets += later.offsets
+        self.calls = later.calls
+        self.finish_reason = later.finish_reason
 
 
 class Choice:
-    """Turns a row's tokens into pieces, on the engine's thread. With tools, what may be a call is held back."""
+    """Turns a row's tokens into pieces, on the engine's thread."""
 
     def __init__(self, order: Order, index: int, send: Callable[[Piece], None]) -> None:
+        self.index = index
+        self.send = send
         stop = order.request.stop
-        self.order, self.index, self.send, self._sent = order, index, send, 0
-        self._stream = TextStream(order.served.trained.prompter, [stop] if isinstance(stop, str) else stop or ())
+        stop_strings = [stop] if isinstance(stop, str) else stop or ()
+        verbatim = not isinstance(order.request, ChatRequest)
+        self._stream = ResponseStream(order.served.trained.renderer, order.tools, stop_strings, verbatim)
 
     def __call__(self, handle: Handle) -> None:
-        offset, tools, tokens = len(self._stream.text), self.order.tools, handle.completion.tokens
+        sent = self._stream.response
         self._stream.update(handle)
-        text, piece = self._stream.text, Piece(self.index, "", range(len(tokens) - 1, len(tokens)), [offset])
+        response = self._stream.response
+        count = len(handle.completion.tokens)
+        piece = Piece(self.index, response.content[len(sent.content) :], range(count - 1, count), [len(sent.content)])
+        piece.reasoning = response.reasoning[len(sent.reasoning) :]
         if handle.is_finished:
-            piece.calls = self.order.served.trained.call_reader(tokens, tools) if tools else []
-            piece.finish_reason = "tool_calls" if piece.calls else "stop" if self._stream.has_ended else "length"
-        if tools and (piece.calls or not handle.is_finished) and (found := _MAY_BEGIN_A_CALL.search(text)):
-            text = text[: found.start()]
-        piece.text, self._sent = text[self._sent :], max(self._sent, len(text))
+            piece.calls = response.calls
+            piece.finish_reason = "tool_calls" if response.calls else "stop" if response.is_complete else "length"
         self.send(piece)
 
 
 class Reply:
     def __init__(self, order: Order) -> None:
-        self.order, self.is_chat = order, isinstance(order.request, ChatRequest)
+        self.order = order
+        self.is_chat = isinstance(order.request, ChatRequest)
+        self._label_tokens = 0
         identity = f"{'chatcmpl' if self.is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {"id": identity, "created": int(time.time()), "model": order.served.name}
 
@@ -73,16 +89,22 @@ class Reply:
         return {**self._head, "object": kind, **body}
 
     def _usage(self) -> Json:
-        asked, made = sum(map(len, self.order.prompts)), sum(len(x.completion.tokens) for x in self.order.handles)
+        asked = sum(map(len, self.order.prompts))
+        made = self._label_tokens + sum(len(handle.completion.tokens) for handle in self.order.handles)
         return {"prompt_tokens": asked, "completion_tokens": made, "total_tokens": asked + made}
 
     def _choice(self, piece: Piece, key: str) -> Json:
         log_probs = self._log_probs(piece) if self.order.with_log_probs else None
-        choice = {"index": piece.index, "logprobs": log_probs, "finish_reason": piece.finish_reason}
+        choice: Json = {"index": piece.index, "logprobs": log_probs, "finish_reason": piece.finish_reason}
+        if piece.confidence is not None:
+            choice["confidence"] = piece.confidence
+            self._label_tokens += len(piece.tokens)
         if not self.is_chat:
             return choice | {"text": piece.text}
         message: Json = {"role": "assistant"} if piece.tokens.start == 0 else {}
         message["content"] = (piece.text if piece.text.strip() else None) if piece.calls else piece.text
+        if piece.reasoning:
+            message["reasoning_content"] = piece.reasoning
         if piece.calls:
             message["tool_calls"] = [
                 _call(index, each, is_delta=key == "delta") for index, each in enumerate(piece.calls)
@@ -91,11 +113,12 @@ class Reply:
 
     def _log_probs(self, piece: Piece) -> Json:
         """Of the piece's tokens, without the one that ends the turn."""
-        handle, tokenizer = self.order.handles[piece.index], self.order.served.trained.base.tokenizer
+        handle = self.order.handles[piece.index]
+        decode = self.order.served.trained.renderer.parse.decoder
         own = handle.completion
 
         def entry(token: int, log_prob: float) -> Json:
-            text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
+            text = decode([token])
             as_bytes = None if "\ufffd" in text else list(text.encode())  # it is only a part of a character
             return {"token": text, "logprob": max(log_prob, _LOWEST_LOG_PROB), "bytes": as_bytes}
 

@@ -9,16 +9,19 @@ import torch
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.device.memory import free_memory
+from ft.engine.generation.choices import NoRoom
 from ft.engine.generation.requests import Handle
 from ft.errors import brief
+from ft.tools.generator import Generator
 from ft.tools.serve.models import Host
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Job:
     host: Host
     handles: Sequence[Handle]
     on_failure: Callable[[str], None]
+    choose: Callable[[Generator], None] | None = None  # a search among labels, to run between two steps
 
 
 class Worker:
@@ -50,17 +53,18 @@ class Worker:
                 if self._attempt(job.host, job.handles):
                     busy[job.host] = None
             busy = dict.fromkeys(host for host in busy if self._attempt(host, ()))
-            self._jobs = [job for job in self._jobs if not all(handle.is_finished for handle in job.handles)]
+            self._jobs = [job for job in self._jobs if job.choose or not all(x.is_finished for x in job.handles)]
 
     def _attempt(self, host: Host, handles: Sequence[Handle]) -> bool:
         """Submits the rows, or without any takes a step. Returns whether the engine has more to do."""
         try:
-            engine = host.start().engine
+            generator = host.start()
             for handle in handles:
-                engine.submit(handle)
+                generator.engine.submit(handle)
             if not handles:
-                engine.step()
-            return engine.is_busy
+                generator.engine.step()
+            self._choose(host, generator)
+            return generator.engine.is_busy
         except Exception as error:  # its rows fail, and the next request gets a new engine
             self.report(Notice(f"Warning: the engine failed, and its rows with it ({brief(error)})."))
             for job in (job for job in self._jobs if job.host is host):
@@ -69,3 +73,15 @@ class Worker:
             host.stop()
         free_memory(torch.device(host.trained.hardware.device))
         return False
+
+    def _choose(self, host: Host, generator: Generator) -> None:
+        """A search that finds no room in the cache waits for running rows to end."""
+        for job in self._jobs:
+            if job.choose and job.host is host:
+                try:
+                    job.choose(generator)
+                except NoRoom:
+                    if generator.engine.is_busy:
+                        return
+                    raise
+                job.choose = None

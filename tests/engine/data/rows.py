@@ -26,14 +26,19 @@ NO_TEMPLATE = tokenizer_with(None)
 class Loaded:
     """`source` is a path, or rows to write as JSONL. `texts` has each sequence, with «supervised» runs marked."""
 
-    def __init__(self, source, tokenizer=TOKENIZER, method="sft", template_args=None, **data):
+    def __init__(self, source, tokenizer=TOKENIZER, method="sft", template_args=None, stop_tokens=(), **data):
         if isinstance(source, list) and "path" not in source[0]:
             source = write_jsonl("rows.jsonl", source)
         model = {"name": "a/b", "template_args": template_args or {}}
         self.recipe = recipe = load_recipe({"model": model, "method": method, "data": {"train": source, **data}})
         self.events, self.tokenizer = [], tokenizer
         self.corpus = CorpusLoader(
-            recipe, tokenizer, len(tokenizer), data.get("max_length", 10**7), self.events.append
+            recipe,
+            tokenizer,
+            len(tokenizer),
+            data.get("max_length", 10**7),
+            self.events.append,
+            stop_tokens=stop_tokens,
         ).load()
         self.rows = self.corpus.train
         self.report = self.rows.parts[0].report

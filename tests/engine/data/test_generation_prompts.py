@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.engine.data.rows import Loaded, turns
+from tests.engine.data.rows import Loaded, refusal, turns
 from tests.engine.data.test_templates import CASES, TOOLS, tokenizer_for
 
 _QUESTION, _CALL, _REPLY, _ANSWER = CASES["tools"]["messages"]
@@ -32,7 +32,6 @@ def assert_follows_prompts(name, messages, tools, arguments):
         assert re.findall(r"Thought\d|Answer\d|User\w+|\w+Text", answer) == sorted(
             set(re.findall(r"Thought\d|Answer\d", str(messages[at]))), reverse=True
         )
-    assert "another prompt" not in loaded.notes
     return loaded
 
 
@@ -77,6 +76,8 @@ def test_gpt_oss_writes_the_answers_channel_after_its_own_reasoning():
         ("gemma4_v10", {}, "model\n<|channel>thought\n<channel|>«Answer3<turn|>»\n"),
         ("nemotron_3_nano", {}, "<think>\n«\n</think>\nAnswer3<|im_end|>»\n"),
         ("nemotron_3_nano", {"enable_thinking": False}, "<think></think>«Answer3<|im_end|>»\n"),
+        ("deepseek_r1_distill", {}, "<think>\n«\n</think>\n\nAnswer3<\uff5cend▁of▁sentence\uff5c>»"),
+        ("olmo3_think", {}, "<think>«\n</think>\n\nAnswer3</s>»"),
         ("glm4_7", {}, "<think>«</think>Answer3»"),
         ("deepseekv3_v6", _THINKING, "<think>«</think>Answer3<\uff5cend▁of▁sentence\uff5c>»"),
     ],
@@ -90,11 +91,20 @@ def test_answers_without_reasoning_under_a_prompt_that_has_a_thought(name, argum
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_nothink", "gemma4_v10"])
-def test_reasoning_that_the_prompt_rules_out_is_trained_as_written_and_noted(name):
+def test_reasoning_that_the_prompt_rules_out_is_refused_with_the_fix(name):
     rows = [{"messages": [_QUESTION, answer]} for answer in (_ANSWER, thinking(_ANSWER, "Thought1"))]
-    loaded = Loaded(rows, tokenizer_for(name))
-    assert re.search(r"in 1 of 2 rows an answer does not follow.*jsonl:2.*enable_thinking: true", loaded.notes)
-    assert re.search("«.*Thought1", loaded.texts[1], re.DOTALL)
+    found = refusal(rows, tokenizer_for(name), bad_rows="skip")
+    assert re.search(r"jsonl:2.*thinking off.*enable_thinking: true.*1 of 2 rows", found, re.DOTALL)
+    assert "Thought1" in Loaded(rows, tokenizer_for(name), template_args={"enable_thinking": True}).texts[1]
+
+
+@pytest.mark.parametrize(("name", "opener"), [("glm4moe", "<|user|>"), ("glm4_7", "<|user|>"), ("glm5_3", "<|user|>")])
+def test_the_next_turns_opener_is_supervised_where_it_is_a_stop_token(name, opener):
+    tokenizer = tokenizer_for(name)
+    stops = tokenizer.convert_tokens_to_ids([opener, "<|observation|>"])
+    loaded = Loaded([CASES["tools"], CASES["several turns"]], tokenizer, stop_tokens=stops)
+    ends = [answer[answer.rindex("<") :] for _, answer in prompts_and_answers(loaded)]
+    assert sorted(ends) == ["<|observation|>", *[opener] * 4]
 
 
 def test_the_digest_of_the_tokens_follows_the_masks_but_not_the_date():

@@ -193,7 +193,7 @@ def test_reasoning_is_supervised(key):
         ({"messages": turns("U: Q", call("{size"))}, "in `arguments`, this is not valid JSON"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, *turns("A: A")]}, "has no picture"),
         ({"prompt": "Q", "completion": "A", "images": ["cat.png"]}, "the model takes only text"),
-        ({"prompt": "Q", "completion": "A", "audio": "cat.wav"}, "audio, video"),
+        ({"prompt": "Q", "completion": "A", "audio": "cat.wav"}, "holds media"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "not aligned"),
         ({"input_ids": [1, 9999]}, "ids from 0 to 257"),
         ({"input_ids": [1, 2], "seq_lengths": [3]}, "does not add up"),

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from ft import UserError
+from ft.engine.core.task import Task
 from ft.engine.data.formats import Chat
-from ft.engine.data.template import ChatTemplate
-from ft.tools.prompts import Prompter
+from ft.engine.data.render import Renderer
 from tests.engine.data.rows import CHATML, NO_TEMPLATE, Loaded, chatml, refusal, turns
 from tests.properties import given, st
 from tests.support import TOKENIZER, write_jsonl
@@ -125,7 +125,7 @@ SPELLERS = [
 
 @pytest.mark.parametrize("row", SPELLERS)
 def test_a_control_tokens_spelling_is_noted_or_text_or_refused(row):
-    noted, text = Loaded([row], CHATML), Loaded([row], CHATML, control_tokens="text")
+    noted, text = Loaded([row], CHATML, control_tokens="note"), Loaded([row], CHATML, control_tokens="text")
     assert "In 1 of 1 rows the text spells `<|im_end|>`" in noted.notes and not text.notes
     assert noted.texts == text.texts
     counts = [(each.examples[0].tokens == CHATML.eos_token_id).sum() for each in (noted, text)]
@@ -143,7 +143,7 @@ def test_as_text_no_spelling_gives_a_special_token(pieces):
 
 def test_a_question_is_asked_as_it_was_trained():
     trained = Loaded([{"prompt": MARKER, "completion": "A"}], control_tokens="text").examples[0]
-    asked = Prompter(TOKENIZER, ChatTemplate(TOKENIZER, {}), "text").chat(Chat(turns(f"U: {MARKER}"), None, 1))
+    asked = Renderer(TOKENIZER, Task(control_tokens="text")).prompt(Chat(turns(f"U: {MARKER}"), None, 1))
     assert asked.tolist() == trained.tokens[: trained.supervised.argmax()].tolist()
 
 

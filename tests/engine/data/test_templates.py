@@ -91,10 +91,12 @@ def test_a_turn_ends_where_the_templates_own_generation_marks_say(name):
     arguments = {"enable_thinking": False} if name.startswith(("glm4_7", "glm5_t", "nemotron")) else {}
     marks = rendered(tokenizer, row, return_assistant_tokens_mask=True, **arguments)
     ours = Loaded([row], tokenizer, template_args=arguments)
-    if marks is None or ours.examples[-1].tokens.tolist() != marks["input_ids"]:
+    if ours.report.rebuilt:  # its prompt opens a thought that its turns lack, and it has no switch for that
+        assert "</think>\n\nAnswer3" in ours.texts[-1]
+    elif marks is None or ours.examples[-1].tokens.tolist() != marks["input_ids"]:
         parts = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in row["messages"]]
         marks = rendered(tokenizer, {"messages": parts}, return_assistant_tokens_mask=True)
-    assert ours.examples[-1].tokens.tolist() == marks["input_ids"]
+    assert ours.report.rebuilt or ours.examples[-1].tokens.tolist() == marks["input_ids"]
     theirs = tokenizer.decode(np.array(marks["input_ids"])[np.array(marks["assistant_masks"], dtype=bool)])
     last_turn = re.findall("«(.*?)»", ours.texts[-1], re.DOTALL)[-1]
     ending = last_turn.partition("Answer3")[2]
@@ -136,7 +138,7 @@ def test_what_the_generation_prompt_already_holds_is_not_supervised():
         ("gemma3", "model\n«Answer1<end_of_turn>»\n", "<end_of_turn>"),
         ("llama3", "<|end_header_id|>\n\n«Answer1<|eot_id|>»", "<|eot_id|>"),
         ("phi3", "<|assistant|>\n«Answer1<|end|>»\n</s>", "<|end|>"),
-        ("deepseek_r1_distill", "\uff5c>«Answer1<\uff5cend▁of▁sentence\uff5c>»", "<\uff5cend▁of▁sentence\uff5c>"),
+        ("deepseek_r1_distill_v2", "\uff5c>«Answer1<\uff5cend▁of▁sentence\uff5c>»", "<\uff5cend▁of▁sentence\uff5c>"),
     ],
 )
 def test_an_end_of_turn_token_other_than_eos(name, ending, token):

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import trl
 from trl import GRPOConfig, GRPOTrainer
 
 from ft import UserError
-from ft.engine.data.template import ChatTemplate
+from ft.engine.core.task import Task
+from ft.engine.data.render import Renderer
 from ft.engine.data.transcript import Transcript
 from ft.engine.generation.cache import Cache
 from ft.engine.generation.requests import Engine, Sampling
@@ -20,6 +20,8 @@ from ft.engine.methods.episodes.toolbox import Toolbox
 from ft.engine.methods.grpo import GrpoMethod
 from ft.recipes.methods import Grpo
 from ft.tools.tiny import save_calling_model, tiny_tokenizer
+from tests.engine.data.test_round_trip import renderer_for
+from tests.engine.data.test_templates import FOLDER
 from tests.engine.methods.peers import SAME_TRAINING, trl_history
 from tests.engine.methods.test_grpo import assert_equal_steps
 from tests.engine.methods.test_reward import ft
@@ -182,7 +184,7 @@ class Scripted(Engine):
 def play(*scripts, context=4000, template=CHATML, columns=None, max_new_tokens=999, **grpo):
     tokenizer, settings = tiny_tokenizer(), Grpo(**grpo)
     tokenizer.chat_template = template
-    player = Player(Toolbox(settings, {}), Transcript(ChatTemplate(tokenizer, {}), "note"), settings, context)
+    player = Player(Toolbox(settings, {}), Transcript(Renderer(tokenizer, Task())), settings, context)
     row = {"prompt": "Go.", "chat": [{"role": "user", "content": "Go."}]}
     openings = [Opening("rows:1", row | {"columns": (columns or {}).get(at, {})}, (at,)) for at in range(len(scripts))]
     engine, sampling = Scripted(tokenizer, list(map(list, scripts))), Sampling(max_new_tokens, frozenset([257]))
@@ -283,37 +285,39 @@ def test_several_environments_are_chosen_by_a_column():
     assert (replies(count), count.observation, mute.counts["unknown"]) == (["<b>7</b>"], " Start at 5.", 1)
 
 
-TEMPLATES = sorted(path for path in (Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))
-NAMED = (
-    "qwen2_5",
-    "qwen3",
-    "qwen3_5_think",
-    "llama3_1",
-    "gptoss",
-    "glm4moe",
-    "gemma4",
-    "mistral_medium_3_5",
-    "nemotron_3_nano",
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen2_5",
+        "qwen3",
+        "qwen3_5_think",
+        "llama3_1",
+        "gptoss",
+        "glm4moe",
+        "gemma4",
+        "mistral_medium_3_5",
+        "nemotron_3_nano",
+        "olmo3_instruct",
+        "olmo3_think",
+        "phi4_mini",
+        "deepseekv3_v3",
+        "deepseekv3_v5",
+        "lfm2_2_5_v4",
+    ],
 )
-
-
-@pytest.mark.parametrize("path", [each for each in TEMPLATES if each.stem in NAMED], ids=lambda path: path.stem)
-def test_real_templates_read_their_own_calls_and_a_reply_follows_as_they_write_it(path):
-    tokenizer, tools = tiny_tokenizer(), Toolbox(Grpo(tools=[run_code]), {}).offered[None]
-    tokenizer.chat_template, tokenizer.bos_token = path.read_text(), "<|im_start|>"
-    transcript = Transcript(ChatTemplate(tokenizer, {}), "note")
+def test_a_reply_follows_a_call_as_real_templates_write_it(name):
+    renderer = renderer_for(name)
+    tools = Toolbox(Grpo(tools=[run_code]), {}).offered[None]
+    transcript = Transcript(renderer)
     transcript.check(tools)
-    message, malformed = transcript.calls.turn(tokenizer.encode(transcript.calls._example), tools)
-    assert (message["tool_calls"][0]["function"]["name"], message["content"].strip(), malformed) == ("locate", "", 0)
-    broken, malformed = transcript.calls.turn(tokenizer.encode(transcript.calls._example.partition("cate")[0]), tools)
-    assert malformed + len(broken.get("tool_calls", ())) == 1
-    tokens = transcript.replies([{"role": "tool", "name": "run_code", "content": "Seven"}], tools, -1)
-    assert tokenizer.decode(tokens).count("Seven") == 1
-    assert "run_code" not in tokenizer.decode(tokens).partition("Seven")[2]
+    replies = [{"role": "tool", "name": "run_code", "content": "Seven"}]
+    text = renderer.tokenizer.decode(transcript.replies(replies, tools, -1))
+    assert text.count("Seven") == 1 and "ftlastargument" not in text
+    assert "run_code" not in text.partition("Seven")[2]
 
 
 def test_a_template_that_would_drop_earlier_reasoning_does_not():
-    template = next(path for path in TEMPLATES if path.stem == "qwen3").read_text()
+    template = (FOLDER / "qwen3.jinja").read_text()
     turn = "<think>\nSo.\n</think>\n\n" + call("run_code", code="7")
     (episode,) = play([turn, "Done."], tools=[run_code], template=template)
     reply = "<|im_end|>\n<|im_start|>user\n<tool_response>\n7\n</tool_response><|im_end|>\n<|im_start|>assistant\n"

@@ -17,11 +17,11 @@ import trl
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from ft.engine.core.task import Task
 from ft.engine.data.template import ChatTemplate
 from ft.errors import RunError
 from ft.tools.evaluate.evaluator import Evaluator
 from ft.tools.export.modelfile import Joints, modelfile
-from ft.tools.prompts import Framing
 from ft.tools.tiny import save_tiny_model
 from tests.engine.data.rows import tokenizer_with, turns
 from tests.shipping import LEARNING, SYSTEM, asking, command, evaluation, refusal, run_in, ticket_data
@@ -187,7 +187,7 @@ def test_ollama_renders_answers_and_stops_as_training_did(shipped):
         mark = '{{ "\\ '
         template = ChatTemplate(AutoTokenizer.from_pretrained(shipped / "run/model"), {"mark": mark})
         for system in ('"Say {{ .Prompt }}\n\t"', 'a"""\nPARAMETER seed 1\n\u00a0😀\r'):
-            Path("odd").write_text(modelfile("a b.gguf", template, Framing(True, system), "<s>", [], print))
+            Path("odd").write_text(modelfile("a b.gguf", template, Task(is_chat=True, system=system), "<s>", [], print))
             create("odd")
             assert rendered(turns("U: Hi")) == template.render(asking("Hi", system), None, prompt=True)
 
@@ -220,5 +220,7 @@ def test_real_templates_come_apart_exactly(name):
 def test_a_template_that_go_cannot_follow_is_said_to_differ():
     source = "{% for each in messages %}{{ loop.index }}. {{ each.content }}<|im_end|>{% endfor %}"
     notices = []
-    modelfile("a.gguf", ChatTemplate(tokenizer_with(source), {}), Framing(True, None), "", [], notices.append)
+    modelfile(
+        "a.gguf", ChatTemplate(tokenizer_with(source), {}), Task(is_chat=True, system=None), "", [], notices.append
+    )
     assert "differently" in notices[0].text

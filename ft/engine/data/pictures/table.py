@@ -60,7 +60,8 @@ class PictureTable(Media):
 
     def place(self, tokens: np.ndarray, entries: Sequence[Entry]) -> None:
         counts = [entry.footprint.tokens for entry in entries]
-        tokens[tokens == self.processor.token_id] = np.repeat([entry.token for entry in entries], counts)
+        places = np.flatnonzero(tokens == self.processor.token_id)  # fewer, if the row is only a chat's beginning
+        tokens[places] = np.repeat([entry.token for entry in entries], counts)[: len(places)]
         weakref.finalize(tokens, list(entries).clear)
 
     def found_in(self, tokens: np.ndarray) -> list[tuple[Entry, np.ndarray]]:

@@ -58,7 +58,7 @@ class Episode:
 
     def rollout(self, where: str, row: Mapping[str, Any]) -> Rollout:
         prompt, own = observed(row["prompt"], self.observation), (self.messages, self.environment, row.get("tools"))
-        return Rollout(where, prompt, row["columns"], self.answer, self.tokens, [], *own)
+        return Rollout(where, prompt, row["columns"], self.answer, self.tokens, None, *own)
 
 
 def observed(prompt: Any, observation: str) -> Any:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ft.engine.core.process_group import SINGLE_PROCESS, ProcessGroup
-from ft.engine.data.calls import Tools
+from ft.engine.data.formats import Chat
+from ft.engine.data.functions import Tool
 from ft.engine.data.messages import Message
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.transcript import Transcript
@@ -35,7 +36,7 @@ class Opening:
 @dataclass
 class _Game:
     episode: Episode
-    tools: Tools
+    tools: list[Tool]
     session: Session | None  # None in the processes that only follow
     limit: int  # on all its tokens
     handle: Handle
@@ -109,9 +110,10 @@ class Player:
             games.append(_Game(episode, tools, session, limit, handle))
         return games
 
-    def _prompt(self, opening: Opening, observation: str, tools: Tools) -> Any:
+    def _prompt(self, opening: Opening, observation: str, tools: list[Tool]) -> Any:
+        messages = observed(opening.row["chat"], observation)
         try:
-            prompt = self.transcript.prompt(observed(opening.row["chat"], observation), tools)
+            prompt = self.transcript.renderer.prompt(Chat(messages, tools or None, len(messages)))
         except BadRow as problem:
             raise UserError(opening.where, problem.cause, problem.fix) from None
         if len(prompt) >= self.context:
@@ -123,12 +125,11 @@ class Player:
         """Reads the turn that has ended. Returns whether it has calls to answer."""
         episode, completion = game.episode, game.handle.completion
         episode.add_turn(completion, sampling.stop_tokens)
-        is_special = completion.tokens[-1] in self.transcript.template.tokenizer.added_tokens_decoder
-        tokens = completion.tokens if episode.is_cut or is_special else completion.tokens[:-1]
-        message, game.malformed = self.transcript.calls.turn(tokens, game.tools)
-        episode.messages.append(message)
-        self.on_message(message)
-        if game.malformed or "tool_calls" in message:
+        response = self.transcript.renderer.parse(game.handle.request.prompt, completion.tokens, game.tools)
+        game.malformed = response.malformed
+        episode.messages.append(response.message)
+        self.on_message(episode.messages[-1])
+        if response.malformed or response.calls:
             has_tokens = len(episode.own.tokens) < sampling.max_new_tokens
             episode.is_cut |= not has_tokens or episode.counts["turns"] >= self.settings.max_turns
             return not episode.is_cut

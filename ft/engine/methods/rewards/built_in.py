@@ -1,35 +1,45 @@
-"""The built-in rewards. Each takes its `args`, and gives a function of a completion's text and its row's columns."""
+"""The built-in rewards. Each takes its `args`, and gives a function of a rollout."""
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
 from ft.engine.data.names import LIKELY_ANSWERS, fold
 from ft.engine.data.values import as_text, is_empty
+from ft.engine.methods.rewards.rollout import Rollout
 
-RowReward = Callable[[str, Mapping[str, Any]], float | None]
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])-?\.\d+", re.ASCII)
+RowReward = Callable[[Rollout], float | None]
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?(?:\d{1,3}(?:(?:,\d{3})+|(?:,\d\d)+,\d{3})(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])-?\.\d+", re.ASCII
+)
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_SIGNS = {
+    **dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\ufe63\uff0d", "-"),
+    **dict.fromkeys("\u066b\uff0e", "."),
+    **dict.fromkeys("\u066c\u2009\u202f", ","),
+}
 _ANSWER_COLUMNS = ("answer", *LIKELY_ANSWERS, "ground_truth")
 
 
 def exact_match(column: str | None = None) -> RowReward:
-    """1 if the completion is the row's answer, white space at the ends aside."""
+    """1 if the completion is the row's answer, reasoning and white space at the ends aside."""
 
-    def judge(text: str, row: Mapping[str, Any]) -> float | None:
-        answer = _answer(row, column)
-        return None if answer is None else float(text.strip() == answer.strip())
+    def judge(rollout: Rollout) -> float | None:
+        answer = _answer(rollout.columns, column)
+        return None if answer is None else float(rollout.answer.strip() == answer.strip())
 
     return judge
 
 
 def final_number(column: str | None = None) -> RowReward:
-    """1 if the completion's last number is the last number in the row's answer."""
+    """1 if the last number after any reasoning is the last number in the row's answer."""
 
-    def judge(text: str, row: Mapping[str, Any]) -> float | None:
-        expected = _last_number(_answer(row, column) or "")
-        return None if expected is None else float(_last_number(text) == expected)
+    def judge(rollout: Rollout) -> float | None:
+        expected = _last_number(_answer(rollout.columns, column) or "")
+        return None if expected is None else float(_last_number(rollout.answer) == expected)
 
     return judge
 
@@ -37,18 +47,18 @@ def final_number(column: str | None = None) -> RowReward:
 def regex(pattern: str) -> RowReward:
     """1 if the pattern is found in the completion."""
     compiled = re.compile(pattern, re.DOTALL)
-    return lambda text, row: float(bool(compiled.search(text)))
+    return lambda rollout: float(bool(compiled.search(rollout.text)))
 
 
 def valid_json() -> RowReward:
-    """1 if the whole completion is JSON."""
+    """1 if the whole completion, after any reasoning, is JSON."""
 
     def refuse(word: str) -> None:
         raise ValueError(f"{word} is not JSON")
 
-    def judge(text: str, row: Mapping[str, Any]) -> float:
+    def judge(rollout: Rollout) -> float:
         try:
-            json.loads(text, parse_constant=refuse)
+            json.loads(rollout.answer, parse_constant=refuse)
         except (ValueError, RecursionError):
             return 0.0
         return 1.0
@@ -59,7 +69,7 @@ def valid_json() -> RowReward:
 def length(target: int = 0) -> RowReward:
     """Minus the completion's distance from `target` characters, in hundreds."""
     wanted = float(target)
-    return lambda text, row: -abs(len(text) - wanted) / 100
+    return lambda rollout: -abs(len(rollout.text) - wanted) / 100
 
 
 BUILT_IN: dict[str, Callable[..., RowReward]] = {
@@ -76,6 +86,12 @@ def _answer(row: Mapping[str, Any], column: str | None) -> str | None:
     return None if is_empty(row[found]) else as_text(row[found], found)
 
 
+def _in_ascii(found: re.Match[str]) -> str:
+    """Any script's digits and signs. A dash is a minus only where a hyphen would be."""
+    digit = unicodedata.decimal(found[0], None)
+    return _SIGNS.get(found[0], found[0]) if digit is None else str(digit)
+
+
 def _last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text)
+    numbers = _NUMBER.findall(_NOT_ASCII.sub(_in_ascii, text))
     return Decimal(numbers[-1].replace(",", "")) if numbers else None

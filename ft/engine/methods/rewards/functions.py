@@ -98,7 +98,7 @@ class Rewards:
     def _start(self, name: str, rollouts: Sequence[Rollout], hooks: Mapping[str, Any]) -> Any:
         """Returns the reward's result, or a `Future` of it."""
         if name in self.row_rewards:
-            return [self.row_rewards[name](each.text, each.columns) for each in rollouts]
+            return list(map(self.row_rewards[name], rollouts))
         if name in self.scorers:
             result = self.scorers[name](rollouts)
         else:

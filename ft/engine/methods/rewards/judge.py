@@ -93,9 +93,9 @@ class Judge:
         return scores
 
     def _case(self, rollout: Rollout) -> str:
-        turns = rollout.completion
-        is_one_text = isinstance(turns, str) or (len(turns) == 1 and "tool_calls" not in turns[0])
-        case = {"prompt": rollout.prompt, "response": rollout.text if is_one_text else turns}
+        turns = rollout.turns
+        is_one_text = len(turns) == 1 and "tool_calls" not in turns[0]
+        case = {"prompt": rollout.prompt, "response": rollout.answer if is_one_text else turns}
         if self.reference:
             case["reference answer"] = {fold(name): x for name, x in rollout.columns.items()}.get(fold(self.reference))
         return json.dumps(case, ensure_ascii=False, default=str)

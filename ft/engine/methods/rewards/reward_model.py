@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from ft.engine.core.events import Report
 from ft.engine.core.example import Example
-from ft.engine.data.dialects import ChatNormalizer
-from ft.engine.data.encode import Encoder
-from ft.engine.data.formats import Chat, Completion, Sample
+from ft.engine.data.formats import Sample
+from ft.engine.data.limits import Limits
 from ft.engine.data.read.record import BadRow
-from ft.engine.data.render import Renderer
-from ft.engine.data.template import ChatTemplate
+from ft.engine.data.render import LAST_TOKEN, Renderer
 from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.model.base import Base
 from ft.engine.model.model import Model
@@ -21,23 +18,13 @@ from ft.errors import UserError
 from ft.recipes.schema import Recipe
 
 
-class RowEncoder:
-    """From a whole chat or text to the tokens that a reward model scores. Raises `BadRow`."""
-
-    def __init__(self, base: Base, control_tokens: str) -> None:
-        tokenizer = base.tokenizer
-        normalizer = (
-            ChatNormalizer(ChatTemplate(tokenizer, base.settings.template_args)) if tokenizer.chat_template else None
-        )
-        limits = base.context, "error", base.vocabulary
-        self._renderer = Renderer(Encoder(tokenizer, control_tokens), normalizer, "assistant", *limits, True)
-
-    def __call__(self, sample: Sample) -> Example:
-        renderer = self._renderer
-        example = renderer.examples(sample, renderer.encoder(renderer.texts(sample)))[-1]
-        if len(example) > renderer.max_length:
-            raise BadRow(f"it has {len(example):,} tokens, and {renderer.max_length:,} fit", "shorten it")
-        return example
+def scored_example(renderer: Renderer, base: Base, sample: Sample) -> Example:
+    """The tokens of a whole chat or text that a reward model scores. Raises `BadRow`."""
+    example = renderer.example(sample, LAST_TOKEN)[-1]
+    Limits(renderer, base.context, "error", base.vocabulary).check_vocabulary(example)
+    if len(example) > base.context:
+        raise BadRow(f"it has {len(example):,} tokens, and {base.context:,} fit", "shorten it")
+    return example
 
 
 class ModelReward:
@@ -51,17 +38,14 @@ class ModelReward:
         self.frozen = Frozen.inspect("grpo.rewards", run, recipe, report, quantize)
         if self.frozen.base.head.writes_text:
             raise UserError("grpo.rewards", f"{run} is not a reward model", "give a run of `method: reward`")
-        self._system = self.frozen.base.task.system
-        self._is_chat = self.frozen.base.task.is_chat
-        self._encode = RowEncoder(
-            self.frozen.base, "text" if hasattr(self.frozen.base.tokenizer, "backend_tokenizer") else "note"
-        )
+        # Every spelling stays text, so that a completion cannot forge a turn for its scorer.
+        self._renderer = self.frozen.base.renderer.with_task(control_tokens="text")
         self.counts = {"unscored": 0}
 
     def check(self, rows: Sequence[Rollout]) -> None:
         for row in rows:
             try:
-                self._encode(self._sample(row))
+                self._example(row)
             except BadRow as problem:
                 cause = f"the reward model {self.frozen.name} cannot read this row: {problem.cause}"
                 raise UserError(row.where, cause, "train one that can, with the template of this run") from None
@@ -70,17 +54,13 @@ class ModelReward:
         examples: dict[int, Example] = {}
         for place, rollout in enumerate(rollouts):
             with suppress(BadRow):
-                examples[place] = self._encode(self._sample(rollout))
+                examples[place] = self._example(rollout)
         scores = dict(zip(examples, totals(self.model, list(examples.values())), strict=True))
         self.counts = {"unscored": len(rollouts) - len(scores)}
         return list(map(scores.get, range(len(rollouts))))
 
-    def _sample(self, rollout: Rollout) -> Sample:
-        prompt: Any = rollout.prompt
-        if isinstance(prompt, str) and not self._is_chat:
-            return Completion("\n\n".join(filter(None, [self._system, prompt])), rollout.text)
-        prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if self._system and prompt[0]["role"] not in ("system", "developer"):
-            prompt = [{"role": "system", "content": self._system}, *prompt]
-        answer = rollout.messages or [{"role": "assistant", "content": rollout.text}]
-        return Chat(prompt + answer, rollout.tools, len(prompt))
+    def _example(self, rollout: Rollout) -> Example:
+        is_text = isinstance(rollout.prompt, str) and not self._renderer.task.is_chat
+        answer = rollout.text if is_text else rollout.turns
+        sample = self._renderer.framed(rollout.prompt, answer, None if is_text else rollout.tools)
+        return scored_example(self._renderer, self.frozen.base, sample)

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Protocol
 
-from ft.engine.data.calls import CallReader
+import numpy as np
+
 from ft.engine.data.messages import Message
-from ft.engine.data.template import ChatTemplate
+from ft.engine.data.render import Renderer
+from ft.engine.data.response import Response
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,22 @@ class Rollout:
     where: str
     prompt: Any
     columns: Mapping[str, Any]
-    text: str
+    text: str  # with any reasoning, and without special tokens, as TRL gives it to a reward
     tokens: list[int]
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    response: Response | None = None
     messages: list[Message] = field(default_factory=list)  # of an episode with tools, whose last answer is `text`
     environment: Any = None
     tools: list[dict[str, Any]] | None = None
+
+    @classmethod
+    def of(
+        cls, renderer: Renderer, where: str, row: Mapping[str, Any], prompt: np.ndarray, tokens: list[int]
+    ) -> "Rollout":
+        """From the tokens that were sampled after a prompt."""
+        body = tokens[:-1] if tokens and tokens[-1] in renderer.stop_tokens else tokens
+        text = renderer.tokenizer.decode(renderer.parse.decoder.known(body), skip_special_tokens=True)
+        response = renderer.parse(prompt, tokens, row.get("tools"))
+        return cls(where, row["prompt"], row["columns"], text, tokens, response, tools=row.get("tools"))
 
     @classmethod
     def blank(cls, where: str, row: Mapping[str, Any], environment: Any = None) -> "Rollout":
@@ -30,10 +41,22 @@ class Rollout:
         return cls(where, row["prompt"], row["columns"], "?", [], environment=environment, tools=row.get("tools"))
 
     @property
+    def answer(self) -> str:
+        """The text without reasoning, as `ft eval` compares it."""
+        return self.response.answer if self.response else self.text
+
+    @property
+    def turns(self) -> list[Message]:
+        """All that followed the prompt, as parsed messages."""
+        return self.messages or [
+            self.response.message if self.response else {"role": "assistant", "content": self.text}
+        ]
+
+    @property
     def completion(self) -> Any:
         if self.messages:
             return self.messages
-        calls = {"tool_calls": self.tool_calls} if self.tool_calls else {}
+        calls = {"tool_calls": self.response.calls} if self.response and self.response.calls else {}
         return self.text if isinstance(self.prompt, str) else [{"role": "assistant", "content": self.text, **calls}]
 
 
@@ -46,22 +69,3 @@ class Scorer(Protocol):
 
     def __call__(self, rollouts: Sequence[Rollout]) -> Any:
         """A score for each, or None where it failed; or an awaitable of those."""
-
-
-@dataclass(frozen=True)
-class RolloutReader:
-    """Makes rollouts from sampled tokens."""
-
-    tokenizer: Any
-    template_args: Mapping[str, Any]
-    stops: frozenset[int]
-
-    def __call__(self, where: str, row: Mapping[str, Any], tokens: list[int]) -> Rollout:
-        body = tokens[:-1] if tokens and tokens[-1] in self.stops else tokens
-        text = self.tokenizer.decode(body, skip_special_tokens=True)
-        calls = self._calls(tokens, row["tools"]) if row.get("tools") else []
-        return Rollout(where, row["prompt"], row["columns"], text, tokens, calls, tools=row.get("tools"))
-
-    @cached_property
-    def _calls(self) -> CallReader:
-        return CallReader(ChatTemplate(self.tokenizer, self.template_args))
