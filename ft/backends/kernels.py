@@ -30,8 +30,8 @@ def _triton(hardware: Hardware, dtype: str, probe: Probe, is_asked: bool) -> _Fo
 
 
 def _c(hardware: Hardware, dtype: str, probe: Probe, is_asked: bool) -> _Found:
-    if (found := c_problem(hardware)) or dtype != "float32":
-        return found or ("needs float32", "set `model.dtype: float32`")
+    if (found := c_problem(hardware)) or dtype == "float16":
+        return found or ("needs float32 or bfloat16", "set `model.dtype: auto`")
     return (problem, "") if (problem := probe("c", "float32")) else None
 
 
@@ -43,13 +43,12 @@ KERNELS = {
     "off": Kernels("the model's own layers", logit_bytes=(16, 16)),
 }
 
-# What can run recurrent layers faster than their PyTorch twin.
+# The implementations that run recurrent layers faster than their PyTorch twin.
 SCANS = {"triton": "Triton", "c": "C"}
 SCAN_CHUNK = 64  # tokens
 
 
-def scan_problem(name: str, hardware: Hardware, probe: Probe) -> str | None:
-    if name == "c":
-        return found[0] if (found := _c(hardware, "float32", probe, False)) else None
+def scan_problem(hardware: Hardware) -> str | None:
+    """What a scan needs beyond the other kernels of its implementation."""
     is_too_old = hardware.device == "cuda" and not hardware.amd_architecture and hardware.capability < (8, 0)
     return "needs compute capability 8.0" if is_too_old else None

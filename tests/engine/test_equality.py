@@ -18,6 +18,7 @@ from tests.support import (
     plain_model,
     plain_training,
     save_adapter,
+    save_own_adapter,
     write_chats,
     write_jsonl,
 )
@@ -186,3 +187,16 @@ def test_16_bit_training_stays_close_and_keeps_float32_weights(tiny, dtype, full
     header = next(run.model.glob("*.safetensors")).read_bytes()[:5000]
     assert b'"F32"' in header
     assert b'F16"' not in header
+
+
+@needs_c
+@pytest.mark.parametrize(
+    ("family", "full"), [("llama", False), ("gemma2", True), ("qwen3_5_moe", False), ("lfm2", True)]
+)
+def test_the_c_kernels_train_in_bfloat16(tiny, family, full):
+    adapter = None if full else save_own_adapter(tiny(family))
+    lora = False if full else {"start_from": adapter}
+    run = Run(tiny(family), model={"dtype": "bfloat16"}, lora=lora, engine={"kernels": "c", "attention": "c"})
+    allowed = 0.2 if "moe" in family else 0.03  # rounding sends a few tokens to another expert
+    run.assert_equals(plain_training(plain_model(tiny(family), adapter)), first=allowed, later=allowed)
+    assert run.record["route"]["joined"]

@@ -14,6 +14,8 @@ from ft.recipes.units import gigabytes, size_in_bytes
 # Above the first size, matrix products get no faster. Below the second, they lose more than recomputing costs.
 _MICRO_BATCHES = {"cpu": (1024, 256), "mps": (2048, 512), "cuda": (16384, 1024)}
 _EXPERTS_MICRO_BATCH = 4096  # at least: an expert gets only a few of the tokens
+_NARROW_WIDTH = 768
+_NARROW_MICRO_BATCH = 2048  # at least: a narrow model's pass is so short that the Python around it counts
 _HEAD_CHUNK_LOGITS = {"cpu": 1 << 24, "mps": 1 << 25, "cuda": 1 << 29}
 _TIGHT_MLP_TOKENS = {"cpu": 1024, "mps": 1024, "cuda": 4096}
 _SMALLEST_CHUNK = 128
@@ -27,7 +29,8 @@ class MemoryPlanner:
         self.estimate, self.engine, self.device = estimate, estimate.recipe.engine, estimate.hardware.device
         self._layers = len(estimate.model.layers)
         fastest, self._slow = _MICRO_BATCHES[self.device]
-        self._fastest = max(fastest, _EXPERTS_MICRO_BATCH * estimate.model.has_experts)
+        is_narrow = estimate.model.hidden <= _NARROW_WIDTH
+        self._fastest = max(fastest, _EXPERTS_MICRO_BATCH * estimate.model.has_experts, _NARROW_MICRO_BATCH * is_narrow)
         hardware, asked = estimate.hardware, size_in_bytes(self.engine.memory_limit)
         on_this_machine = min(estimate.processes, hardware.local_processes or estimate.processes)
         sharers = 1 if self.device == "cuda" else on_this_machine

@@ -165,10 +165,10 @@ class RouteChooser:
         """Picks what runs the recurrent layers. Also returns the reason for the plan."""
         if not self.model.has_scans or route.packing == "padded":
             return route, ""
-        name = "triton" if route.kernels == "triton" else "c"
-        if route.kernels in ("off", "torch") and not (name == "c" == route.attention and self.engine.kernels == "auto"):
+        name = route.kernels
+        if name not in SCANS:
             return route, "recurrent layers in PyTorch"
-        problem = scan_problem(name, self.hardware, self.probe) or compare(replace(route, scan=name))
+        problem = scan_problem(self.hardware) or compare(replace(route, scan=name))
         if problem:
             return route, f"recurrent layers in PyTorch, because {SCANS[name]} {problem}"
         return replace(route, scan=name), f"recurrent layers in {SCANS[name]}"

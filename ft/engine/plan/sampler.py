@@ -32,7 +32,7 @@ def select_sampler(
     sampler: Sampler = GenerateSampler(model, sampling)
     graph_problem: str | None = "`generate` is used"
     if choices["sampler"].choice == "ft":
-        kernels, problem = sampling_kernels(model, may_differ=recipe.engine.kernels == "auto")
+        kernels, problem = sampling_kernels(model)
         if kernels is None:
             choices["sampler"] = Choice("generate", f"ft's sampler {problem}")
         else:
@@ -49,14 +49,11 @@ def select_sampler(
     return sampler, replace(plan, choices=choices)
 
 
-def sampling_kernels(model: Model, *, may_differ: bool = True) -> tuple[str | None, str | None]:
-    """The kernels with which the engine matches, if any, and what was wrong with the last that did not.
-
-    The C kernels have forward passes in bfloat16, so they can sample for a run that they cannot train.
-    """
-    route, problem = model.route, None
-    takes_c = may_differ and (route.attention, route.kernels, model.dtype) == ("c", "torch", torch.bfloat16)
-    for kernels in dict.fromkeys(["c"] * takes_c + [route.kernels] + ["torch"] * (route.kernels != "off")):
+def sampling_kernels(model: Model) -> tuple[str | None, str | None]:
+    """The kernels with which the engine matches, if any, and what was wrong with the last that did not."""
+    route = model.route
+    problem = None
+    for kernels in dict.fromkeys([route.kernels] + ["torch"] * (route.kernels != "off")):
         key = "sampler", fingerprint(model), replace(route, micro_batch_tokens=1, sampler_slots=0), kernels
         if not (found := checked_once(model, key, partial(sampler_difference, model, kernels))):
             return kernels, problem

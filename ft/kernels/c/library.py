@@ -46,7 +46,6 @@ class _Matrix(ctypes.Structure):
     tensor: Tensor  # which it keeps alive
 
 
-NO_MATRIX = _View()
 _C_TYPES: dict[type, Any] = {
     **dict.fromkeys((int, bool), ctypes.c_long),
     float: ctypes.c_double,

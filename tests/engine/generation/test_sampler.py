@@ -76,9 +76,8 @@ def test_the_c_kernels_sample_the_same_also_after_the_weights_change(tiny, famil
 @needs_c
 @pytest.mark.parametrize("family", ["qwen3", "lfm2"])
 def test_the_c_kernels_sample_for_a_run_in_bfloat16(tiny, family):
-    with running(tiny(family), replace(ROUTE, attention="c", joined=True), dtype="bfloat16") as model:
+    with running(tiny(family), replace(ROUTE, attention="c", kernels="c", joined=True), dtype="bfloat16") as model:
         assert sampling_kernels(model) == ("c", None)
-        assert sampling_kernels(model, may_differ=False) == ("torch", None)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])

@@ -43,7 +43,7 @@ def test_the_plan_explains_dtype_and_every_engine_key():
         (LAPTOP, ("float32", "sdpa", "torch")),
         (replace(LAPTOP, fast_bf16=True), ("bfloat16", "sdpa", "torch")),
         (LINUX_PC, ("float32", "c", "c")),
-        (replace(LINUX_PC, fast_bf16=True), ("bfloat16", "c", "torch")),
+        (replace(LINUX_PC, fast_bf16=True), ("bfloat16", "c", "c")),
         (replace(LINUX_PC, c_compiler=False), ("float32", "sdpa", "torch")),
         (replace(LAPTOP, device="mps"), ("float32", "sdpa", "torch")),
         (card("T4"), ("float16", "sdpa", "triton")),
@@ -80,7 +80,6 @@ def test_the_c_kernels_are_passed_over_if_they_fail_differ_or_would_not_repay_co
         (card("H100"), "only on a CPU"),
         (LAPTOP, "AVX2"),
         (replace(LINUX_PC, c_compiler=False), "apt install gcc"),
-        (replace(LINUX_PC, fast_bf16=True), "model.dtype: float32"),
     ],
 )
 def test_c_kernels_that_are_asked_for_and_cannot_work_are_refused(hardware, cause):
@@ -340,3 +339,8 @@ def test_graphs_are_chosen_wherever_they_fit():
 def test_graphs_that_cannot_work_are_refused(hardware, options, message):
     with pytest.raises(UserError, match=f"engine.cuda_graphs.*{message}"):
         plan(hardware, cuda_graphs=True, **options)
+
+
+def test_the_c_kernels_are_refused_in_float16():
+    with pytest.raises(UserError, match="needs float32 or bfloat16"):
+        plan(LINUX_PC, kernels="c", settings={"dtype": "float16"})
