@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 
 from ft.engine.core.events import Notice, Report
-from ft.engine.model.adapter_files import read_adapter
+from ft.engine.model.adapter_files import read_adapter, with_checkpoint_names
 from ft.engine.model.base import Base
 from ft.engine.model.heads.lookup import head_on, output_layer
 from ft.engine.model.quantize import experts_as_parameters
@@ -211,20 +211,26 @@ def _config(targets: Targets, lora: Lora, token_ids: list[int]) -> LoraConfig:
 
 
 def _load_adapter(model: Any, folder: Path, dropout: float, base: Base) -> Any:
-    try:
-        config, tensors = read_adapter(folder, base.own_class)
-        config.lora_dropout, tensors = dropout, with_all_token_rows(tensors, model)
-        tensors = _fitted_to_head(config, tensors, model)
-        adapted = _inject(model, config, base.settings.revision)
-        problem = fill(adapted, tensors)
-    except (UserError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # from PEFT, safetensors or load_state_dict
-        problem = brief(error)
+    adapted, problem = try_loading(model, folder, dropout, base)
     if not problem:
         return adapted
     fix = "set `model` to the model that the adapter was trained on"
     raise UserError("lora.start_from", f"the adapter in {folder} does not load onto this model ({problem})", fix)
+
+
+def try_loading(model: Any, folder: Path, dropout: float, base: Base) -> tuple[Any, str | None]:
+    """The model with the stored adapter on it, and what is wrong if that did not load whole."""
+    try:
+        config, tensors = read_adapter(folder, base.own_class)
+        config.lora_dropout = dropout
+        tensors = _fitted_to_head(config, with_all_token_rows(tensors, model), model)
+        tensors = with_checkpoint_names(tensors, model)
+        adapted = _inject(model, config, base.settings.revision)
+        return adapted, fill(adapted, tensors)
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # from PEFT, safetensors or load_state_dict
+        return None, brief(error)
 
 
 def _fitted_to_head(config: LoraConfig, tensors: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:

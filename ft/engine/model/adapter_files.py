@@ -1,6 +1,7 @@
 """Reads and writes an adapter's two files. On disk it has the names of the checkpoint's own class, which are the
 ones that vLLM looks for; in memory it has those of the model that ft loads."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from ft.engine.model.targets import ALL_LINEAR, matching
 from ft.engine.model.towers import OwnClass, renamed
@@ -39,6 +42,45 @@ def rename_for_own_class(folder: Path, own: OwnClass) -> None:
     config.task_type = None
     whole = {"base_model_class": type(own.whole).__name__, "parent_library": "transformers"}
     config.save_pretrained(folder, auto_mapping_dict=whole)
+
+
+def with_checkpoint_names(tensors: dict[str, Tensor], network: Any) -> dict[str, Tensor]:
+    names = _checkpoint_names(network, tensors)
+    return {names.get(key, key): tensor for key, tensor in tensors.items()}
+
+
+def with_loaded_names(tensors: dict[str, Tensor], network: Any) -> dict[str, Tensor]:
+    """Undoes `with_checkpoint_names`."""
+    renamings = _renamings(network)
+    names = {name: key for key, name in _checkpoint_names(network, (_after(renamings, x) for x in tensors)).items()}
+    return {names.get(key, key): tensor for key, tensor in tensors.items()}
+
+
+def rename_for_checkpoint(folder: Path, network: Any) -> None:
+    """Rewrites an adapter that PEFT has just saved, if PEFT could not load it."""
+    file = folder / ADAPTER_WEIGHTS
+    tensors = load_file(file)
+    if _checkpoint_names(network, tensors):
+        file.unlink()  # the tensors are mapped from it, so it must not be written over
+        save_file(with_checkpoint_names(tensors, network), file, metadata={"format": "pt"})
+
+
+def _checkpoint_names(network: Any, keys: Iterable[str]) -> dict[str, str]:
+    """PEFT renames an adapter's tensors on loading as if they had the checkpoint's names, and that spoils some, as
+    Laguna's `shared_experts`. Gives each of these its name in the checkpoint, which is renamed rightly."""
+    renamings = _renamings(network)
+    spoiled = [key for key in keys if ".lora_" in key and not key.endswith(_after(renamings, key))]
+    backwards = [each.reverse_transform() for each in reversed(renamings)] if spoiled else []
+    names = {key: _after(backwards, key) for key in spoiled}
+    return {key: name for key, name in names.items() if _after(renamings, name) == key}
+
+
+def _renamings(network: Any) -> list[WeightRenaming]:
+    return [each for each in get_model_conversion_mapping(network) if isinstance(each, WeightRenaming)]
+
+
+def _after(renamings: list[WeightRenaming], key: str) -> str:
+    return rename_source_key(key, renamings, [])[0]
 
 
 def _renamed_tensors(tensors: dict[str, Tensor], paths: dict[str, str]) -> dict[str, Tensor]:

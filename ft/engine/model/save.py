@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, GenerationConfig
 
-from ft.engine.model.adapter_files import rename_for_own_class
+from ft.engine.model.adapter_files import rename_for_checkpoint, rename_for_own_class
 from ft.engine.model.model import Model
 from ft.engine.model.towers import saved_class
 from ft.engine.store.checkpoint import ADAPTER_FILES, WEIGHTS, Checkpoint, Checkpoints
@@ -34,6 +34,7 @@ def save_adapter_or_config(model: Model, folder: Path) -> None:
     weights = load_file(folder / WEIGHTS) if model.parallelism.is_sharded else None
     model.module.save_pretrained(folder, state_dict=weights, save_embedding_layers=model.has_own_embeddings)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form
+    rename_for_checkpoint(folder, model.network)
     if own := getattr(model.module, "saved_for", None):
         rename_for_own_class(folder, own)
 

@@ -30,7 +30,7 @@ def inference_route(model: Model, facts: ModelFacts, hardware: Hardware, *, may_
     dtype = str(model.dtype).removeprefix("torch.")
     chooser = RouteChooser(Engine(), hardware, facts, dtype, ChildProbe(hardware).for_use)
     with suppress(RunError, UserError):  # a model whose values are not finite has nothing to be compared with
-        return chooser.for_inference(Comparison(model, None, backward=False), may_join=may_join)
+        return chooser.for_inference(Comparison(model, "inference", backward=False), may_join=may_join)
     return PLAIN_ROUTE
 
 

@@ -13,6 +13,7 @@ from ft.engine.core.stop import StopRequest
 from ft.engine.methods.method import StepAbandoned
 from ft.engine.model.shared_pass import SharedPass, TrialModel
 from ft.engine.plan.graphs import without_training_graphs
+from ft.engine.plan.verdicts import fingerprint
 from ft.engine.plan.verify import Comparison
 from ft.engine.store.folder import RunFolder
 from ft.engine.sweep.events import TrialReport, Turn, TurnEnded
@@ -21,7 +22,7 @@ from ft.engine.train.disk import check_disk
 from ft.engine.train.job import Job
 from ft.engine.train.resume import find_start
 from ft.engine.train.step import Losses, StepResult, run_passes
-from ft.engine.train.training import Training, comparison_setting, load_and_compare
+from ft.engine.train.training import Training, load_and_compare
 
 _Steps = Generator[Step, StepResult | None, None]
 
@@ -69,7 +70,7 @@ class Lockstep:
         shared = SharedPass([each[4] for each in opened], opened[-1][5].route)
         host = shared.trials[-1]
         with shared.crowded():
-            if problem := Comparison(host, (comparison_setting(opened[-1][1], host), "shared"))(shared.route):
+            if problem := Comparison(host, list(map(fingerprint, shared.trials)))(shared.route):
                 raise NotImplementedError(f"a shared pass {problem}")
         for trial, (turn, job, folder, start, _, plan, report) in zip(shared.trials, opened, strict=True):
             self._trainings[trial] = Training(job, folder, start, trial, plan, report, self.stop, turn.flags.pause)

@@ -12,6 +12,7 @@ from ft.engine.core.stop import StopRequest
 from ft.engine.methods.method import StepAbandoned
 from ft.engine.methods.rewards.patience import Patience
 from ft.engine.model.model import Model
+from ft.engine.plan.reload import refuse_unloadable_adapter
 from ft.engine.plan.verify import Comparison
 from ft.engine.store.cache import versions
 from ft.engine.store.folder import Pause, RunFolder
@@ -34,18 +35,9 @@ def load_and_compare(job: Job, start: Start, report: Report) -> tuple[Model, Pla
     new_cache = partial(model.tower.new_cache, job.process_group.local_size)
     model.tower.use_cache(job.common.latest("features", (job.start_key, job.base.modality.key), new_cache))
     report(Working("Comparing the fast path with plain PyTorch"))
-    compare = Comparison(model, comparison_setting(job, model))
+    refuse_unloadable_adapter(model, job.base)
+    compare = Comparison(model, "training")
     return model, planner.reused(start.record, compare) or planner.verified(compare)
-
-
-def comparison_setting(job: Job, model: Model) -> object:
-    """All that the comparison's verdict depends on, besides the route."""
-    recipe, planner = job.recipe, job.planner
-    parallel = planner.parallel_plan.parallel, job.process_group.size
-    device = planner.hardware.name, planner.hardware.triton_interpreter, *parallel
-    quantized = recipe.model.quantize, job.base.quantizes_experts
-    weights = recipe.model.name, job.base.head.name, quantized, job.base.config.to_dict(), planner.needs.dtype
-    return device, weights, list(model.trainable), job.base.media.kinds
 
 
 class Training:

@@ -12,7 +12,7 @@ from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from ft.engine.model.adapter_files import read_adapter
+from ft.engine.model.adapter_files import read_adapter, with_loaded_names
 from ft.engine.model.base import Base
 from ft.engine.store.adapter import adapter_config
 from ft.errors import UserError, brief
@@ -67,6 +67,7 @@ def _with_adapter(base: Base, folder: Path) -> Any:
             if base.vocabulary > base.text_config.vocab_size:
                 skeleton.resize_token_embeddings(base.vocabulary, mean_resizing=False)
             config, tensors = read_adapter(folder, base.own_class)
+            tensors = with_loaded_names(tensors, skeleton)
             config.task_type = base.head.peft_task
             with torch.device("meta"):
                 adapted = PeftModel(skeleton, config, low_cpu_mem_usage=True)
