@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from peft import PeftModel
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, set_seed
 
+from ft.engine.model.load import load_model
 from ft.engine.model.vision.processor import load_processor
 from ft.tools.tiny import save_tiny_model, tiny_tokenizer
 from tests.checkpoints import _DELTA, _GEMMA4
-from tests.support import write_jsonl
+from tests.support import job_for, write_jsonl
 
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
@@ -124,7 +126,7 @@ PREFIX_MODELS = {
 }
 
 
-def save_vision_model(kind="idefics3", folder="base"):
+def save_vision_model(kind="idefics3", folder="base", seed=0):
     family, tokenizer, folder = (FAMILIES | PREFIX_MODELS)[kind], tiny_tokenizer(), Path(folder).absolute()
     tokenizer.add_tokens([*family["tokens"].values(), *family.get("more", ())], special_tokens=True)
     tokenizer.chat_template = _TEMPLATE.replace("PLACE", family.get("place", family["tokens"]["image_token"]))
@@ -136,7 +138,7 @@ def save_vision_model(kind="idefics3", folder="base"):
     token = tokenizer.convert_tokens_to_ids(family["tokens"]["image_token"])
     config = AutoConfig.for_model(kind, text_config=text, tie_word_embeddings=False, **family["config"])
     config.image_token_id = token
-    set_seed(0)
+    set_seed(seed)
     model = AutoModelForImageTextToText.from_config(config)
     for name, weight in model.named_parameters():  # so that pictures matter: some start at or near zero
         if weight.ndim > 1 and any(part in name for part in ("project", "connector", "merger", "embed_vision")):
@@ -179,6 +181,16 @@ def write_pictures(path="rows.jsonl"):
     return write_jsonl(path, picture_rows())
 
 
+def started_adapter(base, vision="frozen"):
+    """The adapter that ft would make, with B not zero."""
+    job = job_for(base, data={"train": write_pictures()}, lora={"r": 4}, train={"vision": vision})
+    load_model(job.base, "cpu", "float32").module.save_pretrained("adapter")
+    weights, generator = load_file(file := "adapter/adapter_model.safetensors"), torch.Generator().manual_seed(0)
+    noise = {key: 0.05 * torch.randn(x.shape, generator=generator) for key, x in weights.items() if "lora_B" in key}
+    save_file({key: x.clone() for key, x in weights.items()} | noise, file)
+    return Path("adapter").absolute()
+
+
 class Plain:
     """The checkpoint's own processor and class, one row at a time."""
 
@@ -187,19 +199,22 @@ class Plain:
         model = AutoModelForImageTextToText.from_pretrained(base, attn_implementation="eager", **options)
         self.model = (PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model).eval()
 
-    def inputs(self, row, answer=None):
+    def inputs(self, row, answer=None, closing=""):
         parts = [{"type": "image"}] * len(row["images"]) + [{"type": "text", "text": row["prompt"]}]
         chat = [{"role": "user", "content": parts}]
         text = self.processor.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
         images = {"images": [[Image.open(x).convert("RGB") for x in row["images"]]]} if row["images"] else {}
         return self.processor(
-            text=[text + ("" if answer is None else f"{answer}<|im_end|>")], **images, return_tensors="pt"
+            text=[text + ("" if answer is None else f"{answer}<|im_end|>{closing}")], **images, return_tensors="pt"
         )
 
+    def logits(self, row, answer):
+        """Those that predict the answer and the end of its turn."""
+        return self.model(**self.inputs(row, answer), use_cache=False).logits[0, -len(answer.encode()) - 2 : -1].float()
+
     def log_probs(self, row, answer):
-        inputs, count = self.inputs(row, answer), len(answer.encode()) + 1
-        logits = self.model(**inputs, use_cache=False).logits[0, -count - 1 : -1].float()
-        return -torch.nn.functional.cross_entropy(logits, inputs["input_ids"][0, -count:], reduction="none")
+        targets = self.processor.tokenizer(f"{answer}<|im_end|>", return_tensors="pt")["input_ids"][0]
+        return -torch.nn.functional.cross_entropy(self.logits(row, answer), targets, reduction="none")
 
     @torch.no_grad()
     def greedy(self, row, count):

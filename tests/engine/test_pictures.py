@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from ft import UserError
 from ft.engine.core.events import Stepped
@@ -16,20 +16,19 @@ from ft.engine.model.load import load_model
 from ft.engine.model.vision.features import Features
 from ft.engine.plan.verify import Comparison
 from tests.engine.parallel.test_modes import assert_same_run
-from tests.pictures import FAMILIES, UNKNOWN, Plain, draw, picture_rows, save_vision_model, write_pictures
+from tests.pictures import (
+    FAMILIES,
+    UNKNOWN,
+    Plain,
+    draw,
+    picture_rows,
+    save_vision_model,
+    started_adapter,
+    write_pictures,
+)
 from tests.support import DEVICE, Run, job_for, needs_c, write_jsonl
 
 KNOWN = [kind for kind in FAMILIES if kind != UNKNOWN]
-
-
-def started_adapter(base, vision="frozen"):
-    """The adapter that ft would make, with B not zero."""
-    job = job_for(base, data={"train": write_pictures()}, lora={"r": 4}, train={"vision": vision})
-    load_model(job.base, "cpu", "float32").module.save_pretrained("adapter")
-    weights, generator = load_file(file := "adapter/adapter_model.safetensors"), torch.Generator().manual_seed(0)
-    noise = {key: 0.05 * torch.randn(x.shape, generator=generator) for key, x in weights.items() if "lora_B" in key}
-    save_file({key: x.clone() for key, x in weights.items()} | noise, file)
-    return Path("adapter").absolute()
 
 
 @pytest.fixture
@@ -213,7 +212,6 @@ def test_a_process_without_pictures_does_not_hang_the_others(parallel, vision, l
     [
         ({"train": {"vision": "all"}, "data": {}}, "train.vision: this would have no effect"),
         ({"model": {"max_image_pixels": 100}, "data": {}}, "model.max_image_pixels: this would have no effect"),
-        ({"method": "distill", "distill": {"teacher": "base"}}, "takes no pictures"),
         ({"model": {"chat_template": "chatml"}}, "chat template"),
     ],
 )

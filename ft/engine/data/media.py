@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from ft.engine.core.example import Example
 from ft.engine.data.read.record import BadRow
 from ft.errors import UserError
 
@@ -141,6 +142,10 @@ class Media:
     def with_sample(self, tokens: np.ndarray, number: int = 0) -> np.ndarray:
         """Puts a small attachment of noise after the second token, for comparing two routes."""
         return tokens.astype(np.int32)
+
+    def adopted(self, example: Example, source: "Media") -> Example:
+        """The same row for this model, from the one whose media are `source`. It may have other tokens for each."""
+        return example
 
     def entries_in(self, rows: Iterable[np.ndarray]) -> list[Entry]:
         return [entry for tokens in rows for entry, _ in self.found_in(tokens)] if self else []

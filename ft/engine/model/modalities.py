@@ -28,6 +28,12 @@ def media_settings(recipe: Recipe) -> dict[str, Any]:
     return {key: value for kind in MODALITIES.values() for key, value in kind.settings(ModelSpec.of(recipe)).items()}
 
 
+def with_media_settings(spec: ModelSpec, run: Recipe) -> ModelSpec:
+    """A model that has no settings of its own for its media, with the ones under the run's `model`."""
+    names = [key.removeprefix("model.") for key in media_settings(run) if key.startswith("model.")]
+    return spec.with_weights(**{name: getattr(run.model, name) for name in names if spec.media})
+
+
 def trains_media(recipe: Recipe) -> bool:
     return any(kind.is_trained(ModelSpec.of(recipe)) for kind in MODALITIES.values())
 

@@ -12,7 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from ft.engine.core.batch import Batch, Step
 from ft.engine.core.example import Example
 from ft.engine.core.sharding import is_sharded
+from ft.engine.data.corpus import Corpus
+from ft.engine.data.media import Media
 from ft.engine.data.pack import micro_batches
+from ft.engine.data.read.record import BadRow
 from ft.engine.model.base import Base
 from ft.engine.model.heads.tokens import head_logits, logit_transform
 from ft.engine.model.model import Model
@@ -35,7 +38,7 @@ class Teacher:
 
     def divergences(self, student: Model, batch: Batch) -> Tensor:
         """The float32 divergence at each of the batch's targets, over the ids that both heads have."""
-        features = self._features(batch)
+        features = self._features(batch, student.tower.media)
         return through_head(student, batch, lambda own, _: self._from_features(student, own, features))
 
     def readable(self, prompt: np.ndarray, answer: list[int]) -> Example:
@@ -45,14 +48,16 @@ class Teacher:
         return Example.of(prompt, answer if end is None else [*answer[:end], 0])  # the loss never reads a last token
 
     @torch.no_grad()
-    def _features(self, batch: Batch) -> Tensor:
-        """The teacher lays the rows out for its own route, which need not be the student's."""
-        model, found = self.model, dict[Example, Tensor]()
+    def _features(self, batch: Batch, media: Media) -> Tensor:
+        """The teacher lays the rows out for its own route, and reads their attachments with its own processor."""
+        model = self.model
+        examples = [model.tower.media.adopted(example, media) for example in batch.examples]
+        found: dict[Example, Tensor] = {}
         size = batch.computed_tokens if model.route.micro_batch_tokens > 1 else 1
-        for own in micro_batches(Step.of(batch.examples), replace(model.route, micro_batch_tokens=size)):
+        for own in micro_batches(Step.of(examples), replace(model.route, micro_batch_tokens=size)):
             features = through_head(model, own, lambda features, _: features)
             found |= zip(own.examples, features.split([each.supervised_tokens for each in own.examples]), strict=True)
-        return torch.cat([found[example] for example in batch.examples])
+        return torch.cat([found[example] for example in examples])
 
     def _from_features(self, student: Model, features: Tensor, taught: Tensor) -> Tensor:
         route, width = student.route, min(_vocabulary(student), _vocabulary(self.model))
@@ -98,6 +103,21 @@ class Teacher:
         except Exception:  # any fault of a fast path is a reason to go without it
             return False
         return torch.allclose(values, expected, atol=1e-4) and torch.allclose(logits, slopes, atol=1e-4)
+
+
+def most_extra_tokens(student: Base, teacher: Base, corpus: Corpus) -> int:
+    """How much longer a row can be for the teacher, whose processor may give its attachments more tokens."""
+    if student.media.key == teacher.media.key:
+        return 0
+    most = 0
+    for rows in filter(None, (corpus.train, corpus.eval)):
+        for index, sides in enumerate(rows):
+            try:
+                growth = [len(teacher.media.adopted(each, student.media)) - len(each) for each in sides[0]]
+            except BadRow as problem:
+                raise UserError(rows.where(index), f"for the teacher, {problem.cause}", problem.fix) from None
+            most = max(most, *growth)
+    return most
 
 
 def refuse_other_tokenizer(student: Base, teacher: Base, name: str) -> None:

@@ -14,6 +14,7 @@ from ft.engine.core.plan import PLAIN_ROUTE, Route
 from ft.engine.model.base import Base, inspect_base
 from ft.engine.model.hub import cached_commit
 from ft.engine.model.load import leaves_base_alone, load_model
+from ft.engine.model.modalities import with_media_settings
 from ft.engine.model.model import Model
 from ft.engine.model.origin import find_model
 from ft.engine.plan.dtype import choose_dtype
@@ -46,7 +47,10 @@ class Frozen:
     def inspect(cls, key: str, name: str, run: Recipe, report: Report, quantize: Any, **changes: Any) -> "Frozen":
         """It has the run's dtype and trust in remote code. `changes` replace fields of its own spec."""
         with _blaming(key):
-            spec = replace(find_model(name, report), **changes)
+            found = find_model(name, report)
+            spec = replace(found, **changes)
+            if not found.media:
+                spec = with_media_settings(spec, run)
             settings = run.model.model_dump(include={"dtype", "trust_remote_code"})
             spec = spec.with_weights(quantize=quantize or spec.weights.quantize, **settings)
             return cls(key, name, inspect_base(spec))
@@ -80,6 +84,7 @@ class Frozen:
         with _blaming(self.key):
             dtype = str(choose_dtype(self.base.settings.dtype, hardware, facts.overflows_in_float16).choice)
             model = load_model(self.base, device, dtype, trains=False, weights=weights)
+        model.tower.use_cache(model.tower.new_cache(hardware.local_processes or 1))
         model.settle_on(inference_route(model, facts, hardware, may_join=weights is None))
         return model
 

@@ -30,7 +30,7 @@ from ft.engine.model.lineage import origin_of
 from ft.engine.model.modalities import media_settings
 from ft.engine.model.origin import resolve_origin
 from ft.engine.model.targets import expert_weights
-from ft.engine.model.teacher import refuse_other_tokenizer
+from ft.engine.model.teacher import most_extra_tokens, refuse_other_tokenizer
 from ft.engine.plan.attention import Timings
 from ft.engine.plan.choose import Planner
 from ft.engine.plan.frozen import Frozen
@@ -157,9 +157,8 @@ def prepare(
     hardware, base, teacher, corpus, code = opened
     longest = corpus.longest(whole_rows=bool(method_of(recipe).rows.sides)) + _sampled_tokens(recipe)
     longest += min(reply_room(recipe.grpo)[0], max(0, base.context - longest))
-    if teacher and longest > teacher.base.context:
-        cause = f"its context is {teacher.base.context:,} tokens, and a row can have {longest:,}"
-        process_group.on_main(lambda: _refuse(UserError("distill.teacher", cause, "lower `data.max_length`")))
+    if teacher:
+        process_group.on_each(lambda: _check_teachers_context(teacher, base, corpus, longest))
     frozen = [each.frozen.facts() for each in code.reward_models]
     frozen += [teacher.facts(is_shared=teacher.has_the_base_of(base))] if teacher else []
     schedule, facts, probe = Schedule(corpus.train, recipe.train), base.facts(), ChildProbe(hardware)
@@ -212,8 +211,11 @@ def _sampled_tokens(recipe: Recipe) -> int:
     return settings.max_new_tokens if (settings := generation_settings(recipe)) else 0
 
 
-def _refuse(error: UserError) -> None:
-    raise error
+def _check_teachers_context(teacher: Frozen, base: Base, corpus: Corpus, longest: int) -> None:
+    longest += most_extra_tokens(base, teacher.base, corpus)
+    if longest > teacher.base.context:
+        cause = f"its context is {teacher.base.context:,} tokens, and a row can have {longest:,}"
+        raise UserError("distill.teacher", cause, "lower `data.max_length`")
 
 
 def _size(base: Base) -> str:

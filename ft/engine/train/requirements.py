@@ -14,7 +14,7 @@ from ft.engine.model.targets import expert_weights
 from ft.engine.store.adapter import Outline
 from ft.engine.store.cache import installed_version
 from ft.errors import UserError
-from ft.recipes.schema import Recipe, method_of
+from ft.recipes.schema import Recipe
 
 _INSTALL_BITSANDBYTES = "install ft's `quantize` extra, or run: pip install --upgrade bitsandbytes"
 _FIRST_8BIT_STATE_ON_A_CPU = "0.50"
@@ -33,10 +33,6 @@ def check_requirements(recipe: Recipe, base: Base, hardware: Hardware) -> None:
     if base.is_quantized and quantize and not base.config.quantization_config.get(f"load_in_{quantize}"):
         raise UserError("model.quantize", "this model is already quantized in another way", "remove `model.quantize`")
     base.modality.check(base.skeleton)
-    if base.media and (not base.head.writes_text or method_of(recipe).has_teacher or recipe.grpo.has_tools):
-        raise UserError(
-            "method", f"`{recipe.method}` takes no {base.media.kinds[0]} here", "choose SFT, DPO, KTO or GRPO"
-        )
     if recipe.trl.use_vllm:
         _check_vllm(recipe, base)
     for tracker in recipe.report_to:

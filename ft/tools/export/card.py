@@ -72,12 +72,12 @@ class Card:
             )
         question = self.trained.renderer.framed("Your text")
         text = question.prompt if isinstance(question, Completion) else "Your text"
-        if code := self.trained.base.head.usage(task.is_chat, text):
-            return "python", code
         prompt: Any = [{"role": "user", "content": "Your question"}] if task.is_chat else text
         if parts := self.trained.base.modality.example_parts():
             asked = [{"type": "text", "text": "Your question"}] * (task.question != "")
             prompt = [{"role": "user", "content": parts + asked}]
+        if code := self.trained.base.head.usage(self.trained.base.config, prompt):
+            return "python", code
         is_causal = auto_class(self.trained.base.config) is AutoModelForCausalLM and not parts
         hub_task, argument = ("text-generation", "") if is_causal else ("image-text-to-text", "text=")
         lines = ["from transformers import pipeline", "", f'model = pipeline("{hub_task}", "FOLDER_OR_REPO")']

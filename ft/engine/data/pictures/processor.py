@@ -27,7 +27,7 @@ class Processor:
     files: dict[str, dict[str, Any]]
     max_pixels: int | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
-    _footprints: dict[tuple[int | None, int, int], Footprint] = field(default_factory=dict)
+    _footprints: dict[tuple[int | None, ...], Footprint] = field(default_factory=dict)
 
     @property
     def placeholder(self) -> str:
@@ -44,11 +44,11 @@ class Processor:
         with self._lock:
             return dict(self.own(text=[self.placeholder * len(images)], images=[images], **options))
 
-    def footprint(self, size: tuple[int, int]) -> Footprint:
+    def footprint(self, size: tuple[int, ...]) -> Footprint:
         if found := self._footprints.get(key := (self.max_pixels, *size)):
             return found
         try:
-            inputs = self([Image.new("RGB", size, "white")])
+            inputs = self([Image.new("RGB", (size[0], size[1]), "white")])
         except Exception as error:  # as for a picture that is far longer than wide
             cause = f"the model's processor refuses a picture of {size[0]} x {size[1]} ({brief(error)})"
             raise BadRow(cause, "crop or pad it") from None

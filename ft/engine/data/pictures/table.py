@@ -3,11 +3,13 @@
 import itertools
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from ft.engine.core.example import Example
 from ft.engine.data.media import Attachment, Entry, Footprint, Media, content_digest
 from ft.engine.data.pictures.picture import PICTURES, Picture, encoded, measure
 from ft.engine.data.pictures.processor import Processor
@@ -87,6 +89,31 @@ class PictureTable(Media):
         row = np.insert(text, 2, self.processor.ids(entry.footprint)).astype(np.int32)
         self.place(row, [entry])
         return row
+
+    def adopted(self, example: Example, source: Media) -> Example:
+        tokens = source.model_ids(example.tokens).astype(np.int32)
+        supervised = example.supervised
+        entries: list[Entry] = []
+        for theirs, places in reversed(source.found_in(example.tokens)):
+            footprint = self.processor.footprint(theirs.footprint.size)
+            entries.insert(0, self._entry(theirs.attachment, theirs.digest, footprint, self.processor))
+            old, new = self._differing(theirs.processor.ids(theirs.footprint), self.processor.ids(footprint))
+            start = places[0] - old.index(theirs.processor.token_id)
+            end = start + len(old)
+            tokens = np.concatenate([tokens[:start], np.array(new, np.int32), tokens[end:]])
+            supervised = np.concatenate([supervised[:start], np.zeros(len(new), bool), supervised[end:]])
+        if not entries:
+            return example
+        self.place(tokens, entries)
+        return replace(example, tokens=tokens, supervised=supervised)
+
+    def _differing(self, old: list[int], new: list[int]) -> tuple[list[int], list[int]]:
+        """Both without the marks that they begin and end with alike, which in a row may have merged with its text."""
+        for edge in (0, -1):
+            while old[edge] == new[edge] != self.processor.token_id:
+                old.pop(edge)
+                new.pop(edge)
+        return old, new
 
     def _add(self, picture: Attachment, processor: Processor) -> Entry:
         data = picture.read()

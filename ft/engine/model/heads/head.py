@@ -78,6 +78,6 @@ class Head:
     def saved_settings(self, config: Any, tokenizer: Any) -> SavedSettings:
         return SavedSettings({}, {})
 
-    def usage(self, is_chat: bool, text: str) -> str | None:
+    def usage(self, config: Any, prompt: str | list[dict[str, Any]]) -> str | None:
         """Python code for the model card, unless transformers' pipeline is the way to call the model."""
         return None

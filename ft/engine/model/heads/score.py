@@ -3,12 +3,20 @@
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification, GenerationConfig
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+)
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from ft.engine.core.batch import Batch
 from ft.engine.core.plan import Route
@@ -19,15 +27,31 @@ from ft.errors import UserError
 from ft.kernels.dispatch import no_autocast
 from ft.recipes.schema import Model as ModelSettings
 
-_USAGE = """from transformers import AutoModelForSequenceClassification, AutoTokenizer
+_LOADING = """from transformers import AutoModelForSequenceClassification
 
-model = AutoModelForSequenceClassification.from_pretrained("FOLDER_OR_REPO")
-tokenizer = AutoTokenizer.from_pretrained("FOLDER_OR_REPO")
+model = AutoModelForSequenceClassification.from_pretrained("FOLDER_OR_REPO")"""
+_COMPOSING = """from transformers import {parent}
+from transformers.modeling_layers import GenericForSequenceClassification
+
+
+class Scorer(GenericForSequenceClassification, {parent}):
+    __module__ = {parent}.__module__  # so that transformers renames the weights as for its own classes
+
+
+{renaming}model = Scorer.from_pretrained("FOLDER_OR_REPO")"""
+_RENAMING = """from transformers import conversion_mapping
+
+renamings = conversion_mapping.get_checkpoint_conversion_mapping("{}")
+conversion_mapping.register_checkpoint_conversion_mapping("Scorer", renamings, overwrite=True)
+"""
+_USAGE = """from transformers import {reader}
+{loading}
+reader = {reader}.from_pretrained("FOLDER_OR_REPO")
 {tokens}
 print(model(**inputs).logits.item())"""
-_CHAT_TOKENS = """chat = [{"role": "user", "content": "Your question"}, {"role": "assistant", "content": "An answer"}]
-inputs = tokenizer.apply_chat_template(chat, return_tensors="pt")"""
-_TEXT_TOKENS = 'inputs = tokenizer({!r} + tokenizer.eos_token, return_tensors="pt")'
+_CHAT_TOKENS = """chat = {!r}
+inputs = reader.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")"""
+_TEXT_TOKENS = 'inputs = reader({!r} + reader.eos_token, return_tensors="pt")'
 
 
 class ScoreHead(Head):
@@ -51,7 +75,7 @@ class ScoreHead(Head):
         return network.score
 
     def auto_class(self, config: Any, *, with_towers: bool = False) -> Any:
-        return AutoModelForSequenceClassification
+        return _composed_class(type(config)) if _lacks_a_class(config) else AutoModelForSequenceClassification
 
     def skeleton(self, config: Any, settings: ModelSettings) -> Any:
         if self.is_saved_with(config) and config.num_labels != 1:
@@ -108,10 +132,53 @@ class ScoreHead(Head):
         top = {"architectures": config.architectures, "id2label": {0: "score"}, "label2id": {"score": 0}}
         return SavedSettings(top, {"pad_token_id": tokenizer.pad_token_id})
 
-    def usage(self, is_chat: bool, text: str) -> str:
-        return _USAGE.format(tokens=_CHAT_TOKENS if is_chat else _TEXT_TOKENS.format(text))
+    def usage(self, config: Any, prompt: str | list[dict[str, Any]]) -> str:
+        loading = _composing_code(type(config)) if _lacks_a_class(config) else _LOADING
+        if isinstance(prompt, str):
+            return _USAGE.format(reader="AutoTokenizer", loading=loading, tokens=_TEXT_TOKENS.format(prompt))
+        has_parts = isinstance(prompt[-1]["content"], list)
+        answer = {"role": "assistant", "content": [{"type": "text", "text": "An answer"}] if has_parts else "An answer"}
+        reader = "AutoProcessor" if has_parts else "AutoTokenizer"
+        return _USAGE.format(reader=reader, loading=loading, tokens=_CHAT_TOKENS.format([*prompt, answer]))
 
     def _scores(self, network: Any, states: Tensor) -> Tensor:
         """In float32, because in 16 bits close answers would get equal scores."""
         with no_autocast(states):
             return network.score(states.to(next(network.score.parameters()).dtype))
+
+
+def _lacks_a_class(config: Any) -> bool:
+    """Most multimodal families have no class for sequence classification."""
+    kind = type(config)
+    is_multimodal = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    return is_multimodal and kind not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+
+def _generating(config_class: type) -> Any:
+    return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[config_class]
+
+
+def _parent(config_class: type) -> Any:
+    return next(each for each in _generating(config_class).__mro__ if each.__name__.endswith("PreTrainedModel"))
+
+
+def _composing_code(config_class: type) -> str:
+    """`_composed_class` for the model card."""
+    name = _generating(config_class).__name__
+    renaming = _RENAMING.format(name) if get_checkpoint_conversion_mapping(name) else ""
+    return _COMPOSING.format(parent=_parent(config_class).__name__, renaming=renaming)
+
+
+@cache
+def _composed_class(config_class: type) -> Any:
+    """The class as transformers writes it for other families, with the `from_config` of an Auto class."""
+    parent = _parent(config_class)
+
+    def from_config(cls: Any, config: Any, trust_remote_code: bool = False) -> Any:
+        return cls._from_config(config)
+
+    name = parent.__name__.removesuffix("PreTrainedModel") + "ForSequenceClassification"
+    if renamings := get_checkpoint_conversion_mapping(_generating(config_class).__name__):
+        register_checkpoint_conversion_mapping(name, renamings, overwrite=True)
+    members = {"__module__": parent.__module__, "config_class": config_class, "from_config": classmethod(from_config)}
+    return type(name, (GenericForSequenceClassification, parent), members)

@@ -15,7 +15,7 @@ from transformers.utils import cached_file, is_torchvision_available
 from ft.engine.data.media import PROCESSOR_FILES
 from ft.engine.data.pictures.processor import TYPE_INPUTS, Processor
 from ft.engine.model.tokenizer import load_tokenizer
-from ft.engine.model.vision.pixtral import PixtralWithoutTorchvision
+from ft.engine.model.vision import without_torchvision
 from ft.errors import UserError
 
 _NEEDED = {"image_processor", "tokenizer"}
@@ -39,18 +39,15 @@ def load_processor(name: str, options: dict[str, Any], config: Any, max_pixels: 
         fix = "save the model's processor in its folder"
         raise UserError("model.name", f"{name} has no {PROCESSOR_FILES[0]}, so it cannot take pictures", fix)
     stated = next((each["processor_class"] for each in files.values() if "processor_class" in each), "")
-    kind = _importable(getattr(transformers, stated, None) or PROCESSOR_MAPPING.get(type(config), None))
-    is_usual = kind and set(kind.get_attributes()) >= _NEEDED
-    own = (
-        _for_pictures_alone(kind, name, options)
-        if is_usual
-        else AutoProcessor.from_pretrained(name, mistral_format=False, **options)
-    )
+    kind = _processor_class(stated, config)
+    if kind and set(kind.get_attributes()) >= _NEEDED:
+        own = _for_pictures_alone(kind, name, options)
+    else:
+        own = AutoProcessor.from_pretrained(name, mistral_format=False, **options)
     processor = Processor(own, getattr(config, "image_token_id", -1), files, max_pixels)
     if problem := _problem(processor):
-        raise UserError(
-            "model.name", f"{name} {problem}, which ft cannot train", "choose another vision-language model"
-        )
+        fix = "choose another vision-language model"
+        raise UserError("model.name", f"{name} {problem}, which ft cannot train", fix)
     return processor
 
 
@@ -67,10 +64,17 @@ def _problem(processor: Processor) -> str | None:
     return None
 
 
-def _importable(kind: Any) -> Any:
-    """SmolVLM's needs a library for video, and writes pictures as Idefics3's does."""
-    if (name := getattr(kind, "__name__", "")) == "PixtralProcessor" and not is_torchvision_available():
-        return PixtralWithoutTorchvision
+def _processor_class(stated: str, config: Any) -> Any:
+    try:
+        kind = getattr(transformers, stated, None) or PROCESSOR_MAPPING.get(type(config), None)
+    except ModuleNotFoundError:
+        if config.model_type != "gemma4":
+            raise
+        return without_torchvision.Gemma4
+    name = getattr(kind, "__name__", "")
+    if name == "PixtralProcessor" and not is_torchvision_available():
+        return without_torchvision.Pixtral
+    # SmolVLM's needs a library for video, and writes pictures as Idefics3's does.
     return transformers.Idefics3Processor if name == "SmolVLMProcessor" else kind
 
 
@@ -81,9 +85,9 @@ def _for_pictures_alone(kind: Any, name: str, options: dict[str, Any]) -> Any:
         def check_argument_for_proper_class(self, *arguments: object) -> None:
             """The missing parts are None."""
 
-    accepted, settings = inspect.signature(kind.__init__).parameters, kind.get_processor_dict(name, **options)[0]
-    arguments = {key: value for key, value in settings.items() if key in accepted} | dict.fromkeys(
-        kind.get_attributes()
-    )
+    accepted = inspect.signature(kind.__init__).parameters
+    settings = kind.get_processor_dict(name, **options)[0]
+    arguments = {key: value for key, value in settings.items() if key in accepted}
+    arguments |= dict.fromkeys(kind.get_attributes())
     arguments["image_processor"] = AutoImageProcessor.from_pretrained(name, **options)
     return PicturesAlone(**arguments | {"tokenizer": load_tokenizer(name, **options)})
