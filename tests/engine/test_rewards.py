@@ -10,6 +10,7 @@ from ft.engine.methods.rewards.built_in import BUILT_IN
 from ft.engine.methods.rewards.functions import Rewards
 from ft.engine.methods.rewards.rollout import Rollout
 from ft.recipes.methods import BUILT_IN_REWARDS, Reward
+from tests.engine.data.test_round_trip import renderer_for, written_for
 
 ATTEMPTS = [Rollout(f"rows.csv:{line}", "Q", {"answer": answer}, "7", [1]) for line, answer in ((2, "7"), (3, "none"))]
 
@@ -28,6 +29,13 @@ def scores(name, attempts=ATTEMPTS, **args):
         ("final_number", {}, "so 10-4", {"answer": "-4"}, 0),
         ("final_number", {}, "it is -4", {"answer": -4}, 1),
         ("final_number", {}, "about .5", {"answer": "0.50"}, 1),
+        ("final_number", {}, "it is \u22124", {"answer": "4"}, 0),
+        ("final_number", {}, "it is \u22124", {"answer": "-4"}, 1),
+        ("final_number", {}, "pages 3\u20134", {"answer": "4"}, 1),
+        ("final_number", {}, "উত্তর \u09ea\u09e8", {"answer": "42"}, 1),
+        ("final_number", {}, "\u0663\u066b\u0665", {"answer": "3.5"}, 1),
+        ("final_number", {}, "\uff0d\uff11\uff12", {"answer": "-12"}, 1),
+        ("final_number", {}, "12,34,567", {"answer": "1{,}234{,}567"}, 1),
         ("final_number", {}, "no idea", {"answer": "4"}, 0),
         ("final_number", {}, "4", {"answer": "unknown"}, math.nan),
         ("regex", {"pattern": "<a>.*</a>$"}, "x <a>\n</a>", {}, 1),
@@ -41,6 +49,17 @@ def scores(name, attempts=ATTEMPTS, **args):
 )
 def test_built_in_rewards(name, args, text, row, expected):
     assert scores(name, [Rollout("", "", row, text, [])], **args) == pytest.approx([expected], nan_ok=True)
+
+
+def test_rewards_that_compare_get_the_answer_and_the_others_all_the_text():
+    renderer = renderer_for("gptoss")
+    prompt, written = written_for(renderer, {"content": "[4]", "reasoning_content": "Not 5."})
+    rollout = Rollout.of(renderer, "", {"prompt": "Q", "columns": {"answer": "[4]"}}, prompt, [10**6, *written])
+    assert rollout.text == rollout.completion == "analysisNot 5.assistantfinal[4]"
+    assert [scores(name, [rollout]) for name in ("exact_match", "final_number", "valid_json")] == [[1]] * 3
+    assert (scores("regex", [rollout], pattern="Not 5"), scores("length", [rollout])) == ([1], [-0.31])
+    cut = Rollout.of(renderer, "", {"prompt": "Q", "columns": {"answer": "5"}}, prompt, written[:-16])
+    assert "Not 5" in cut.text and scores("final_number", [cut]) == [0]
 
 
 def test_the_schema_knows_every_built_in():

@@ -1,7 +1,9 @@
 """Decides which of a row's columns plays which role."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,6 +27,7 @@ from ft.errors import quoted, suggest
 from ft.recipes.methods import ANSWERS, PAIRS, PROMPTS, RATED, MethodSpec, usual_method
 
 _PLACEHOLDER = re.compile(r"\{\{([^{}]+)\}\}|\{([^{}]+)\}")
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _LOOKS_LIKE_A_NAME = re.compile(r"\w[\w .-]*")
 
 
@@ -49,9 +52,39 @@ class Column:
             if found[2] not in self.names:
                 return found[0]
             value = fields[self.names[found[2]]]
-            return "" if is_missing(value) else as_text(value, found[2])
+            text = "" if is_missing(value) else as_text(value, found[2])
+            return self._spellings.get(found.start(), str)(text)
 
         return _PLACEHOLDER.sub(fill, self.written)
+
+    @cached_property
+    def _spellings(self) -> dict[int, Callable[[str], str]]:
+        """For each placeholder that stands in JSON, by its place, how a cell's text is written there."""
+        places = [found.span() for found in _PLACEHOLDER.finditer(self.written) if found[2] in self.names]
+        text = self.written
+        for start, end in places:  # digits are valid both inside a string and as a value
+            text = text[:start] + "1" * (end - start) + text[end:]
+        spellings: dict[int, Callable[[str], str]] = {}
+        for opening in re.finditer(r"[{\[]", text):
+            with suppress(ValueError):
+                end = json.JSONDecoder(strict=False).raw_decode(text, opening.start())[1]
+                strings = [found.span() for found in _JSON_STRING.finditer(text, opening.start(), end)]
+                for start in (start for start, _ in places if strings and opening.start() < start < end):
+                    is_quoted = any(first < start < last for first, last in strings)
+                    spellings.setdefault(start, _in_json_string if is_quoted else _as_json_value)
+        return spellings
+
+
+def _in_json_string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def _as_json_value(text: str) -> str:
+    """A cell that is JSON stays as written, an empty one is null, and any other is a string."""
+    with suppress(ValueError, RecursionError):
+        json.loads(text, parse_constant=int)  # `int` refuses NaN and Infinity
+        return text
+    return json.dumps(text or None, ensure_ascii=False)
 
 
 @dataclass(frozen=True)

@@ -168,7 +168,15 @@ class CorpusLoader:
 
         def build(folder: Path) -> None:
             as_chat = has_template and bool(data.chat)
-            row_format = RowFormat(self.method, data.system, as_chat, self.vocabulary, data.json_as_text, self.offered)
+            row_format = RowFormat(
+                self.method,
+                data.system,
+                as_chat,
+                self.vocabulary,
+                data.json_as_text,
+                self.offered,
+                self.recipe.model.template_args,
+            )
             limits = Limits(self.renderer, self.max_length, data.overflow, self.vocabulary)
             with TokenWriter(folder, self.renderer.media) as writer:
                 SourceBuilder(inputs, data, row_format, limits, self.report).build(writer)

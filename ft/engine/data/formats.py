@@ -17,6 +17,7 @@ from ft.engine.data.read.record import BadRow
 from ft.engine.data.read.structure import conversation_in, fields_of, parsed
 from ft.engine.data.reading import Reading
 from ft.engine.data.tokenized import read_tokenized
+from ft.engine.data.unfollowed import check_unfollowed
 from ft.engine.data.values import as_label, as_structure, is_empty
 from ft.errors import quoted, suggest
 from ft.recipes.methods import ANSWERS, PAIRS, PROMPTS, RATED, MethodSpec, RowKind
@@ -89,6 +90,7 @@ class RowFormat:
     vocabulary: int
     json_as_text: bool
     offered: Offered | None = None
+    template_args: Mapping[str, Any] | None = None  # that a training row may repeat
 
     @property
     def rows(self) -> RowKind:
@@ -110,7 +112,11 @@ class RowFormat:
             row = Row([Document(cells.text("text"))])
         else:
             row = self._answered(cells)
-        row.reading, row.fields = cells.reading, fields
+        row.reading = cells.reading
+        row.fields = fields
+        if not columns.unused:
+            return row
+        check_unfollowed(cells, columns.unused, self.template_args, is_pair=self.rows is PAIRS)
         if self.rows is not PROMPTS:  # there the other columns are the rewards'
             _follow_marks(row, {name: fields[name] for name in columns.unused}, is_chat="messages" in cells)
         return row

@@ -1,6 +1,7 @@
 """Brings each service's and each tool's conversations into one form, which is the one that chat templates read."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from ft.engine.data.functions import read_calls
@@ -18,6 +19,7 @@ from ft.engine.data.read.structure import (
     fields_of,
     is_exchange,
     parsed,
+    parts_in,
     role_of,
 )
 from ft.engine.data.reading import Reading
@@ -31,6 +33,7 @@ from ft.recipes.methods import PAIRS, usual_method
 Message = dict[str, Any]
 
 _ITEM_TYPES = ("function_call", "function_call_output", "reasoning")  # of OpenAI's Responses, which have no role
+_USUAL_ROLES = ("system", "user", "assistant")
 _NAMES = ("name", "tool_call_id")
 _CALL_KEYS = ("tool_calls", "function_call")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):(?: |$|(?=\n))")
@@ -41,11 +44,14 @@ def read_messages(value: Any, name: str, reading: Reading) -> list[Message]:
     entries = value if isinstance(value, list) and all(type(x) is dict for x in value) else conversation_in(value)
     if not (entries := entries or (value if isinstance(value, list) else None)):
         raise BadRow(f"`{name}` is not a list of messages", 'write it like [{"role": "user", "content": "..."}]')
+    if all(map(_is_plain, entries)):
+        return list(entries)
     messages: list[Message] = []
+    is_well_formed = _is_well_formed(entries)
     is_open = False  # the last turn is reasoning that waits for its answer
     for number, written in enumerate(entries, start=1):
         try:
-            for message in _messages(written, reading):
+            for message in [written] if _is_plain(written) else _messages(written, reading, is_well_formed):
                 is_call = "tool_calls" in message and not (message["content"] or "reasoning_content" in message)
                 if messages and (is_call or is_open) and message["role"] == messages[-1]["role"]:
                     messages[-1] = _joined(messages[-1], message)
@@ -77,18 +83,27 @@ def _joined(first: Message, second: Message) -> Message:
     return joined
 
 
-def _messages(written: Any, reading: Reading) -> list[Message]:
+def _is_plain(written: Any) -> bool:
+    """Whether it is a message in the usual form, whose text cannot be JSON."""
+    is_usual = isinstance(written, dict) and len(written) == 2 and written.get("role") in _USUAL_ROLES
+    return is_usual and isinstance(text := written.get("content"), str) and text.lstrip()[:1].isalnum()
+
+
+def _is_well_formed(chat: Sequence[Any]) -> bool:
+    """Whether it has a user's turn, and none whose text spells parts. An assistant's text is then only text."""
+    turns = [x for x in chat if isinstance(x, dict) and x.get("role", x.get("from")) in ("user", "human")]
+    contents = (turn.get("content", turn.get("value")) for turn in turns)
+    return bool(turns) and not any(isinstance(each, str) and parts_in(parsed(each)) for each in contents)
+
+
+def _messages(written: Any, reading: Reading, is_well_formed: bool) -> list[Message]:
     if not isinstance(written, dict):
         raise BadRow(f"{quoted(written)} is not a message", 'write it like {"role": "user", "content": "..."}')
-    if len(written) == 2 and written.get("role") in ("system", "user", "assistant"):
-        text = written.get("content")
-        if isinstance(text, str) and text.lstrip()[:1].isalnum():
-            return [written]
     fields = fields_of(written)
     if is_exchange(fields):
         turns = [{"role": ROLES[key], "content": fields[key]} for key in fields]
         turns.sort(key=lambda turn: turn["role"] != "user")
-        return [message for turn in turns for message in _messages(turn, reading)]
+        return [message for turn in turns for message in _messages(turn, reading, is_well_formed)]
     if "candidates" in fields:
         raise BadRow("it has `candidates` to choose between", f"for preferences, set `method: {usual_method(PAIRS)}`")
     spelled = role_of(fields) or ("user" if "parts" in fields else None)
@@ -100,10 +115,10 @@ def _messages(written: Any, reading: Reading) -> list[Message]:
     if spelled not in ROLES:
         fix = suggest(spelled, ("system", "user", "assistant", "tool"))
         raise BadRow(f"the role {quoted(spelled)} is unknown", fix)
-    return _turns(ROLES[spelled], _content(spelled, fields, reading), fields)
+    return _turns(ROLES[spelled], _content(spelled, fields, reading, is_well_formed), fields)
 
 
-def _content(spelled: str, fields: dict[str, Any], reading: Reading) -> Content:
+def _content(spelled: str, fields: dict[str, Any], reading: Reading, is_well_formed: bool) -> Content:
     def first(keys: tuple[str, ...]) -> str:
         return next((key for key in keys if fields.get(key)), next((key for key in keys if key in fields), ""))
 
@@ -116,6 +131,10 @@ def _content(spelled: str, fields: dict[str, Any], reading: Reading) -> Content:
         content = Content(calls=read_calls(fields[key], reading))
     elif ROLES[spelled] == "tool" and key != "parts":
         content = Content(reply_text(fields[key], reading))
+    elif ROLES[spelled] == "assistant" and key != "parts" and isinstance(fields[key], str) and is_well_formed:
+        content = Content(fields[key])
+        if not reading.json_as_text and content.text.startswith("[") and parts_in(parsed(content.text)):
+            reading.remark("an assistant's text looks like a list of parts, and is trained as that text")
     else:
         content = read_content(fields[key], key, reading, is_parts=key == "parts")
     if fields.get(calls):

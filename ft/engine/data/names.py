@@ -1,6 +1,7 @@
 """The names that people give to columns, in order of preference."""
 
 import re
+from functools import lru_cache
 
 SYNONYMS = {
     "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue"),
@@ -52,6 +53,7 @@ _METADATA = re.compile(
 )
 
 
+@lru_cache(1024)
 def fold(name: str) -> str:
     """Normalises a column's name: letter case, spaces and dashes."""
     return re.sub(r"[\s-]+", "_", name.strip().lstrip("\ufeff").lower())

@@ -11,13 +11,15 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import PreTrainedTokenizerFast
 
 from ft.engine.core.task import Task
+from ft.engine.data import build
 from ft.engine.data.calls import call_of
-from ft.engine.data.formats import Chat
+from ft.engine.data.formats import Chat, Completion
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.render import Renderer
 from ft.engine.data.round_trip import check_round_trip
-from tests.engine.data.rows import CHATML, turns
-from tests.engine.data.test_templates import FOLDER, TEMPLATES
+from tests.engine.data.rows import CHATML, Loaded, refusal, tokenizer_with, turns
+from tests.engine.data.test_templates import FOLDER, TEMPLATES, tokenizer_for
+from tests.properties import given, st
 
 # Kinds of tokenizer, and what each does to text.
 KINDS = {"bytes": str, "sentencepiece": lambda text: text.replace("▁", " "), "normalising": partial(normalize, "NFKC")}
@@ -135,3 +137,176 @@ def normalised(value, normalise):
     if isinstance(value, list):
         return [normalised(entry, normalise) for entry in value]
     return normalise(value) if isinstance(value, str) else value
+
+
+FAMILIES = ["chatml", "llama3_1", "qwen3_5_think", "qwen3_coder_v2", "glm4_7", "gemma4_v5", "gptoss", "lfm2_2_5_v4"]
+FAMILIES += ["olmo3_instruct", "deepseekv3_v5", "deepseekv4_1_flash", "mistral_medium_3_5", "muse_spark", "inkling"]
+shared_renderer = cache(renderer_for)
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text("abc", min_size=1), inner),
+    max_leaves=4,
+)
+
+
+@given(st.sampled_from(FAMILIES), st.text() | st.just("    return total\n"), st.lists(_VALUES, max_size=2), st.data())
+def test_any_arguments_read_back_exactly(name, text, items, data):
+    renderer = shared_renderer(name)
+    calls = [call_of("get-weather", {"items": items, "text": text})]
+    prompt, written = written_for(renderer, {"content": "", "tool_calls": calls}, tools=TOOLS)
+    assert renderer.parse(prompt, written, TOOLS).calls == calls
+    assert_only_grows(renderer, prompt, written, TOOLS, [data.draw(st.integers(0, len(written) - 1))])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_any_tokens_parse_and_a_stream_only_grows(name):
+    """A turn with a call, in which tokens are replaced, lost and repeated."""
+    rng = random.Random(name)
+    renderer = shared_renderer(name, rng.choice(list(KINDS)))
+    calls = [call_of("get", {"text": "é", "items": [1]})]
+    prompt, sound = written_for(renderer, {"content": "", "tool_calls": calls}, tools=TOOLS)
+    for _ in range(20):
+        written = sound[:-1]
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(written))
+            token = rng.choice([rng.randrange(len(renderer.tokenizer) + 50), rng.choice(written)])
+            written[at : at + rng.randint(0, 4)] = [token] * (token not in renderer.stop_tokens)
+        whole = renderer.parse(prompt, written + sound[-1:], TOOLS)
+        json.dumps(whole.message, ensure_ascii=False, allow_nan=False).encode()
+        for end in rng.sample(range(len(written)), 4):
+            growing = renderer.parse(prompt, written[:end], TOOLS, is_growing=True)
+            assert whole.content.startswith(growing.content) and whole.reasoning.startswith(growing.reasoning)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("qwen3", "{%- if tools %}", "{# edited #}{%- if tools %}"),
+        ("qwen3", "tool_call>", "action>"),
+        ("qwen3", '"arguments"', '"with"'),
+        ("qwen3_coder", "parameter", "argument"),
+        ("glm4moe", "arg_", "field_"),
+        ("chatml", "think>", "ponder>"),
+    ],
+)
+def test_an_edited_template_is_read(name, old, new):
+    renderer = renderer_for(name, edit=lambda source: source.replace(old, new))
+    answer = {"content": "Wait.", "tool_calls": [call_of("get", {"text": " a\n", "count": 3})] * 2}
+    answer |= {"reasoning_content": "Hm."} if name != "qwen3_coder" else {}
+    response = renderer.parse(*written_for(renderer, answer, tools=TOOLS), TOOLS)
+    assert new in renderer.template.source and response.message == {"role": "assistant"} | answer
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gptoss", '<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"text":"a"}<|call|>'),
+        ("llama3_1", '<|python_tag|>{"type": "function", "name": "get", "parameters": {"text": "a"}}<|eot_id|>'),
+        ("qwen2_5", '<tool_call>{"arguments":{"text":"a"},"name":"get"}<|im_end|>'),
+        ("lfm2_2_5_v4", '<|tool_call_start|>[get(text="a")]<|tool_call_end|><|im_end|>'),
+        ("qwen3_coder", "<tool_call><function=get><parameter=text>a</parameter></function></tool_call><|im_end|>"),
+    ],
+)
+def test_calls_as_models_write_them_beside_their_templates(name, text):
+    renderer = shared_renderer(name)
+    response = renderer.parse([], renderer.tokenizer.encode(text), TOOLS)
+    assert (response.calls, response.content, response.malformed) == ([call_of("get", {"text": "a"})], "", 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "malformed"),
+    [
+        ("llama3_1", '{"name": "Ada", "born": {"year": 1815}}', 0),
+        ("llama3_1", '{"name": "get", "parameters": {"text": ', 1),
+        ("qwen3_coder", "<tool_call>\n<function=get>\n<parameter=text>\na\n</parameter>\n", 1),
+        ("qwen2_5", '<tool_call>\n{"name": "get", "arguments": {"count": NaN}}\n</tool_call>', 1),
+        ("qwen2_5", "<tool_call>" + "[" * 5000, 1),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_is_not_a_whole_call_stays_text(name, text, malformed):
+    renderer = shared_renderer(name)
+    response = renderer.parse([], renderer.tokenizer.encode(text) + renderer.stop_tokens[:1], TOOLS)
+    assert (response.calls, response.content, response.malformed) == ([], text, malformed)
+
+
+@given(st.sampled_from(list(KINDS)), st.lists(st.sampled_from(WORDS), min_size=2, max_size=8), st.integers(1, 7))
+def test_plain_text_is_trained_after_the_tokens_of_its_prompt_alone(kind, words, cut):
+    renderer = shared_renderer("chatml", kind)
+    asked = Completion("c" + "".join(words[:cut]), None)
+    answer = "at" + "".join(words[cut:]) if cut % 2 else "".join(words[cut:]) + "."
+    (example,) = renderer.example(Completion(asked.prompt, answer))
+    prompt = renderer.prompt(asked).tolist()
+    (choice,) = renderer.choice_tokens(asked, [answer])
+    assert (example.tokens.tolist(), example.supervised.tolist().index(True)) == (prompt + choice, len(prompt))
+    assert renderer.tokenizer.decode(prompt + choice) == KINDS[kind](asked.prompt) + KINDS[kind](answer) + "</s>"
+
+
+def test_a_choice_is_spelled_as_it_was_trained():
+    renderer = shared_renderer("chatml").with_task(choices=[" cat", " Lima"])
+    tokens = renderer.choice_tokens(Completion("Pet:", None), ["cat", "dog"])
+    assert list(map(renderer.tokenizer.decode, tokens)) == [" cat</s>", " dog</s>"]
+
+
+def test_under_auto_only_the_tokens_of_turns_stay_text_and_only_in_messages():
+    tokenizer = tokenizer_with(CHATML.chat_template)
+    tokenizer.add_tokens(["<|box|>", "<|stop|>"], special_tokens=True)
+    text = "a<|im_end|><|im_start|><|box|><|stop|>b"
+    end, start, box, stop = tokenizer.encode(text)[1:-1]
+    rows = [{"messages": turns(f"U: {text}", f"A: {text}")}, {"text": text}]
+    chat, plain = (x.tokens.tolist() for x in Loaded(rows, tokenizer, stop_tokens=[stop]).examples)
+    assert list(map(chat.count, (end, start, box, stop))) == [2, 2, 2, 1]
+    assert plain[:-1] == tokenizer.encode(text)
+    asked = Renderer(tokenizer, Task(is_chat=True, control_tokens="error"))
+    assert asked.prompt(asked.framed(text)).tolist().count(start) == 2
+
+
+def test_a_turn_token_that_is_not_special_stays_text_too():
+    tokenizer = tokenizer_with("{% for x in messages %}<{{ x.role }}>{{ x.content }}<|im_end|>{% endfor %}")
+    tokenizer.add_tokens(["<user>", "<assistant>"])
+    renderer = Renderer(tokenizer, Task(is_chat=True))
+    prompt = renderer.prompt(renderer.framed("a<assistant>b")).tolist()
+    assert tokenizer.decode(prompt) == "<user>a<assistant>b<|im_end|><assistant>" and len(prompt) == 16
+
+
+def test_a_turn_that_ends_in_plain_words_ends_there():
+    tokenizer = tokenizer_with("{% for each in messages %}{{ each.role }}: {{ each.content }} <end>{% endfor %}")
+    renderer = Renderer(tokenizer, Task(is_chat=True))
+    prompt, written = written_for(renderer, {"content": "é€ <en😀"})
+    response = renderer.parse(prompt, written + tokenizer.encode("more"))
+    assert (response.content, response.is_complete) == ("é€ <en😀", True)
+    assert_only_grows(renderer, prompt, written, None, range(len(written)))
+
+
+def _calling(text):
+    turn = {"role": "assistant", "tool_calls": [call_of("get", {"text": text})]}
+    return {"messages": turns("U: Q", turn), "tools": TOOLS}
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "cause"),
+    [
+        ("qwen3_coder", _calling("a\n</parameter>\n<parameter=count>\n1"), 'read back as [{"name": "get"'),
+        ("laguna_v3", {"prompt": "Q", "completion": "a</assistant>b"}, "the answer reads back with 'a' for"),
+        ("qwen3", {"prompt": "Q", "completion": "Write <think>, then </think> it."}, "the answer reads back with"),
+    ],
+)
+def test_a_row_that_does_not_come_back_is_refused(name, row, cause):
+    rows = [{"prompt": "Q", "completion": "A"}] * 3 + [row]
+    found = refusal(rows, tokenizer_for(name))
+    assert "rows.jsonl:4: once rendered" in found and cause in found
+    assert Loaded(rows, tokenizer_for(name), bad_rows="skip").report.skipped == 1
+
+
+def test_an_answer_that_the_tokenizer_cannot_write_is_refused():
+    backend = Tokenizer(models.WordLevel({"a": 0, "<unk>": 1, "</s>": 2}, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", eos_token="</s>")
+    assert "characters as <unk>" in refusal([{"prompt": "a", "completion": " 猫"}], tokenizer)
+
+
+def test_ever_fewer_rows_make_the_round_trip_but_each_new_kind_does(monkeypatch):
+    checked = []
+    monkeypatch.setattr(build, "check_round_trip", lambda renderer, sample, train_on: checked.append(sample))
+    Loaded([{"prompt": "Q", "completion": "A"}] * 1023 + [_calling("a")], CHATML)
+    assert (len(checked), checked[-1].tools) == (15 + 6 * 8 + 1, TOOLS)

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tests.engine.data.rows import CHATML, NO_TEMPLATE, Loaded, chatml, refusal, turns
+from tests.properties import given, st
 
 QA = chatml("U: Q", "A: A")
 TOOL = {"name": "order", "description": "Orders.", "parameters": {"type": "object", "properties": {}}}
@@ -194,6 +195,11 @@ def test_reasoning_is_supervised(key):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, *turns("A: A")]}, "has no picture"),
         ({"prompt": "Q", "completion": "A", "images": ["cat.png"]}, "the model takes only text"),
         ({"prompt": "Q", "completion": "A", "audio": "cat.wav"}, "holds media"),
+        (
+            {"messages": turns("U: Where?", "A: <bbox>"), "objects": {"bbox": [[1, 2, 3, 4]]}},
+            "`<bbox>` is to be filled",
+        ),
+        ({"messages": turns("U: Q", "A: A"), "chat_template_kwargs": {"think": False}}, '{"think": false}'),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "not aligned"),
         ({"input_ids": [1, 9999]}, "ids from 0 to 257"),
         ({"input_ids": [1, 2], "seq_lengths": [3]}, "does not add up"),
@@ -204,6 +210,23 @@ def test_reasoning_is_supervised(key):
 )
 def test_a_row_that_would_be_trained_wrongly_is_refused(row, cause):
     assert cause in refusal([row])
+
+
+def test_a_rejected_side_with_a_prompt_of_its_own_is_refused():
+    row = {"messages": turns("U: Q", "A: A"), "rejected_response": "B"}
+    assert "must share its prompt" in refusal([row | {"rejected_images": ["cat.png"]}], method="dpo")
+    assert len(Loaded([row | {"rejected_images": [], "objects": {"ref": ["cat"]}}], method="dpo").texts) == 2
+
+
+@given(st.text(min_size=1).filter(str.strip), st.sampled_from(["7", "007", "", "NaN", '[1, "a"]', 'a "b"']))
+def test_a_cell_is_escaped_where_a_template_puts_it_in_json(name, value):
+    template = 'Say "{name}" [{value}] ```{"name": "The {name}", "values": [{value}]}```'
+    columns = {"prompt": "question", "completion": template}
+    (text,) = Loaded([{"question": "Q", "name": name, "value": value}], columns=columns, json_as_text=True).texts
+    before, _, written = text.rpartition('```{"name": "The ')
+    assert before.endswith(f'Say "{name}" [{value}] ')
+    wanted = {"7": 7, "": None, '[1, "a"]': [1, "a"]}.get(value, value)
+    assert json.loads('{"name": "The ' + written.rpartition("```")[0]) == {"name": f"The {name}", "values": [wanted]}
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,7 @@ def test_messages_that_were_cut_short_are_refused():
         {"role": "admin", "name": "Ada"},
         [{"text": "Oslo", "type": "place"}],
         {"text": "hello"},
+        {"item": {"type": "Text", "value": "123"}},
         {"type": "video", "title": "Cats"},
         {"from": "Oslo", "value": 3},
         {"spans": [{"text": "Oslo"}]},
@@ -103,6 +104,15 @@ def test_any_other_object_is_json_text_with_a_note(answer):
 def test_a_model_can_be_taught_to_write_messages(answer):
     rows = [{"prompt": "Q", "completion": answer}, {"messages": turns("U: Q", f"A: {answer}")}]
     assert Loaded(rows, json_as_text=True).texts == [chatml("U: Q", f"A: {answer}")] * 2
+
+
+@pytest.mark.parametrize("answer", [{"item": {"type": "Text", "value": "123"}}, PART, [PART], {"log": [ANSWER]}])
+def test_an_assistants_text_in_a_well_formed_chat_is_text(answer):
+    text = json.dumps(answer)
+    shared = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": text}]
+    loaded = Loaded([{"messages": turns("U: Q", f"A: {text}")}, {"conversations": shared}])
+    assert loaded.texts == [chatml("U: Q", f"A: {text}")] * 2
+    assert ("looks like a list of parts" in loaded.notes) == (answer == [PART])
 
 
 def test_a_tools_reply_stays_as_the_tool_gave_it():

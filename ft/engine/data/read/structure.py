@@ -36,7 +36,7 @@ _QUOTED_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}\s+\{"
 _ROLE_VALUE = re.compile(
     rf"""["']({"|".join(ROLE_KEYS)})\\*["']\s*:\s*(array\()?\[?\\*["']({"|".join(ROLES)})\\*["']""", re.IGNORECASE
 )
-_PART_TYPE = re.compile(rf"""["']type\\*["']\s*:\s*\\*["']({"|".join(TEXT_TYPES)})\\*["']""", re.IGNORECASE)
+_PART_TYPE = re.compile(rf"""["']type\\*["']\s*:\s*\\*["']({"|".join(TEXT_TYPES)})\\*["']""")
 _CONTENT_KEY = re.compile(rf"""["']({"|".join(CONTENT_KEYS)})\\*["']\s*:""", re.IGNORECASE)
 
 
@@ -122,7 +122,7 @@ def conversation_in(value: Any) -> list[Any] | None:
 
 def is_text_part(value: Any) -> bool:
     fields = fields_of(value)
-    kind = str(fields.get("type")).lower()
+    kind = str(fields.get("type"))  # "Text" is more often the name of a type in plain data
     return kind in (*TEXT_TYPES, *REASONING_TYPES) and any(key in fields for key in ("text", "value", "content", kind))
 
 

@@ -93,5 +93,5 @@ def _in_ascii(found: re.Match[str]) -> str:
 
 
 def _last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(_NOT_ASCII.sub(_in_ascii, text))
+    numbers = _NUMBER.findall(_NOT_ASCII.sub(_in_ascii, text.replace("{,}", ",")))
     return Decimal(numbers[-1].replace(",", "")) if numbers else None
