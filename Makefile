@@ -22,7 +22,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 # Offline, with whatever Python has ft's dependencies: make gpu-check CHECK_PYTHON=python3
-# Only some stages: make gpu-check STAGES="tests 0.6B"
+# What matters most, in eight minutes: make gpu-check STAGES=quick. Only some stages: STAGES="tests 0.6B"
 CHECK_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu-check:
 	$(CHECK_PYTHON) scripts/gpu_check.py $(STAGES)

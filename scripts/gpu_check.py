@@ -1,7 +1,7 @@
 """`make gpu-check`: all that needs a GPU, offline, on random weights, as one report.
 
 A stage that fails, crashes or runs out of time is reported, and the others go on. The report is written after each, so
-a check that is cut short leaves what it found. Without a GPU the stages run on one tiny shape, which shows that the
+a check that is cut short leaves what it found. Without a GPU the stages run on tiny shapes, which shows that the
 script works and nothing about speed.
 """
 
@@ -14,6 +14,8 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,23 +25,28 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 MARK = "gpu-check: "
 TEST_SECONDS = 300
-PATIENCE = 1 if torch.cuda.is_available() else 3  # in CI a few slow cores have other work too
-# The most that each may take. The first group runs beside the tests; the second is timed, so it runs alone.
-CHECKS = {"doctor": 90, "canary": 400, "backends": 300}
-TIMINGS = {"0.6B": 500, "chat": 400, "graphs": 90, "kernels": 60, "1.7B": 500, "8B": 550}
+HAS_GPU = torch.cuda.is_available()
+ROOM_FOR_ALL_CHECKS = 40e9  # bytes of the card's memory
+WRITING = threading.Lock()
+PATIENCE = 1 if HAS_GPU else 3  # in CI a few slow cores have other work too
+# The most seconds that each may take. On a large card the checks run side by side. Timings always run alone.
+CHECKS = {"doctor": 90, "canary": 400, "backends": 300, "methods": 200, "layers": 200, "graphs": 200}
+TIMINGS = {"race": 270, "0.6B": 500, "chat": 400, "kernels": 120, "1.7B": 500, "8B": 550}
 TIMINGS |= {"generate": 200, "sweep": 300, "hybrid": 550, "experts": 550}
+QUICK = ("methods", "layers", "graphs", "race")  # their limits end it within eight minutes
 # Without one, they would repeat another stage or a test.
-NEED_A_GPU = ("canary", "0.6B", "1.7B", "8B", "hybrid", "experts")
-KERNEL_TESTS = [f"tests/kernels/test_{name}.py" for name in ("operations", "logprobs", "joined", "experts", "decoding")]
+NEED_A_GPU = ("canary", "layers", "0.6B", "1.7B", "8B", "hybrid", "experts")
+KERNEL_TESTS = ["tests/kernels", "--ignore", "tests/kernels/test_compile.py"]
 EQUALITY_TESTS = ["tests/engine/attention", "tests/engine/test_equality.py", "tests/engine/model/test_joined.py"]
 EQUALITY_TESTS += ["tests/engine/recurrence", "tests/engine/test_modern_families.py"]
+GRAPH_TESTS = ["tests/engine/test_graphs.py", "tests/engine/model/test_replay.py", "tests/engine/generation"]
 WITHOUT_EXTRAS = ["-p", "tests.without_extras", "-p", "no:hypothesispytest", "-p", "no:xdist"]
 
 
-def start(command, **options):
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error"}
+def start(command, **variables):
+    environment = {**os.environ, **variables, "HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace", **options}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     return psutil.Popen([sys.executable, *map(str, command)], cwd=ROOT, env=environment, **options)
 
 
@@ -63,13 +70,15 @@ def run_tests(name, arguments, results):
 def run_stages(limits, folder, results, out):
     """They share a process, to save its imports. A failure may poison it, so then the rest get a new one."""
     while left := [name for name in limits if name not in results]:
-        process, lines = start([ROOT / "scripts" / "gpu_stages.py", folder, *left]), queue.Queue()
+        process = start(["-m", "scripts.gpu_stages", *left], TMPDIR=folder)
+        lines = queue.Queue()
         threading.Thread(target=pump, args=(process.stdout, lines), daemon=True).start()
         for name in left:
             started = time.monotonic()
-            results[name] = read_stage(lines, started + PATIENCE * limits[name])
-            results[name]["seconds"] = time.monotonic() - started
-            out.write_text(report(dict(results)), encoding="utf-8")
+            result = read_stage(lines, started + PATIENCE * limits[name])
+            with WRITING:
+                results[name] = result | {"seconds": time.monotonic() - started}
+                out.write_text(report(dict(results)), encoding="utf-8")
             print(f"{name}: {'passed' if results[name]['ok'] else 'FAILED'}", flush=True)
             if not results[name]["ok"]:
                 break
@@ -103,35 +112,55 @@ def report(results):
     return "\n".join(["# GPU check\n", "| stage | result | seconds |", "| --- | --- | --- |", *rows, "", *details])
 
 
+def stages_named(names):
+    """Without a name, all of them. `race` is then left to `0.6B`, which has it and more."""
+    if not names:
+        return {"tests", *CHECKS, *TIMINGS} - {"race", *(() if HAS_GPU else NEED_A_GPU)}
+    quick = {name for name in QUICK if HAS_GPU or name not in NEED_A_GPU}
+    return {stage for name in names for stage in (quick if name == "quick" else [name])}
+
+
+def test_suites():
+    suites = {"GPU tests, and NCCL with several GPUs": [*WITHOUT_EXTRAS, "-m", "gpu"]}
+    if HAS_GPU:  # else `make test` has run these, in the interpreter and on the stand-in
+        workers = ["--numprocesses", "4"] if find_spec("xdist") else []
+        suites["kernel tests"] = [*workers, *KERNEL_TESTS, "-k", "triton or packed"]
+        suites["attention and equality tests"] = [*workers, *EQUALITY_TESTS, "-k", "triton or split"]
+        suites["graph tests"] = [*GRAPH_TESTS, "-m", "not gpu", "-k", "graphs or replay"]
+    return suites
+
+
+def run(wanted, out):
+    results = {}
+    checks = {name: limit for name, limit in CHECKS.items() if name in wanted}
+    timings = {name: limit for name, limit in TIMINGS.items() if name in wanted}
+    with tempfile.TemporaryDirectory(prefix="ft-gpu-check-") as folder:
+        jobs = [partial(run_tests, *suite, results) for suite in test_suites().items() if "tests" in wanted]
+        if HAS_GPU:  # most of a check's time goes to compiling, on one core
+            is_roomy = torch.cuda.get_device_properties(0).total_memory >= ROOM_FOR_ALL_CHECKS
+            groups = [{name: limit} for name, limit in checks.items()] if is_roomy else [checks]
+        else:
+            groups = [checks | timings]
+        jobs += [partial(run_stages, group, folder, results, out) for group in groups]
+        with ThreadPoolExecutor(len(jobs) or 1) as pool:
+            list(pool.map(lambda job: job(), jobs))
+        run_stages(timings, folder, results, out)
+    return results
+
+
 def main():
+    names = ["quick", "tests", *CHECKS, *TIMINGS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "."), "gpu-check.md"))
-    parser.add_argument("stages", nargs="*", help=f"Of: tests, {', '.join(CHECKS | TIMINGS)}. Without any, all run.")
-    arguments, results = parser.parse_args(), {}
-    out, wanted = arguments.out, set(arguments.stages or ["tests", *CHECKS, *TIMINGS])
-    if unknown := wanted - {"tests", *CHECKS, *TIMINGS}:
+    parser.add_argument("stages", nargs="*", help=f"Of: {', '.join(names)}. Without any, all run.")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.stages) - set(names):
         parser.error(f"there is no stage {min(unknown)}")
-    suites = {"GPU tests, and NCCL with several GPUs": [*WITHOUT_EXTRAS, "-m", "gpu"]}
-    if torch.cuda.is_available():  # `make test` has run these in the interpreter already
-        workers = ["--numprocesses", "4"] if find_spec("xdist") else []
-        suites["kernel tests"] = [*workers, *KERNEL_TESTS, "-k", "triton"]
-        suites["attention and equality tests"] = [*workers, *EQUALITY_TESTS, "-k", "triton or split"]
-    else:
+    if not HAS_GPU:
         os.environ["TRITON_INTERPRET"] = "1"
-        wanted -= set(() if arguments.stages else NEED_A_GPU)
-    tests = [
-        threading.Thread(target=run_tests, args=(*suite, results)) for suite in suites.items() if "tests" in wanted
-    ]
-    checks, timings = ({name: limit for name, limit in group.items() if name in wanted} for group in (CHECKS, TIMINGS))
-    with tempfile.TemporaryDirectory(prefix="ft-gpu-check-") as folder:
-        for thread in tests:
-            thread.start()
-        run_stages(checks, folder, results, out)
-        for thread in tests:
-            thread.join()
-        run_stages(timings, folder, results, out)
-    out.write_text(report(results), encoding="utf-8")
-    print(report(results), f"The report is in {out}", sep="\n")
+    results = run(stages_named(arguments.stages), arguments.out)
+    arguments.out.write_text(report(results), encoding="utf-8")
+    print(report(results), f"The report is in {arguments.out}", sep="\n")
     return 0 if all(each["ok"] for each in results.values()) else 1
 
 

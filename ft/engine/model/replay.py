@@ -72,7 +72,7 @@ class ReplayedPass:
         model.module.zero_grad(set_to_none=True)
         model.replay = None if problem else self
         if problem:
-            self._forget()
+            self.drop_graphs()
         return problem
 
     def __call__(self, batch: Batch, places: Tensor) -> Tensor | None:
@@ -86,7 +86,7 @@ class ReplayedPass:
                 raise
             problem = brief(error)
         self.model.replay = None
-        self._forget()
+        self.drop_graphs()
         self.model.on_lost_graphs(problem)
         return None
 
@@ -116,7 +116,7 @@ class ReplayedPass:
 
     def _add(self, shape: _Shape, table: Tensor) -> _Graphs:
         if shape.kernels not in self._warmed_up or shape.tokens > self._largest:
-            self._forget()  # a rehearsal needs the memory that the graphs hold
+            self.drop_graphs()  # a rehearsal needs the memory that the graphs hold
             self._largest = max(self._largest, shape.tokens)
             self._warm_up(shape, table)
         if shape.learns and not any(each.learns for each in self._graphs):
@@ -178,7 +178,8 @@ class ReplayedPass:
         finally:
             flat.used.update(before)
 
-    def _forget(self) -> None:
+    def drop_graphs(self) -> None:
+        """Frees their memory. Each is captured again when its shape next comes."""
         self._graphs.clear()
         self._capture = Capture()
         free_memory(self.model.device)
