@@ -51,14 +51,11 @@ class Model:
     parallelism: Parallelism = field(default_factory=Parallelism)
     flat: FlatWeights | None = None  # unless the weights are sharded
     replay: Callable[[Batch, torch.Tensor], torch.Tensor | None] | None = None  # the layers as CUDA graphs
-    on_lost_graphs: Callable[[str], None] = lambda problem: None
-    is_reference: bool = False
     row_adapters: RowAdapters | None = None
     tower: Tower = NO_TOWER
     base_copy: Any = None  # other modules over the same frozen weights, for a teacher on this base
     scores: Callable[[Batch], torch.Tensor] | None = None  # stands in for `score`: see `shared_pass.py`
-    reference_scores: ReferenceScores | None = None  # those that other trials of a sweep have computed
-    updates: int = 0  # optimizer steps since it was loaded
+    joined: JoinedBlocks | None = None  # made for the first route that wants it, and kept
 
     def __post_init__(self) -> None:
         self.module.eval()
@@ -66,7 +63,9 @@ class Model:
         self._flat_reference = torch.empty(0)
         self._idle_in_reference: list[Any] = []
         self._idle_weights: set[torch.Tensor] = set()
-        self.joined: JoinedBlocks | None = None  # made for the first route that wants it, and kept
+        self.is_reference = False
+        self.reference_scores: ReferenceScores | None = None
+        self.updates = 0  # optimizer steps since it was loaded
         self._expert_adapters: ExpertAdapters | None = None  # likewise
 
     @property
@@ -110,8 +109,17 @@ class Model:
     def stop_tokens(self) -> frozenset[int]:
         return frozenset(stop_tokens(self.network))
 
-    def keep_reference(self) -> None:
-        """Snapshots the trainable weights as the reference. With an adapter, the base is not copied."""
+    def distribute(self, parallelism: Parallelism) -> None:
+        """Runs every pass through `parallelism`, which has split or wrapped the weights."""
+        self.parallelism = parallelism
+
+    def count_update(self, *unused: Any) -> None:
+        """The optimizer's hook."""
+        self.updates += 1
+
+    def keep_reference(self, scores: ReferenceScores | None = None) -> None:
+        """Snapshots the trainable weights as the reference. `scores` are those that a sweep's trials share."""
+        self.reference_scores = scores
         if self.flat:
             self._flat_reference = self.flat.values.clone()
             self._reference = list(map(self.flat.views(self._flat_reference).__getitem__, self.trainable.values()))
@@ -165,7 +173,7 @@ class Model:
     def using(self, route: Route) -> Iterator[None]:
         """Run on `route` inside the block, backward passes included. Afterwards the model is as it was.
 
-        Sizes, and how many layers are recomputed, may be changed inside the block by setting `route`.
+        Sizes, and how many layers are recomputed, may be changed inside the block with `resize`.
         """
         network, layers = self.network, decoder_layers(self.network)
         with ExitStack() as undo:
@@ -189,6 +197,11 @@ class Model:
                 forward = recomputed_forward(layer, *conditions, self.has_dropout)
                 undo.enter_context(replaced_forward(layer, forward))
             yield
+
+    def resize(self, route: Route) -> None:
+        """Takes a route with other sizes or picks, inside `using`. Any graphs were for the old one, and are dropped."""
+        self.route = route
+        self.replay = None
 
     def settle_on(self, route: Route) -> None:
         """Runs on `route` from now on."""

@@ -52,6 +52,8 @@ class ReplayedPass:
     """Captures each shape of pass on first use, and replays it. The graphs share one memory pool and one buffer for
     hidden states and their gradient, so a pass's backward graph must run before the next pass."""
 
+    on_failure: Callable[[str], None] = staticmethod(lambda problem: None)  # called if a later capture fails
+
     def __init__(self, model: Model) -> None:
         assert model.flat is not None
         self.model = model
@@ -87,7 +89,7 @@ class ReplayedPass:
             problem = brief(error)
         self.model.replay = None
         self.drop_graphs()
-        self.model.on_lost_graphs(problem)
+        self.on_failure(problem)
         return None
 
     def _replay(self, batch: Batch, places: Tensor) -> Tensor:
@@ -191,11 +193,11 @@ class ReplayedPass:
         libraries = [each for each in with_each_pick(whole) if {x["backend"] for x in each.picks.values()} - {TUNED}]
         try:
             for each in (whole, *(replace(library, share_prefixes=False) for library in libraries)):
-                self.model.route = each
+                self.model.resize(each)
                 if not self._matches(next(micro_batches(short_rows(self.model), each))):
                     return "a replay differs from an eager pass"
         finally:
-            self.model.route = route
+            self.model.resize(route)
         return None
 
     def _matches(self, batch: Batch) -> bool:

@@ -44,8 +44,7 @@ class SharedPass:
         self.joined = JoinedBlocks(layers, self.flat, host.dtype, route.kernels, self)
         if len(self.joined.adapters) < len(weights):
             raise NotImplementedError("some of their weights are not plain adapters on attention and MLP layers")
-        self._carrier = Model(host.module, host.device, host.dtype, flat=self.flat)
-        self._carrier.joined = self.joined
+        self._carrier = Model(host.module, host.device, host.dtype, flat=self.flat, joined=self.joined)
         self.trials = [TrialModel(model, self, number) for number, model in enumerate(models)]
 
     def of(self, layer: nn.Module) -> list[Projection]:
@@ -72,7 +71,7 @@ class SharedPass:
         owners = np.repeat([trial.number for trial, _ in batches], [batch.computed_tokens for _, batch in batches])
         # The last layer takes only the sources, if those are fewer.
         self._owners, self._masks = {len(whole.sources): owners[whole.sources.numpy()], len(owners): owners}, {}
-        self._carrier.route = batches[-1][0].route
+        self._carrier.resize(batches[-1][0].route)
         return score(self._carrier, whole).split([len(batch.targets) for _, batch in batches])
 
     def refresh(self) -> None:

@@ -100,7 +100,7 @@ class Comparison:
         return f"{problem} on long rows" if problem and sizes == LONG else problem
 
     def _outcome(self, route: Route, sizes: Sizes, seed: int) -> Outcome:
-        self.model.route = route
+        self.model.resize(route)
         step = rows_of(self.model, sizes, seed, two_attachments=self.backward)
         passes: Iterator[Pass] = ((batch.examples, score(self.model, batch)) for batch in micro_batches(step, route))
         return Outcome.of(self.model, step, passes)

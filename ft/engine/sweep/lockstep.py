@@ -63,7 +63,7 @@ class Lockstep:
             start = find_start(job, folder, turn.flags, report)
             check_disk(job, folder)
             model, plan = load_and_compare(job, start, report)
-            model.joined = None  # the comparison's, whose matrices the shared ones replace
+            model = replace(model, joined=None)  # the shared matrices replace the comparison's
             if not takes_shared_passes(plan.route):
                 raise NotImplementedError("this model does not take flat rows and joined products")
             opened.append((turn, job, folder, start, model, self._shared_plan(job, plan), report))

@@ -10,6 +10,7 @@ from ft.engine.core.plan import Plan
 from ft.engine.device.memory import free_memory
 from ft.engine.device.resident import peak_resident_bytes
 from ft.engine.model.model import Model
+from ft.engine.model.replay import ReplayedPass
 from ft.engine.plan.graphs import without_training_graphs
 from ft.engine.plan.memory import MemoryPlanner
 from ft.recipes.units import gigabytes
@@ -33,7 +34,8 @@ class OutOfMemoryFallback:
 
     def __post_init__(self) -> None:
         self._known_peak = peak_resident_bytes()
-        self.model.on_lost_graphs = self._continue_without_graphs
+        if isinstance(self.model.replay, ReplayedPass):
+            self.model.replay.on_failure = self._continue_without_graphs
 
     def __call__(self, failed_tokens: int, longest_row: int, cause: str = "ran out of memory, and is redone") -> bool:
         """Moves the model to a smaller route. False if there is none."""
@@ -43,7 +45,7 @@ class OutOfMemoryFallback:
         if (route := self.memory.smaller(model.route, failed_tokens, longest_row)) is None:
             return False
         before, choices = model.route, dict(self.plan.choices)
-        model.route, model.replay = route, None
+        model.resize(route)
         free_memory(model.device)
         values = {"micro_batch_tokens": route.micro_batch_tokens, "recompute": route.recompute}
         changed = {key: value for key, value in values.items() if value != getattr(before, key)}
@@ -59,7 +61,7 @@ class OutOfMemoryFallback:
 
     def _continue_without_graphs(self, problem: str) -> None:
         self.plan = without_training_graphs(self.plan, self.memory.engine, problem)
-        self.model.route = self.plan.route
+        self.model.resize(self.plan.route)
         self.save_plan(self.plan)
         self.report(Notice(f"A pass could not be captured as a graph ({problem}). The run continues without graphs."))
 

@@ -1,5 +1,6 @@
 """Loads the model in the form that the plan's `parallel` needs."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,7 @@ def load_for_training(job: Job) -> Model:
     if parallel == "ddp" and model.flat:
         from ft.engine.parallel.ddp import DataParallel
 
-        model.parallelism = DataParallel(process_group, model.flat)
+        model.distribute(DataParallel(process_group, model.flat))
     return model
 
 
@@ -53,8 +54,7 @@ def _load_whole(job: Job, device: str) -> Model:
     if job.teacher_shares_base:
         copy = share(weights := load() if weights is None else weights)
     model = load_model(job.base, device, dtype, weights=weights, seed=job.recipe.train.seed)
-    model.base_copy = copy
-    return model
+    return replace(model, base_copy=copy)
 
 
 def _load_sharded(job: Job, process_group: ProcessGroup, device: torch.device) -> Model:
@@ -73,7 +73,7 @@ def _load_sharded(job: Job, process_group: ProcessGroup, device: torch.device) -
     if recipe.lora and not recipe.lora.start_from:
         _measure_magnitudes(model, sources)
     parallelism = FullySharded if job.planner.parallel_plan.parallel == "fsdp" else TensorParallel
-    model.parallelism = parallelism(process_group, model, init_device_mesh(device.type, (process_group.size,)))
+    model.distribute(parallelism(process_group, model, init_device_mesh(device.type, (process_group.size,))))
     for (owner, name), values in sources.items():
         copy_into(getattr(owner, name), values)
     return model

@@ -31,10 +31,9 @@ def build_method(
     recipe, sampler = job.recipe, None
     plan = _with_training_graphs(job, model, plan)
     if needs_reference(recipe):
-        model.keep_reference()
-        if job.common.keeps and not method_of(recipe).generates:  # sampled rows never come again
-            key = job.start_key, job.corpus.digest
-            model.reference_scores = job.common.once("reference scores", key, ReferenceScores)
+        is_shared = job.common.keeps and not method_of(recipe).generates  # sampled rows never come again
+        key = job.start_key, job.corpus.digest
+        model.keep_reference(job.common.once("reference scores", key, ReferenceScores) if is_shared else None)
     if settings := generation_settings(recipe):
         sampling = Sampling(settings.max_new_tokens, model.stop_tokens, settings.temperature, settings.top_p)
         prompt, (usual, most) = job.corpus.longest(), reply_room(recipe.grpo)
@@ -78,5 +77,5 @@ def _with_training_graphs(job: Job, model: Model, plan: Plan) -> Plan:
     if job.planner.graphs.is_required_for_training:
         raise UserError("engine.cuda_graphs", f"`true` cannot be used here: {problem}", "use `auto`")
     plan = without_training_graphs(plan, job.recipe.engine, problem)
-    model.route = plan.route
+    model.resize(plan.route)
     return plan

@@ -18,7 +18,7 @@ class OptimizerWrapper:
         self._place_of: dict[Tensor, tuple[Tensor, slice]] = {}
         self._gradients: dict[Tensor, Tensor] = {}
         optimizer.register_step_pre_hook(self._attach_gradients)
-        optimizer.register_step_post_hook(lambda *_: setattr(model, "updates", model.updates + 1))
+        optimizer.register_step_post_hook(model.count_update)
         for group in list(optimizer.param_groups):
             if self.has_gate:
                 self._merge(group)

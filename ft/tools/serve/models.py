@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -123,9 +123,8 @@ def _mixed(base: Model, models: Sequence[Model]) -> Model | None:
             return torch.cat([score(model, batch) for batch in micro_batches(short_rows(model), PLAIN_ROUTE)])
 
     with suppress(RuntimeError, AttributeError):  # the model reads a layer's weight, or gives it only some tokens
-        adapters = base.row_adapters = RowAdapters(
-            base.network, [plain_adapter(x.network) or {} for x in models], base.dtype
-        )
+        adapters = RowAdapters(base.network, [plain_adapter(x.network) or {} for x in models], base.dtype)
+        base = replace(base, row_adapters=adapters)
         for number, model in enumerate(models, start=1):
             with adapters.choosing(torch.tensor([number], device=base.device)):
                 if not (log_probs(base) - log_probs(model)).abs().mean() <= tolerance("sampler", base.dtype):

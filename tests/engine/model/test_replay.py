@@ -98,7 +98,7 @@ def test_a_capture_that_fails_in_the_middle_of_a_step_costs_only_the_graphs(tiny
     problems = []
     with stand_in() as gpu:
         job, model = loaded(tiny())
-        model.on_lost_graphs = problems.append
+        monkeypatch.setattr(ReplayedPass, "on_failure", problems.append)
         assert train(job, model) == eager
     assert model.replay is None
     assert len(problems) == 1
