@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ft.cli.options import AcceptChanges, RunPath
+from ft.cli.options import AcceptChanges, ModelName
 from ft.cli.status import StatusLine
 from ft.cli.terminal import plain, print_error
 from ft.engine.core.imports import heavy_imports
-from ft.engine.store.run import StoredRun
 from ft.errors import UserError
-from ft.tools.stored import refuse_reward_model
+from ft.tools.options import AnswerOptions
+from ft.tools.stored import open_run_or_model
 
 if TYPE_CHECKING:
     from ft.engine.data.pictures.picture import Picture
@@ -27,7 +27,7 @@ class _Interrupted(BaseException):
 
 
 def chat(
-    run: RunPath,
+    model: ModelName,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Print one answer, and end.")] = None,
     image: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="A picture to ask about. It may be repeated.")
@@ -41,27 +41,27 @@ def chat(
     accept_changes: AcceptChanges = False,
 ) -> None:
     """Talk to the tuned model, with the template and system prompt that it was trained with."""
-    stored = StoredRun.open(run, accept_changes=accept_changes)
-    stored.finished_model()
-    refuse_reward_model(stored, "`ft chat`")
+    named = open_run_or_model(model, accept_changes=accept_changes)
+    options = AnswerOptions.of(base=base, system=system, max_new_tokens=max_new_tokens, temperature=temperature)
     if prompt is not None and not (prompt.strip() or image):
         raise UserError("--prompt", "it is empty", "give the text to answer")
     with heavy_imports():
         from ft.tools.chat import Conversation
+        from ft.tools.runner import Runner
+        from ft.tools.trained import Trained
 
     with StatusLine() as status:
-        conversation = Conversation(
-            stored, status, system, max_new_tokens, temperature, media=("pictures",) if image else ()
-        )
+        trained = Trained.open(named, status).with_media(("pictures",) if image else ())
+        conversation = Conversation(Runner(trained), options)
         pictures = [_picture(conversation, path) for path in image or ()]
         prompt = conversation.task.question if pictures and prompt is None else prompt
         conversation.show_tool_use = lambda kind, text: status.console.print(plain(f"{kind}: {text}", "dim"))
-        conversation.switch("base" if base else "tuned")
+        conversation.switch(options.side)
         status.clear()
         if prompt is not None:
             _answer(conversation, prompt, pictures, status)
             return
-        _introduce(conversation, stored, status)
+        _introduce(conversation, status)
         _converse(conversation, pictures, status)
 
 
@@ -81,12 +81,10 @@ def _picture(conversation: "Conversation", path: str) -> "Picture":
     return picture
 
 
-def _introduce(conversation: "Conversation", run: StoredRun, status: StatusLine) -> None:
-    from ft.engine.data.reread import settings_for
-
+def _introduce(conversation: "Conversation", status: StatusLine) -> None:
     task, toolbox = conversation.task, conversation.toolbox
     runs = "them, with your own rights" if toolbox else "none"
-    pattern = (settings_for(run.recipe.data, run.recipe.data.train[0]).columns or {}).get("prompt", "")
+    pattern = task.columns[0].get("prompt", "") if task.columns else ""
     lines = [
         task.system and f"System prompt: {task.system}",
         task.tools and f"The model is offered the {len(task.tools)} tools of its training; ft runs {runs}.",

@@ -4,21 +4,20 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from ft.cli.options import AcceptChanges, Json, LlamaCppFolder, RunPath
+from ft.cli.options import AcceptChanges, Json, LlamaCppFolder, ModelName
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, only_json_on_stdout, plain, print_json, print_table
 from ft.engine.core.imports import heavy_imports
-from ft.engine.store.run import StoredRun
-from ft.errors import UserError
 from ft.tools.evaluate import shown
-from ft.tools.stored import refuse_reward_model
+from ft.tools.options import EvalOptions
+from ft.tools.stored import open_run_or_model
 
 _SHOWN_CHARACTERS = 160
 _SHOWN_LABELS, _SHOWN_CONFUSIONS = 10, 5
 
 
 def evaluate(
-    run: RunPath,
+    model: ModelName,
     data: Annotated[
         str | None, typer.Option(metavar="FILE", help="Rows to use instead of those that the run held out.")
     ] = None,
@@ -48,29 +47,23 @@ def evaluate(
     as_json: Json = False,
     accept_changes: AcceptChanges = False,
 ) -> None:
-    """Compare the base and the tuned model on held-out rows."""
-    stored = StoredRun.open(run, accept_changes=accept_changes)
-    if checkpoint is None:
-        stored.finished_model()
-    for flag in (name for name, value in {"--tasks": tasks, "--metric": metric, "--export": export}.items() if value):
-        refuse_reward_model(stored, f"`{flag}`")
-    if llama_cpp and not export:
-        raise UserError("--llama-cpp", "this applies only to an export", "add `--export PATH`")
+    """Score a model on held-out rows. A run is compared with its base."""
+    named = open_run_or_model(model, accept_changes=accept_changes, checkpoint=checkpoint)
+    rows = {"data": data, "limit": limit, "skip_bad_rows": skip_bad_rows, "system": system}
+    scores = {"metric": metric, "tasks": tasks, "export": export, "llama_cpp": llama_cpp}
+    options = EvalOptions.of(**rows, **scores, max_new_tokens=max_new_tokens, checkpoint=checkpoint)
     with heavy_imports():
         from ft.tools.evaluate import compare
-        from ft.tools.evaluate.rows import Wanted
 
-    wanted, names = Wanted(data, limit, skip_bad_rows, system), [x.strip() for x in tasks.split(",") if x.strip()]
-    options = compare.Options(wanted, max_new_tokens, checkpoint, metric or [], names, export, llama_cpp)
     with only_json_on_stdout(as_json), StatusLine() as status:
-        found = compare.evaluate(stored, options, status)
+        found = compare.evaluate(named, options, status)
     summary = found.summary
     if as_json:
         print_json(summary)
         return
     console = new_console()
-    rows = [("", *shown.sides(summary)), *shown.figure_rows(summary, with_intervals=True)]
-    print_table(console, f"{shown.heading(summary)}, with 95% intervals", rows)
+    table = [("", *shown.sides(summary)), *shown.figure_rows(summary, with_intervals=True)]
+    print_table(console, f"{shown.heading(summary)}, with 95% intervals", table)
     console.print(plain("\n".join(["", *shown.verdicts(summary)])), soft_wrap=True)
     if summary["labels"]:
         _print_labels(console, summary["labels"]["tuned"])

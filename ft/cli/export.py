@@ -4,15 +4,13 @@ from typing import Annotated
 
 import typer
 
-from ft.cli.options import AcceptChanges, LlamaCppFolder, RunPath
+from ft.cli.options import AcceptChanges, LlamaCppFolder, ModelName
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, plain, print_table, typed
 from ft.engine.core.imports import heavy_imports
-from ft.engine.store.run import StoredRun
-from ft.errors import UserError
-from ft.tools.export.target import Target
-from ft.tools.llama_cpp import LlamaCpp
-from ft.tools.stored import refuse_reward_model
+from ft.tools.export.order import Order
+from ft.tools.options import ExportOptions
+from ft.tools.stored import open_run_or_model
 
 
 class _Format(StrEnum):
@@ -27,12 +25,13 @@ class _Dtype(StrEnum):
 
 
 def export(
-    run: RunPath,
+    model: ModelName,
     kind: Annotated[
         _Format, typer.Option("--format", help="A transformers folder, or a file for llama.cpp and Ollama.")
     ] = _Format.merged,
     out: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="A new folder, or a .gguf file; else RUN's name and the format.")
+        Path | None,
+        typer.Option(metavar="PATH", help="A new folder, or a .gguf file; else MODEL's name and the format."),
     ] = None,
     quantize: Annotated[
         str | None, typer.Option(metavar="TYPE", help="For gguf: q8_0, q4_k_m and so on, or auto; else f16.")
@@ -54,39 +53,27 @@ def export(
     accept_changes: AcceptChanges = False,
 ) -> None:
     """Write the tuned model in a form that runs without ft."""
-    stored = StoredRun.open(run, accept_changes=accept_changes)
-    if checkpoint is None:
-        stored.finished_model()
-    for flag, value in {"--quantize": quantize, "--llama-cpp": llama_cpp}.items():
-        if value and kind != "gguf":
-            raise UserError(flag, "this applies only to GGUF", "add `--format gguf`")
-    if kind == "gguf":
-        refuse_reward_model(stored, "`--format gguf`")
-    if public and not push:
-        raise UserError("--public", "this applies only to an upload", "add `--push REPO`")
-    tools = LlamaCpp.find(llama_cpp, quantize or "f16") if kind == "gguf" else None
-    out = out or Path(f"{stored.name}-{tools.kind if tools else kind.value}")
-    target = Target.of(out, stored.name, tools.kind if tools else None, overwrite=overwrite)
-    target.check()
-    from ft.tools.export.push import Push
-
-    upload = Push(push, public, overwrite) if push else None
-    if upload:
-        upload.check()
+    named = open_run_or_model(model, accept_changes=accept_changes, checkpoint=checkpoint)
+    weights = {"checkpoint": checkpoint, "dtype": dtype and dtype.value, "base": base, "check": check}
+    place = {"out": out, "overwrite": overwrite, "push": push, "public": public}
+    options = ExportOptions.of(format=kind.value, quantize=quantize, llama_cpp=llama_cpp, **weights, **place)
+    order = Order.of(named, options)
     with heavy_imports():
         from ft.tools.export import ship
 
     with StatusLine() as status:
-        shipped = ship.export(stored, ship.Order(target, tools, checkpoint, dtype and dtype.value, base, check), status)
+        shipped = ship.export(order, status)
+    target = order.target
     console, size = new_console(), sum(file.stat().st_size for file in shipped.files.values())
     print_table(console, f"Wrote {near(target.path)} ({size / 1e6:,.0f} MB)", shipped.facts.items())
     if shipped.gguf:
         gguf, modelfile = (typed(target.folder / name) for name in (shipped.gguf, target.modelfile))
-        projector = f" --mmproj {typed(target.folder / target.projector)}" * bool(stored.spec.media)
+        projector = f" --mmproj {typed(target.folder / target.projector)}" * shipped.has_projector
         print_table(
             console, "\nTo serve it", [[f"llama-server -m {gguf}{projector}"], [f"ollama create NAME -f {modelfile}"]]
         )
     card = near(target.folder / target.card)
     console.print(plain(f"\nThe model card, with how to use it, is {card}"), soft_wrap=True)
-    if upload:
-        console.print(plain(f"Uploaded to {upload.upload(shipped.files, f'Export {stored.name}')}"), soft_wrap=True)
+    if order.push:
+        address = order.push.upload(shipped.files, f"Export {order.name}")
+        console.print(plain(f"Uploaded to {address}"), soft_wrap=True)

@@ -24,10 +24,11 @@ Overrides = Annotated[
         autocompletion=complete_key,
     ),
 ]
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="The folder that `ft run` wrote.", show_default=False)]
+MODEL_HELP = "A run's or a sweep's folder, a model's folder, or a Hub name."
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 AcceptChanges = Annotated[
-    bool, typer.Option("--accept-changes", help="Go on although the model that the run stands on has changed.")
+    bool, typer.Option("--accept-changes", help="Go on although the run's weights, or its base, have changed.")
 ]
 LlamaCppFolder = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Where llama.cpp is, if it is not on PATH.")

@@ -3,18 +3,19 @@ from typing import Annotated
 
 import typer
 
-from ft.cli.options import AcceptChanges
+from ft.cli.options import AcceptChanges, ModelName
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, plain
 from ft.engine.core.events import Notice
 from ft.engine.core.imports import heavy_imports
 from ft.errors import UserError
+from ft.tools.options import PredictOptions, given_source
 from ft.tools.predict.write import WRITERS
-from ft.tools.stored import given_source, open_run_or_model
+from ft.tools.stored import open_run_or_model
 
 
 def predict(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="The folder that `ft run` wrote, or any model.")],
+    model: ModelName,
     data: Annotated[str, typer.Option(metavar="FILE", help="The rows to answer.", show_default=False)],
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv, .xlsx, .jsonl or .parquet.", show_default=False)],
     base: Annotated[bool, typer.Option("--base", help="Ask the base model.")] = False,
@@ -31,35 +32,25 @@ def predict(
     accept_changes: AcceptChanges = False,
 ) -> None:
     """Answer each row of a file. Run again, it goes on where it stopped."""
-    source, listed = given_source(data), _choices(choices)
-    opened = open_run_or_model(run, accept_changes=accept_changes)
+    source = given_source(data)
+    options = PredictOptions.of(
+        base=base, choices=choices, system=system, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
+    )
+    named = open_run_or_model(model, accept_changes=accept_changes)
     _check_out(out, Path(source.path), overwrite=overwrite)
-    if temperature and isinstance(listed, list):
-        raise UserError("--temperature", "the likeliest of the choices is taken, so nothing is sampled", "remove one")
     with heavy_imports():
         from ft.engine.data.read.inputs import find_inputs
-        from ft.tools.predict import job
+        from ft.tools.predict.job import predict_file
+        from ft.tools.runner import Runner
         from ft.tools.trained import Trained
 
     with StatusLine() as status:
         inputs = find_inputs(source, lambda text: status(Notice(text)))
-        trained = Trained.open(opened, status)
-        settings = job.Settings("base" if base else "tuned", listed, system, max_new_tokens, temperature, seed)
-        made = job.predict(trained, inputs, out, settings, status)
-    among = f", each the likeliest of {made.choices} answers" * bool(made.choices)
-    text = f"Wrote {made.rows:,} rows to {near(out.absolute())}, with `{made.names[0]}` and `{made.names[1]}`{among}."
+        made = predict_file(Runner(Trained.open(named, status)), inputs, out, options)
+    added = " and ".join(f"`{name}`" for name in made.names)
+    among = f", each the likeliest of {len(made.reader.choices)} answers" * bool(made.reader.choices)
+    text = f"Wrote {made.columns.rows:,} rows to {near(out.absolute())}, with {added}{among}."
     new_console().print(plain(text), soft_wrap=True)
-
-
-def _choices(text: str) -> list[str] | bool:
-    if text in ("auto", "off"):
-        return text == "auto"
-    listed = [each.strip() for each in text.split(",")]
-    if len(set(listed)) < max(2, len(listed)) or not all(listed):
-        raise UserError(
-            "--choices", "it needs two or more different answers", "write it like `yes,no`; or `auto`, `off`"
-        )
-    return listed
 
 
 def _check_out(out: Path, data: Path, *, overwrite: bool) -> None:

@@ -1,24 +1,22 @@
 import ipaddress
 import socket
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ft.cli.options import AcceptChanges
+from ft.cli.options import MODEL_HELP, AcceptChanges
 from ft.cli.status import StatusLine
 from ft.cli.terminal import new_console, print_table
 from ft.engine.core.events import Notice
 from ft.engine.core.imports import heavy_imports
-from ft.engine.store.run import StoredRun
 from ft.errors import UserError
-from ft.tools.stored import refuse_reward_model
+from ft.tools.stored import open_run_or_model
 
 _SECONDS_TO_FINISH = 5
 
 
 def serve(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders that `ft run` wrote.")],
+    names: Annotated[list[str], typer.Argument(metavar="MODEL...", help=MODEL_HELP)],
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -26,11 +24,8 @@ def serve(
     ] = None,
     accept_changes: AcceptChanges = False,
 ) -> None:
-    """Offer runs and their base through OpenAI's API, for trying them and for small loads."""
-    stored = list({run.path: run for run in (StoredRun.open(x, accept_changes=accept_changes) for x in runs)}.values())
-    for run in stored:
-        run.finished_model()
-        refuse_reward_model(run, "`ft serve`")
+    """Offer models, and the base of each run, through OpenAI's API, for trials and small loads."""
+    named = [open_run_or_model(name, accept_changes=accept_changes) for name in names]
     with _listening(host, port) as listener, StatusLine() as status:
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):
@@ -39,16 +34,12 @@ def serve(
             import uvicorn
 
             from ft.tools.serve.app import make_app
-            from ft.tools.serve.models import offer
+            from ft.tools.serve.models import offer, open_all
             from ft.tools.serve.worker import Worker
-            from ft.tools.trained import Trained
 
-        names = [run.name for run in stored]
-        trained = [Trained.open(run, status) for run in stored]
-        models = offer(
-            {x.name if names.count(x.name) == 1 else str(x.path): y for x, y in zip(stored, trained, strict=True)}
-        )
-        for served in models[: len(stored)]:
+        opened = open_all(named, status)
+        models = offer(opened)
+        for served in models[: len(opened)]:
             served.host.start()
         with Worker(status) as worker:
             status.clear()

@@ -1,15 +1,12 @@
-"""`ft chat`: a conversation with a run's tuned model or its base, framed as training framed it."""
+"""`ft chat`: a conversation with a model or its base, framed as training framed it."""
 
-import gc
 import secrets
-import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
-from ft.engine.core.events import Notice, Report
+from ft.engine.core.events import Notice
 from ft.engine.data.formats import Chat
 from ft.engine.data.media import ATTACHMENTS, MARK, Attachment
 from ft.engine.data.messages import Message
@@ -17,80 +14,65 @@ from ft.engine.data.read.record import BadRow
 from ft.engine.generation.requests import Handle, Request, Sampling
 from ft.engine.methods.episodes.play import Opening
 from ft.engine.methods.episodes.toolbox import Session
-from ft.engine.store.run import StoredRun
 from ft.errors import UserError
 from ft.tools.evaluate.shown import episode_turns
-from ft.tools.generator import Generator, generating, plan_room
+from ft.tools.generator import Generator, plan_room
+from ft.tools.options import AnswerOptions, Side
+from ft.tools.runner import Runner
 from ft.tools.stream import ResponseStream
-from ft.tools.trained import Side, Trained
 
 Show = Callable[[str], None]
 
 
 class Conversation:
-    def __init__(
-        self,
-        run: StoredRun,
-        report: Report,
-        system: str | None,
-        max_new_tokens: int,
-        temperature: float,
-        *,
-        media: tuple[str, ...] = (),
-    ) -> None:
-        self.run, self.report = run, report
-        self.trained = Trained.open(run, report).with_media(media)
-        self.max_new_tokens, self.temperature = max_new_tokens, temperature
-        self.renderer = self.trained.renderer if system is None else self.trained.renderer.with_task(system=system)
+    def __init__(self, runner: Runner, options: AnswerOptions) -> None:
+        self.runner = runner
+        self.options = options
+        self.trained = trained = runner.trained
+        trained.require_text("a chat")
+        system = options.system
+        self.renderer = trained.renderer if system is None else trained.renderer.with_task(system=system or None)
         self.task = self.renderer.task
         self.turns: list[Message] = []
-        self.side: Side = "tuned"
+        self.side = options.side
         self.was_cut_off = False
-        self.toolbox = self.trained.new_toolbox()
+        self.toolbox = trained.new_toolbox()
         self.show_tool_use: Callable[[str, str], None] = lambda kind, text: None
         self._session: Session | None = None
-        self._generator: Generator | None = None
-        self._loaded = ExitStack()
-        weakref.finalize(self, self._loaded.close)  # the collector would end its contexts in any order
+        self._room = plan_room(trained, lanes=1)
 
-    def switch(self, side: Side) -> Generator:
-        """The conversation stays. One model is in memory at a time."""
-        if side != self.side or not self._generator:
-            if side == "base":
-                _ = self.trained.untuned  # if that is refused, the loaded model stays
-            self._generator = None
-            self._loaded.close()
-            gc.collect()
-            model, self.side = self.trained.load(side), side
-            self._loaded.enter_context(model.using(self.trained.fastest_route(model)))
-            self._generator = self._loaded.enter_context(generating(model, plan_room(self.trained, lanes=1)))
-        return self._generator
+    def switch(self, side: Side) -> None:
+        """Loads that model. The conversation stays."""
+        with self.runner.generator(side, self._room):
+            self.side = side
 
     def ask(self, text: str, show: Show, attachments: Sequence[Attachment] = ()) -> str:
         """Shows the answer piece by piece. Only a whole exchange joins the conversation."""
-        generator = self.switch(self.side)
+        own = {ATTACHMENTS: list(attachments)} if attachments else {}
+        return self.reply({"role": "user", "content": MARK * len(attachments) + text, **own}, show)
+
+    def reply(self, message: Message, show: Show) -> str:
         if self.toolbox and not self.turns:
             self.toolbox.close_all()
-            self._session = self.toolbox.open("the conversation", self._row([{"role": "user", "content": text}]))
-            text += self._session.observation
-        own = {ATTACHMENTS: list(attachments)} if attachments else {}
-        turns = [*self.turns, {"role": "user", "content": MARK * len(attachments) + text, **own}]
-        prompt, context = self._prompt(turns), generator.room.longest
-        while len(prompt) + min(self.max_new_tokens, context // 4) > context and len(turns) > 1:
-            turns = turns[next(at for at in range(1, len(turns)) if turns[at]["role"] == "user") :]
+            self._session = self.toolbox.open("the conversation", self._row([message]))
+            message = message | {"content": message["content"] + self._session.observation}
+        turns = [*self.turns, message]
+        prompt = self._prompt(turns)
+        context = self._room.longest
+        longest = context - min(self.options.max_new_tokens, context // 4)
+        while len(prompt) > longest and (later := [at for at, x in enumerate(turns) if at and x["role"] == "user"]):
+            turns = turns[later[0] :]
             prompt = self._prompt(turns)
         if len(prompt) >= context:
             cause = f"it has {len(prompt):,} tokens, and the model's context is {context:,}"
             raise UserError("the prompt", cause, "shorten it")
         if len(turns) <= len(self.turns):
-            self.report(Notice("The conversation has outgrown the model's context, so its oldest turns are left out."))
-        limit = min(self.max_new_tokens, context - len(prompt))
-        sampling = Sampling(limit, frozenset(self.renderer.stop_tokens), self.temperature)
-        try:
+            text = "The conversation has outgrown the model's context, so its oldest turns are left out."
+            self.trained.report(Notice(text))
+        limit = min(self.options.max_new_tokens, context - len(prompt))
+        sampling = Sampling(limit, frozenset(self.renderer.stop_tokens), self.options.temperature)
+        with self.runner.generator(self.side, self._room) as generator:
             answers = (self._play if self.toolbox else self._stream)(generator, turns, prompt, sampling, show)
-        except BaseException:  # Ctrl-C may have come in the middle of a step
-            self._generator = generator.renewed()
-            raise
         if self.task.is_chat:
             self.turns = turns + answers
         return answers[-1]["content"]

@@ -43,11 +43,6 @@ class Generator:
     def play(self, player: Player, openings: Sequence[Opening], sampling: Sampling) -> list[Episode]:
         return player.play(lambda *sizes: self.engine, openings, sampling)
 
-    def renewed(self) -> "Generator":
-        """The same with an empty engine."""
-        is_cached = isinstance(self.engine, CachedEngine)
-        return replace(self, engine=_cached_engine(self.model, self.room) if is_cached else GenerateEngine(self.model))
-
 
 def plan_room(trained: Trained, longest: int | None = None, *, lanes: int | None = None, engines: int = 1) -> Room:
     """Room for rows of `longest` tokens, or else for the longest that the model and the memory allow."""

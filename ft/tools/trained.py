@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ft.backends.hardware import Hardware
 from ft.engine.core.events import Notice, Report, Working
@@ -22,6 +22,7 @@ from ft.engine.model.load import load_model
 from ft.engine.model.model import Model
 from ft.engine.model.origin import checked_spec, find_model, tuned_spec
 from ft.engine.model.save import write_as_model
+from ft.engine.model.source import SourceModel
 from ft.engine.plan.dtype import choose_dtype
 from ft.engine.plan.frozen import inference_route
 from ft.engine.store.adapter import ADAPTER_CONFIG
@@ -29,10 +30,8 @@ from ft.engine.store.run import StoredRun
 from ft.engine.store.spec import ModelSpec
 from ft.engine.train.job import load_corpus
 from ft.errors import UserError
-from ft.recipes.schema import Recipe
-
-Side = Literal["base", "tuned"]
-SIDES: tuple[Side, Side] = ("base", "tuned")
+from ft.tools.options import Side
+from ft.tools.stored import Named
 
 
 @dataclass
@@ -42,15 +41,19 @@ class Trained:
     run: StoredRun | None = None
 
     @classmethod
-    def open(cls, model: StoredRun | str, report: Report) -> "Trained":
-        """`model` is what `open_run_or_model` gives."""
-        if isinstance(model, str):
-            return cls(find_model(model, report), report)
-        return cls(tuned_spec(model, checked_spec(model, report), report), report, model)
+    def open(cls, model: Named, report: Report) -> "Trained":
+        """A run computes in its own dtype. On a CPU, so does any other model that is stored in float32."""
+        if not isinstance(model, str):
+            return cls(tuned_spec(model, checked_spec(model, report), report), report, model)
+        spec = find_model(model, report)
+        keeps_float32 = SourceModel(spec.weights).is_float32 and detect("auto").device == "cpu"
+        return cls(spec.with_weights(dtype="float32") if keeps_float32 else spec, report)
 
     @classmethod
-    def at_checkpoint(cls, run: StoredRun, started: ModelSpec, step: int, scratch: Path, report: Report) -> "Trained":
-        """Writes the checkpoint to `scratch` as a model's folder. `started` is the model that the run trains."""
+    def at(cls, run: StoredRun, started: ModelSpec, step: int | None, scratch: Path, report: Report) -> "Trained":
+        """The run's model, or the checkpoint of `step`, written to `scratch`. `started` is the model that it trains."""
+        if step is None:
+            return cls(tuned_spec(run, started, report), report, run)
         write_as_model(run.path, step, scratch, trust_remote_code=started.weights.trust_remote_code)
         with_tokenizer = started if run.model_damage() else started.after_training(run.folder.model)
         inspect_base(with_tokenizer).save_preprocessing(scratch)
@@ -70,10 +73,12 @@ class Trained:
         base.hardware = self.hardware
         return base
 
-    @property
-    def recipe(self) -> Recipe:
-        assert self.run is not None
-        return self.run.recipe
+    def require_text(self, what: str) -> None:
+        """Refuses a model that writes none. `what` is the command or flag that needs it."""
+        if not (head := self.base.head).writes_text:
+            name = str(self.run.path if self.run else self.spec.saved_adapter or self.spec.weights.name)
+            fix = "`ft predict` scores rows with it, and `ft export --format merged` writes it for transformers"
+            raise UserError(name, f"this is {head.description}, so {what} cannot take it", fix)
 
     @property
     def identity(self) -> object:
@@ -141,11 +146,12 @@ class Trained:
 
     def new_toolbox(self) -> Toolbox | None:
         """The tools that the run called in training."""
-        return Toolbox(self.recipe.grpo, {}) if self.run and self.recipe.grpo.has_tools else None
+        return Toolbox(self.run.recipe.grpo, {}) if self.run and self.run.recipe.grpo.has_tools else None
 
     def player(self, toolbox: Toolbox, context: int) -> Player:
         """Plays episodes as the run did, on an engine whose rows hold `context` tokens."""
-        return Player(toolbox, Transcript(self.renderer), self.recipe.grpo, context)
+        assert self.run is not None
+        return Player(toolbox, Transcript(self.renderer), self.run.recipe.grpo, context)
 
     def fastest_route(self, model: Model, *, may_join: bool = True) -> Route:
         return inference_route(model, self.base.facts(), self.hardware, may_join=may_join)

@@ -7,7 +7,10 @@ from pathlib import Path
 from ft.cli.chat import chat
 from ft.engine.store.run import StoredRun
 from ft.tools.chat import Conversation
+from ft.tools.options import AnswerOptions
+from ft.tools.runner import Runner
 from ft.tools.stream import ResponseStream
+from ft.tools.trained import Trained
 from tests.engine.data.rows import turns
 from tests.shipping import asking, command, load_plainly, plain_answer, refusal, ticket_data
 from tests.support import TOKENIZER, Run, write_chats
@@ -35,7 +38,9 @@ def test_the_conversation_is_kept_across_a_switch_of_models(sorter, tiny):
 
 def test_the_answer_streams_and_old_turns_give_way(sorter):
     events, pieces = [], []
-    conversation = Conversation(StoredRun.open(sorter.folder), events.append, None, 8, 0.0)
+    conversation = Conversation(
+        Runner(Trained.open(StoredRun.open(sorter.folder), events.append)), AnswerOptions(max_new_tokens=8)
+    )
     assert conversation.ask("pay 1", pieces.append) == "bills"
     assert pieces == list("bills")
     conversation.ask("x" * 460, pieces.append)

@@ -115,7 +115,7 @@ def map_columns(fields: Mapping[str, Any], given: Mapping[Any, str] | None, meth
     given = given or {}
     has_pictures = "images" in given or any(fold(name) in SYNONYMS["images"] for name in fields)
     roles = {
-        role: _column(written, list(fields), may_be_constant=has_pictures and role == "prompt")
+        role: find_column(written, list(fields), may_be_constant=has_pictures and role == "prompt")
         for role, written in given.items()
     }
     taken = {name for column in roles.values() for name in column.names.values()}
@@ -182,7 +182,7 @@ def _is_asked_by_picture(
     return has_picture and len(others) <= 1 and set(others) <= set(PICTURE_ANSWERS)
 
 
-def _column(written: str, names: list[str], *, may_be_constant: bool) -> Column:
+def find_column(written: str, names: list[str], *, may_be_constant: bool) -> Column:
     """Beside a picture, one question may serve all rows. Its last character tells it from a misspelt name."""
 
     def find(name: str) -> str | None:

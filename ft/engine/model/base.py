@@ -80,8 +80,7 @@ class Base:
         folder = self.spec.tokenizer or self.spec.saved_adapter
         has_own = folder and Path(folder, GENERATION_CONFIG).exists()
         settings = Model(name=str(folder)) if has_own else self.settings
-        with explaining_load_errors(settings):
-            return SourceModel(settings).json(GENERATION_CONFIG)
+        return SourceModel(settings).json(GENERATION_CONFIG)
 
     @property
     def media(self) -> Media:

@@ -32,7 +32,13 @@ class SourceModel:
 
     def json(self, name: str) -> dict[str, Any]:
         file = self.file(name)
-        return json.loads(file.read_text(encoding="utf-8")) if file else {}
+        with explaining_load_errors(self.settings):
+            return dict(json.loads(file.read_text(encoding="utf-8"))) if file else {}
+
+    @property
+    def is_float32(self) -> bool:
+        config = self.json("config.json")
+        return (config.get("dtype") or config.get("torch_dtype")) == "float32"
 
     @cached_property
     def files(self) -> dict[str, Path]:

@@ -7,7 +7,6 @@ from ft.engine.core.events import Counted
 from ft.engine.data.messages import Message
 from ft.engine.data.response import Response
 from ft.engine.generation.requests import Handle, Request, Sampling
-from ft.recipes.schema import generation_settings
 from ft.tools.evaluate.questions import Question
 from ft.tools.generator import Generator
 from ft.tools.trained import Trained
@@ -48,10 +47,10 @@ def read_answer(trained: Trained, question: Question, tokens: list[int]) -> Answ
 
 def answer_limits(trained: Trained, questions: list[Question], asked: int | None) -> dict[bytes, int]:
     """An answer far longer than the expected one cannot match it, and a base model often would go on and on."""
-    settings, base = generation_settings(trained.recipe), trained.base
+    base = trained.base
     limits: dict[bytes, int] = defaultdict(lambda: 1)
     for question in questions:
-        limit = asked or (settings.max_new_tokens if settings else 0)
+        limit = asked
         if not limit:
             text = question.expected.text if question.expected else ""
             expected = len(base.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

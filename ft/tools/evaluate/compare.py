@@ -8,6 +8,7 @@ from typing import Any
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.data.media import attachments_of, previews
+from ft.engine.model.modalities import media_needed
 from ft.engine.model.origin import checked_spec
 from ft.engine.store.atomic import write_text
 from ft.engine.store.cache import digest
@@ -18,20 +19,11 @@ from ft.tools.evaluate.exported import Export
 from ft.tools.evaluate.figures import Outcome, differences, label_figures, score_outcome
 from ft.tools.evaluate.metric import Metric
 from ft.tools.evaluate.questions import Question
-from ft.tools.evaluate.rows import Wanted, select_rows
+from ft.tools.evaluate.rows import recipe_to_read, select_rows
 from ft.tools.evaluate.tasks import Tasks
-from ft.tools.trained import SIDES, Trained
-
-
-@dataclass(frozen=True)
-class Options:
-    wanted: Wanted
-    max_new_tokens: int | None
-    checkpoint: int | None
-    metrics: list[str]
-    tasks: list[str]
-    export: Path | None
-    llama_cpp: Path | None
+from ft.tools.options import EvalOptions, Side
+from ft.tools.stored import Named
+from ft.tools.trained import Trained
 
 
 @dataclass(frozen=True)
@@ -40,34 +32,59 @@ class Evaluation:
     answers: list[dict[str, Any]]
 
 
-def evaluate(run: StoredRun, options: Options, report: Report) -> Evaluation:
-    wanted, metrics = options.wanted, list(map(Metric.load, options.metrics))
-    export = options.export and Export.find(options.export, options.llama_cpp)
-    tasks = Tasks.find(options.tasks, wanted.limit) if options.tasks else None
-    started = checked_spec(run, report, loads_base=True, loads_adapter=True)
+def evaluate(model: Named, options: EvalOptions, report: Report) -> Evaluation:
+    """Only a run has a base to compare with, and a folder to save the answers in."""
     with tempfile.TemporaryDirectory(prefix="ft-eval-") as scratch:
-        if (step := options.checkpoint) is None:
-            trained, step = Trained.open(run, report), run.shipped_step
-        else:
-            trained = Trained.at_checkpoint(run, started, step, Path(scratch, "model"), report)
-        has_only_tasks = tasks and not (wanted.data or run.recipe.data.eval or export or metrics)
-        selection = None if has_only_tasks else select_rows(run, trained, wanted)
-        evaluator = Evaluator(trained, selection, step, options.max_new_tokens, metrics, tasks, has_export=bool(export))
-        if metrics and not evaluator.questions:
-            raise UserError("--metric", "these rows have no questions to answer", "remove it")
-        if wanted.system is not None and (own := _with_own_system(evaluator.questions, wanted.system)):
-            report(Notice(f"{own:,} questions have a system prompt of their own, which `--system` does not replace."))
-        outcomes: dict[str, Outcome] = {side: evaluator.run_on(side) for side in SIDES}
+        trained = _open(model, options, Path(scratch, "model"), report)
+        for name in ("tasks", "metric", "export"):
+            if getattr(options, name):
+                trained.require_text(f"`--{name}`")
+        export = options.export and Export.find(options.export, options.llama_cpp)
+        evaluator = _evaluator(trained, options)
+        sides: list[Side] = ["base", "tuned"] if trained.run else ["tuned"]
+        outcomes: dict[str, Outcome] = {side: evaluator.run_on(side) for side in sides}
         if export:
             outcomes["export"] = evaluator.run_on_export(export)
-    origin = trained.untuned.saved_adapter and f" with the adapter in {trained.untuned.saved_adapter}"
-    summary = _figures(evaluator, outcomes) | {"base_model": run.recipe.model.name + (origin or "")}
+    run = trained.run
+    selection = evaluator.selection
+    summary = {"base": None, **_figures(evaluator, outcomes), "base_model": run and _base_name(run, trained)}
     summary |= {"data": selection and selection.description, "rows": len(selection.indices) if selection else 0}
-    summary |= {"answers": len(evaluator.questions), "checkpoint": options.checkpoint, "system": wanted.system}
+    summary |= {"answers": len(evaluator.questions), "checkpoint": options.checkpoint, "system": options.system}
     summary["exported"] = export and export.path.name
     answers = [_answer_line(question, index, outcomes) for index, question in enumerate(evaluator.questions)]
     name = _file_name(selection.name if selection else "tasks", summary)
-    return Evaluation(summary | {"saved": _save(run, name, summary, answers, report)}, answers)
+    return Evaluation(summary | {"saved": run and _save(run, name, summary, answers, report)}, answers)
+
+
+def _open(model: Named, options: EvalOptions, scratch: Path, report: Report) -> Trained:
+    if isinstance(model, StoredRun):
+        started = checked_spec(model, report, loads_base=True, loads_adapter=True)
+        return Trained.at(model, started, options.checkpoint, scratch, report)
+    trained = Trained.open(model, report)
+    media = options.data and media_needed(recipe_to_read(trained, options.data), trained.base.config)
+    return trained.with_media(media) if media else trained
+
+
+def _evaluator(trained: Trained, options: EvalOptions) -> Evaluator:
+    run = trained.run
+    metrics = list(map(Metric.load, options.metric))
+    tasks = Tasks.find(options.tasks, options.limit) if options.tasks else None
+    has_only_tasks = tasks and not (options.data or (run and run.recipe.data.eval) or options.export or metrics)
+    selection = None if has_only_tasks else select_rows(trained, options)
+    step = (run.shipped_step if run else 0) if options.checkpoint is None else options.checkpoint
+    has_export = bool(options.export)
+    evaluator = Evaluator(trained, selection, step, options.max_new_tokens, metrics, tasks, has_export=has_export)
+    if metrics and not evaluator.questions:
+        raise UserError("--metric", "these rows have no questions to answer", "remove it")
+    if options.system is not None and (own := _with_own_system(evaluator.questions, options.system)):
+        text = f"{own:,} questions have a system prompt of their own, which `--system` does not replace."
+        trained.report(Notice(text))
+    return evaluator
+
+
+def _base_name(run: StoredRun, trained: Trained) -> str:
+    adapter = trained.untuned.saved_adapter
+    return run.spec.weights.name + (f" with the adapter in {adapter}" if adapter else "")
 
 
 def _with_own_system(questions: list[Question], system: str) -> int:
@@ -76,8 +93,9 @@ def _with_own_system(questions: list[Question], system: str) -> int:
 
 
 def _figures(evaluator: Evaluator, outcomes: dict[str, Outcome]) -> dict[str, Any]:
-    recipe, truths = evaluator.trained.recipe, evaluator.truths
-    scores = {side: score_outcome(recipe, own, outcomes["base"], truths) for side, own in outcomes.items()}
+    recipe = evaluator.selection.recipe if evaluator.selection else None
+    truths = evaluator.truths
+    scores = {side: score_outcome(recipe, own, outcomes.get("base", own), truths) for side, own in outcomes.items()}
     figures: dict[str, Any] = {side: own.values for side, own in scores.items()}
     figures["intervals"] = {side: own.intervals for side, own in scores.items()}
     figures["differences"] = {

@@ -19,7 +19,7 @@ from ft.engine.model.model import Model
 from ft.engine.model.teacher import Teacher
 from ft.engine.train.job import inspect_teacher
 from ft.errors import RunError, UserError
-from ft.recipes.schema import method_of
+from ft.recipes.schema import Recipe, generation_settings, method_of
 from ft.tools.evaluate.answers import Answer, answer_all, answer_limits, read_answer
 from ft.tools.evaluate.episodes import play_all
 from ft.tools.evaluate.exported import Export, Runtime
@@ -31,7 +31,8 @@ from ft.tools.evaluate.questions import Question, make_questions
 from ft.tools.evaluate.rows import Selection
 from ft.tools.evaluate.tasks import Tasks
 from ft.tools.generator import Generator, generating, plan_room
-from ft.tools.trained import Side, Trained
+from ft.tools.options import Side
+from ft.tools.trained import Trained
 
 
 @dataclass
@@ -49,16 +50,14 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         trained = self.trained
-        if self.has_export and trained.recipe.grpo.has_tools:
+        if self.has_export and self.recipe.grpo.has_tools:
             fix = "evaluate the run itself; for GGUF, name a type such as q8_0"
-            raise UserError(
-                str(trained.recipe.output), "ft cannot play episodes with tools in an export's runtime", fix
-            )
+            raise UserError(str(self.recipe.output), "ft cannot play episodes with tools in an export's runtime", fix)
         self._features: object = None
         is_asked = self.selection and trained.base.head.writes_text
         self.questions = make_questions(self.selection, trained.renderer) if self.selection and is_asked else []
-        self.code = load_code(trained.recipe, trained.report) if self.questions else UserCode()
-        self._limits = answer_limits(trained, self.questions, self.max_new_tokens)
+        self.code = load_code(self.recipe, trained.report) if self.questions else UserCode()
+        self._limits = answer_limits(trained, self.questions, self._longest_answer) if self.questions else {}
         environment = self.code.toolbox and self.code.toolbox.has_environments
         if self.code.rewards:
             self.code.rewards.check(
@@ -67,13 +66,23 @@ class Evaluator:
         for reward in self.code.reward_models:
             reward.model = reward.frozen.load(trained.hardware.device, trained.hardware)
 
+    @property
+    def recipe(self) -> Recipe:
+        assert self.selection is not None
+        return self.selection.recipe
+
+    @property
+    def _longest_answer(self) -> int | None:
+        settings = generation_settings(self.recipe)
+        return self.max_new_tokens or (settings.max_new_tokens if settings else None)
+
     @cached_property
     def _teacher(self) -> Teacher | None:
-        trained, settings = self.trained, self.trained.recipe.distill
-        if not method_of(trained.recipe).has_teacher:
+        trained, settings = self.trained, self.recipe.distill
+        if not method_of(self.recipe).has_teacher:
             return None
         try:
-            teacher = None if self.has_export else inspect_teacher(trained.recipe, trained.base, trained.report)
+            teacher = None if self.has_export else inspect_teacher(self.recipe, trained.base, trained.report)
         except UserError as error:
             trained.report(Notice(f"The teacher cannot be used again: {error.problems[0].cause}."))
             teacher = None
@@ -116,11 +125,11 @@ class Evaluator:
     @property
     def _has_no_loss(self) -> bool:
         """The rows have no answers, or llama.cpp may be asked, which cannot score tokens after an attachment."""
-        return method_of(self.trained.recipe).generates or (self.has_export and bool(self.trained.spec.media))
+        return method_of(self.recipe).generates or (self.has_export and bool(self.trained.spec.media))
 
     def _keep_features(self, tower: Tower) -> None:
         """An attachment is met more than once. If no adapter reaches the tower, both models share what it made."""
-        recipe = self.trained.recipe
+        recipe = self.recipe
         may_differ = trains_media(recipe) or (recipe.lora and (recipe.lora.start_from or recipe.lora.modules_to_save))
         if may_differ or self._features is None:
             self._features = tower.new_cache(1)
@@ -153,7 +162,7 @@ class Evaluator:
     def _answered(self, model: Model, outcome: Outcome) -> Outcome:
         trained, questions = self.trained, self.questions
         if self.code.toolbox:
-            limit = self.max_new_tokens or trained.recipe.grpo.max_new_tokens
+            limit = self.max_new_tokens or self.recipe.grpo.max_new_tokens
             with generating(model, plan_room(trained)) as generator:
                 return replace(outcome, answers=play_all(trained, generator, self.code, questions, limit, self.step))
         labels = (trained.task.choices) if self.truths else []

@@ -44,10 +44,10 @@ class Scores:
         }
 
 
-def score_outcome(recipe: Recipe, own: Outcome, base: Outcome, truths: list[str]) -> Scores:
+def score_outcome(recipe: Recipe | None, own: Outcome, base: Outcome, truths: list[str]) -> Scores:
     values: dict[str, float | None] = {"loss": None, "exact_match": None}
     draws: dict[str, np.ndarray] = {}
-    if own.likelihoods and base.likelihoods:
+    if recipe and own.likelihoods and base.likelihoods:
         evaluate, ours, theirs = method_class(recipe.method).evaluate, own.likelihoods, base.likelihoods
 
         def on_rows(rows: np.ndarray) -> dict[str, float | None]:
@@ -55,7 +55,7 @@ def score_outcome(recipe: Recipe, own: Outcome, base: Outcome, truths: list[str]
             return evaluate(recipe, drawn, drawn if own is base else _of_rows(theirs, rows))
 
         values, draws = values | evaluate(recipe, ours, theirs), resampled(on_rows, len(ours.sums))
-    if method_of(recipe).needs_rewards:
+    if recipe and method_of(recipe).needs_rewards:
         values["reward"] = None
     values |= (means := mean_marks(own.marks))
     marked = {name: np.array([each[name] for each in own.marks if name in each]) for name in means}

@@ -8,7 +8,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from ft.engine.methods.rewards.load import accepted, from_file
+from ft.engine.methods.rewards.load import accepted, from_file, name_of
 from ft.errors import UserError, brief, quoted
 from ft.tools.evaluate.marks import Marks
 from ft.tools.evaluate.questions import Question
@@ -24,8 +24,10 @@ class Metric:
     function: Callable[..., Any]
 
     @classmethod
-    def load(cls, reference: str) -> "Metric":
-        path, _, name = reference.rpartition(":")
+    def load(cls, reference: str | Callable[..., Any]) -> "Metric":
+        if callable(reference):
+            return cls(name_of(reference), reference)
+        path, _, name = str(reference).rpartition(":")
         if not (path.endswith(".py") and Path(path).is_file()):
             raise UserError(
                 "--metric", f"`{reference}` names no function in a Python file", "write it like file.py:function"

@@ -1,24 +1,23 @@
 """The rows to evaluate on: those that the run held out, or other data read as the run read its own."""
 
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ft.engine.core.events import Notice, Report
+from ft.engine.core.events import Notice
+from ft.engine.core.task import Task
 from ft.engine.data.corpus import Rows
-from ft.engine.data.read.inputs import find_inputs
-from ft.engine.data.reread import OWN_SETTINGS, reread, settings_for
-from ft.engine.model.base import Base
-from ft.engine.store.run import StoredRun
+from ft.engine.data.reread import OWN_SETTINGS, settings_for
 from ft.engine.train.job import load_corpus
 from ft.errors import Problem, UserError
+from ft.recipes.methods import METHODS
 from ft.recipes.schema import Recipe, Source
-from ft.tools.stored import given_source
+from ft.tools.options import EvalOptions
 from ft.tools.trained import Trained
 
+_TEXT_ROLES = ("text", "segments", "input_ids")
 _GIVE_DATA = "give rows that it was not trained on with `--data FILE`"
 _GIVE_ANSWERS = "give the file the columns that the run was trained with; `ft predict` answers rows that have no answer"
 
@@ -34,25 +33,16 @@ class Selection:
     description: str
 
 
-@dataclass(frozen=True)
-class Wanted:
-    data: str | None
-    limit: int | None
-    skip_bad_rows: bool
-    system: str | None = None  # in place of the run's; an empty one is none
-
-
-def _given_source(run: StoredRun, data: str | None) -> Source | None:
-    if data is None:
-        if run.recipe.data.eval is None:
-            raise UserError(str(run.path), "this run held out no rows (it has no `data.eval`)", _GIVE_DATA)
-        return None
-    return given_source(data)
-
-
-def select_rows(run: StoredRun, trained: Trained, wanted: Wanted) -> Selection:
-    source, recipe, is_share = _given_source(run, wanted.data), run.recipe, False
-    base, report = trained.base, trained.report
+def select_rows(trained: Trained, wanted: EvalOptions) -> Selection:
+    source = wanted.data
+    run = trained.run
+    if not source and not (run and run.recipe.data.eval):
+        cause = "this run held out no rows (it has no `data.eval`)" if run else "only a run has held-out rows"
+        raise UserError(str(run.path) if run else trained.spec.weights.name, cause, _GIVE_DATA)
+    recipe = run.recipe if run else recipe_to_read(trained, source)
+    report = trained.report
+    base = trained.base
+    is_share = False
     if wanted.system is not None:
         recipe = _with_system(recipe, wanted.system or None)
     elif source and not recipe.data.system and trained.task.system:  # the run's rows had it themselves
@@ -61,7 +51,7 @@ def select_rows(run: StoredRun, trained: Trained, wanted: Wanted) -> Selection:
         if wanted.skip_bad_rows:
             overflow = "drop" if recipe.data.overflow == "error" else recipe.data.overflow
             recipe = _reading(recipe, eval=recipe.data.eval, bad_rows="skip", overflow=overflow)
-        recipe, rows = _read_as_the_run_did(recipe, source, base, report)
+        recipe, rows = _read_as_the_run_did(recipe, source, trained)
         name, description = Path(source.path).name.partition(".")[0].strip("*? ") or "data", Path(source.path).name
     elif isinstance(recipe.data.eval, list):
         _require(recipe.data.eval)
@@ -70,7 +60,7 @@ def select_rows(run: StoredRun, trained: Trained, wanted: Wanted) -> Selection:
     else:
         _require(recipe.data.train)
         corpus = load_corpus(recipe, base, report)
-        if corpus.digest != run.record.get("data", corpus.digest):
+        if run and corpus.digest != run.record.get("data", corpus.digest):
             cause = "the data has changed since the run, so the rows that it held out cannot be found again"
             raise UserError(recipe.data.train[0].path, cause, f"restore the data, or {_GIVE_DATA}")
         assert corpus.eval is not None
@@ -82,7 +72,13 @@ def select_rows(run: StoredRun, trained: Trained, wanted: Wanted) -> Selection:
     return Selection(recipe, rows, indices, name if count == len(rows) else f"{name}-{count}", description)
 
 
-def _read_as_the_run_did(recipe: Recipe, source: Source, base: Base, report: Report) -> tuple[Recipe, Rows]:
+def recipe_to_read(trained: Trained, source: Source | None) -> Recipe:
+    """A model that is not a run has no settings for its rows, so they are read as a new run on it would read them."""
+    method = next(each for each in METHODS.values() if each.head == trained.base.head.name)
+    return Recipe.model_validate({"model": trained.spec.weights, "method": method.name, "data": {"train": source}})
+
+
+def _read_as_the_run_did(recipe: Recipe, source: Source, trained: Trained) -> tuple[Recipe, Rows]:
     """With the settings of the first of the run's sources whose columns the file has, or else with detected ones."""
     sources = [*(recipe.data.eval if isinstance(recipe.data.eval, list) else []), *recipe.data.train]
     settings = [settings_for(recipe.data, each).model_dump(include=set(OWN_SETTINGS)) for each in sources]
@@ -91,45 +87,35 @@ def _read_as_the_run_did(recipe: Recipe, source: Source, base: Base, report: Rep
     for own in [*settings, settings[0] | {"columns": None}]:
         reading = _reading(recipe, train=[source], **own)
         try:
-            rows = load_corpus(reading, base, report).train
+            rows = load_corpus(reading, trained.base, trained.report).train
         except UserError as error:
             if "`data.columns` names" not in error.problems[0].cause and (own in settings or not first):
-                raise UserError.of(list(map(_with_our_advice, error.problems))) from None
+                raise UserError.of([_with_our_advice(each, trained) for each in error.problems]) from None
             first = first or error.problems[0]
         else:
-            _refuse_rows_without_answers(recipe, rows, base)
+            _refuse_rows_without_answers(rows, trained.task)
             if own not in settings:
                 found = "; ".join(rows.parts[0].report.mappings)
-                report(Notice(f"{source.path} lacks the run's columns, so it is read as: {found}"))
+                trained.report(Notice(f"{source.path} lacks the run's columns, so it is read as: {found}"))
             return reading, rows
     assert first is not None
     raise UserError(first.where, first.cause, _GIVE_ANSWERS)
 
 
-def _refuse_rows_without_answers(recipe: Recipe, rows: Rows, base: Base) -> None:
+def _refuse_rows_without_answers(rows: Rows, task: Task) -> None:
     """A table of questions alone reads as plain text, whose loss says nothing about a model that answers."""
-    part, has_template = rows.parts[0], bool(base.tokenizer.chat_template)
+    part = rows.parts[0]
     is_text = all(mapping.startswith("text <- ") for mapping in part.report.mappings)
-    if is_text and any(each.kind != "document" for each in part.inputs) and not _learned_text(recipe, has_template):
+    learned_answers = task.columns and not any(layout.keys() & _TEXT_ROLES for layout in task.columns)
+    if is_text and learned_answers and any(each.kind != "document" for each in part.inputs):
         raise UserError(part.source.path, "these rows have no answers, and the run learned answers", _GIVE_ANSWERS)
 
 
-def _learned_text(recipe: Recipe, has_template: bool) -> bool:
-    """Whether some source begins with plain text. If one is gone, only the columns that it named can tell."""
-    for source in recipe.data.train:
-        try:
-            rows = islice(reread(recipe, find_inputs(source, lambda note: None), has_template=has_template), 100)
-            is_text = any(not row.has_prompt for _, row in rows)
-        except UserError:
-            columns = settings_for(recipe.data, source).columns
-            is_text = not columns or "text" in columns
-        if is_text:
-            return True
-    return False
-
-
-def _with_our_advice(problem: Problem) -> Problem:
+def _with_our_advice(problem: Problem, trained: Trained) -> Problem:
     """The recipe's keys cannot be set here."""
+    if not trained.run and ("data:" in problem.fix or "method:" in problem.fix):
+        roles = trained.base.head.writes_text and "`prompt` and `completion`"
+        return replace(problem, fix=f"give rows whose columns are {roles or '`prompt`, `chosen` and `rejected`'}")
     if problem.cause.startswith("no column gives"):
         return replace(problem, fix=_GIVE_ANSWERS)
     names_a_key = "`data.bad_rows" in problem.fix or "`data.overflow" in problem.fix

@@ -26,7 +26,7 @@ def heading(summary: Summary) -> str:
 
 
 def sides(summary: Summary) -> list[str]:
-    return [side for side in _NAMED if side in summary]
+    return [side for side in _NAMED if summary.get(side)]
 
 
 def figure_rows(summary: Summary, *, with_intervals: bool = False) -> list[tuple[str, ...]]:
@@ -79,10 +79,11 @@ def notable_answers(answers: Iterable[dict[str, Any]], count: int) -> list[tuple
     """Some of each kind, with its name. They are spread over the rows, which are often sorted."""
     kinds: dict[str, list[dict[str, Any]]] = {name: [] for name in ("better", "worse", "wrong", "no match", "changed")}
     for each in answers:
-        base, tuned = each["base"], each["tuned"]
+        tuned = each["tuned"]
+        base = each.get("base", tuned)
         name = next((name for name in _VERDICT_BY if name in base and name in tuned), None)
         gain, is_missed = (tuned[name] - base[name], name != "reward" and not tuned[name]) if name else (0, False)
-        if gain or (is_missed and "label" in tuned):
+        if gain or (is_missed and ("label" in tuned or base is tuned)):
             kinds["better" if gain > 0 else "worse" if gain < 0 else "wrong"].append(each)
         elif base["answer"].strip() != tuned["answer"].strip():
             kinds["no match" if is_missed else "changed"].append(each)

@@ -19,31 +19,33 @@ from ft.tools.evaluate.shown import figure_rows
 from ft.tools.llama_cpp import PROJECTOR_PREFIX
 from ft.tools.trained import Trained
 
-_PATH_KEYS = ("name", "path", "chat_template", "start_from", "teacher", "run", "tools", "environment")
+_PATH_KEYS = ("name", "path", "relative_to", "chat_template", "start_from", "teacher", "run", "tools", "environment")
 
 
 @dataclass(frozen=True)
 class Card:
-    run: StoredRun
+    name: str
     trained: Trained
     step: int
     is_checkpoint: bool
     facts: dict[str, str]
 
     def text(self, gguf: str | None, modelfile: str) -> str:
-        recipe, task = self.run.recipe, self.trained.task
-        header: dict[str, Any] = {} if Path(recipe.model.name).is_absolute() else {"base_model": recipe.model.name}
+        run = self.trained.run
+        task = self.trained.task
+        origin = (run.spec if run else self.trained.spec).weights.name
+        header: dict[str, Any] = {} if Path(origin).is_absolute() else {"base_model": origin}
         base = self.trained.base
         hub_task = (base.head.writes_text and base.modality.hub_task) or base.head.hub_task
         header |= {"library_name": "gguf" if gguf else "transformers", "pipeline_tag": hub_task}
-        header["tags"] = ["ft", recipe.method]
-        how = "a LoRA adapter that is merged in" if recipe.lora else "every weight"
+        header["tags"] = ["ft", run.recipe.method] if run else ["ft"]
+        how = "a LoRA adapter that is merged in" if self.trained.spec.adapter else "every weight"
+        made = f"tuned by {run.recipe.method.upper()} for {self.step:,} steps" if run else "exported"
         default = ", which is its chat template's default" * task.is_chat
         parts = [
             f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
-            f"# {_code(self.run.name)}",
-            f"{_code(_bare(recipe.model.name))}, tuned by {recipe.method.upper()} for {self.step:,} steps with ft: "
-            f"{how}. The base model's licence applies.",
+            f"# {_code(self.name)}",
+            f"{_code(_bare(origin))}, {made} with ft: {how}. The base model's licence applies.",
             "## Use",
             _fenced(*self._usage(gguf, modelfile)),
             *(
@@ -51,12 +53,7 @@ class Card:
                 if task.system
                 else []
             ),
-            "## Evaluation",
-            *self._evaluation(),
-            "## Data",
-            self._data(),
-            "## Recipe",
-            _fenced("yaml", yaml.safe_dump(self._recipe(), sort_keys=False, allow_unicode=True).strip()),
+            *(self._training(run) if run else []),
             "## Export",
             "\n".join(f"- {name}: {text}" for name, text in self.facts.items()),
         ]
@@ -83,9 +80,13 @@ class Card:
         lines = ["from transformers import pipeline", "", f'model = pipeline("{hub_task}", "FOLDER_OR_REPO")']
         return "python", "\n".join([*lines, f"print(model({argument}{prompt!r}, do_sample=False))"])
 
-    def _evaluation(self) -> list[str]:
+    def _training(self, run: StoredRun) -> list[str]:
+        recipe = _fenced("yaml", yaml.safe_dump(self._recipe(run), sort_keys=False, allow_unicode=True).strip())
+        return ["## Evaluation", *self._evaluation(run), "## Data", self._data(run), "## Recipe", recipe]
+
+    def _evaluation(self, run: StoredRun) -> list[str]:
         parts = []
-        for summary in [] if self.is_checkpoint else self.run.evaluations().values():
+        for summary in [] if self.is_checkpoint else run.evaluations().values():
             if any(summary.get(variant) is not None for variant in ("checkpoint", "system", "exported")):
                 continue
             rows = [(_code(name).replace("|", "\\|"), base, tuned) for name, base, tuned in figure_rows(summary)]
@@ -95,13 +96,13 @@ class Card:
             )
             parts.append(f"{on_rows or 'In lm-evaluation-harness'}, before export:")
             parts.append("\n".join(f"| {' | '.join(row)} |" for row in table))
-        losses = {line["step"]: line["eval_loss"] for line in self.run.metrics if "eval_loss" in line}
+        losses = {line["step"]: line["eval_loss"] for line in run.metrics if "eval_loss" in line}
         if not parts and {0, self.step} <= set(losses):
             return [f"The loss on held-out rows went from {losses[0]:.4f} to {losses[self.step]:.4f}."]
         return parts or ["None was made."]
 
-    def _data(self) -> str:
-        run, recipe = self.run, self.run.recipe
+    def _data(self, run: StoredRun) -> str:
+        recipe = run.recipe
         lines = [f"- Sources: {', '.join(_code(_bare(source.path)) for source in recipe.data.train)}"]
         try:
             corpus = load_corpus(recipe, self.trained.base, lambda event: None)
@@ -114,8 +115,8 @@ class Card:
         tokens, supervised = (sum(line[name] for line in steps) for name in ("tokens", "supervised_tokens"))
         return "\n".join([*lines, f"- Trained on: {tokens:,} tokens, of which {supervised:,} were supervised"])
 
-    def _recipe(self) -> dict[str, Any]:
-        recipe = self.run.recipe
+    def _recipe(self, run: StoredRun) -> dict[str, Any]:
+        recipe = run.recipe
         values = recipe.model_dump(include={"model", "data"}, exclude_defaults=True)
         values = {"model": values["model"], "method": recipe.method, "data": values["data"]}
         values["lora"] = recipe.lora and recipe.lora.model_dump(exclude_none=True)

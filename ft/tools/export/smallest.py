@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from ft.engine.core.events import Notice, Working
-from ft.engine.store.run import StoredRun
 from ft.errors import UserError
 from ft.tools.evaluate.evaluator import Evaluator
 from ft.tools.evaluate.exported import Export
 from ft.tools.evaluate.figures import Outcome, score_outcome
-from ft.tools.evaluate.rows import Wanted, select_rows
+from ft.tools.evaluate.rows import select_rows
 from ft.tools.evaluate.shown import SHARES, written
 from ft.tools.llama_cpp import LlamaCpp
+from ft.tools.options import EvalOptions
 from ft.tools.trained import Trained
 
 _SMALLEST_FIRST = ("q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "q8_0", "f16")
@@ -25,20 +25,19 @@ _LOSS_MAY_RISE = 0.02, 0.02  # as a share, or in nats a token: whichever is more
 
 @dataclass
 class TypeChooser:
-    run: StoredRun
     trained: Trained
     tools: LlamaCpp
     step: int
 
     def __post_init__(self) -> None:
-        if self.run.spec.media:
-            cause = f"`auto` needs the loss, which llama.cpp cannot give for rows with {self.run.spec.media[0]}"
+        if self.trained.spec.media:
+            cause = f"`auto` needs the loss, which llama.cpp cannot give for rows with {self.trained.spec.media[0]}"
             fix = "name a type, such as q8_0, and try it with `ft eval --export FILE`"
             raise UserError("--quantize", cause, fix)
-        if self.run.recipe.data.eval is None:
+        if not (self.trained.run and self.trained.run.recipe.data.eval):
             fix = "name a type, such as q8_0, and try it with `ft eval --export FILE --data FILE`"
-            raise UserError("--quantize", "`auto` needs held-out rows, and this run has no `data.eval`", fix)
-        selection = select_rows(self.run, self.trained, Wanted(None, _MOST_ROWS, False))
+            raise UserError("--quantize", "`auto` needs held-out rows, which only a run with `data.eval` has", fix)
+        selection = select_rows(self.trained, EvalOptions(limit=_MOST_ROWS))
         tokens = int(selection.rows.supervised[selection.indices].sum())
         count = max(1, len(selection.indices) * _MOST_TOKENS // max(tokens, _MOST_TOKENS))
         spread = np.arange(count) * len(selection.indices) // count
@@ -66,7 +65,7 @@ class TypeChooser:
 
     def _figures(self, outcome: Outcome) -> dict[str, float]:
         """The loss is the plain one of the wanted answers, which needs no base model."""
-        values = score_outcome(self.run.recipe, replace(outcome, likelihoods=None), outcome, []).values
+        values = score_outcome(self._evaluator.recipe, replace(outcome, likelihoods=None), outcome, []).values
         figures = {name: value for name in _SCORES if (value := values.get(name)) is not None}
         if (own := outcome.likelihoods) and own.tokens[:, 0].sum():
             figures["loss"] = float(-own.sums[:, 0].sum() / own.tokens[:, 0].sum())

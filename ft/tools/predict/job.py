@@ -1,13 +1,15 @@
 """The whole job: check the file, answer the rows that are not done yet, and write the output."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ft.engine.core.events import Counted, Notice, Report, Working
+from ft.engine.core.events import Counted, Notice, Working
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow
 from ft.engine.device.memory import is_out_of_memory
@@ -17,29 +19,22 @@ from ft.engine.model.modalities import media_offered
 from ft.engine.store.atomic import partial_path, sync
 from ft.engine.store.cache import digest
 from ft.errors import RunError, UserError, brief
-from ft.tools.generator import generating, plan_room
+from ft.tools.generator import plan_room
+from ft.tools.options import PredictOptions
 from ft.tools.predict.answer import FreeAnswers, choose_all, play_all
+from ft.tools.predict.columns import PromptColumns
 from ft.tools.predict.progress import Prediction, Progress, kept_progress
 from ft.tools.predict.rows import Asked, PromptReader
 from ft.tools.predict.scores import ScoredReader
 from ft.tools.predict.write import WRITERS, Columns, check_fits_a_sheet, with_arrow_columns, write_batches
-from ft.tools.trained import Side, Trained
-
-
-@dataclass(frozen=True)
-class Settings:
-    side: Side
-    choices: list[str] | bool  # True: the run's own, if it has any
-    system: str | None
-    max_new_tokens: int
-    temperature: float
-    seed: int
+from ft.tools.runner import Runner
 
 
 @dataclass
 class Survey:
     """What a first pass over the file finds, before any weights load."""
 
+    reader: PromptReader
     columns: Columns = field(default_factory=Columns)
     longest: int = 0
     choice_tokens: int = 0  # in the largest tree of choices
@@ -47,54 +42,57 @@ class Survey:
     unanswered: int = 0
     first_unanswered: Asked | None = None
 
+    @cached_property
+    def names(self) -> tuple[str, str]:
+        """Of the two columns that are added."""
+        return self.columns.free_name("prediction"), self.columns.free_name("confidence")
 
-@dataclass(frozen=True)
-class Predicted:
-    rows: int
-    names: tuple[str, str]
-    choices: int
+    def added(self, predictions: Iterable[Prediction]) -> Iterator[dict[str, Any]]:
+        for answer, confidence in predictions:
+            yield dict(zip(self.names, (answer, confidence and float(f"{confidence:.6g}")), strict=True))
 
 
-def predict(trained: Trained, inputs: list[Input], out: Path, settings: Settings, report: Report) -> Predicted:
-    renderer = trained.renderer
-    renderer = renderer if settings.system is None else renderer.with_task(system=settings.system or None)
-    choices = trained.task.choices if settings.choices is True and not settings.temperature else settings.choices
-    choices = choices if isinstance(choices, list) else []
-    if (choices or settings.temperature) and not trained.base.head.writes_text:
-        raise UserError(
-            "--choices" if choices else "--temperature", f"this is {trained.base.head.description}", "remove it"
-        )
-    toolbox = None if choices else trained.new_toolbox()
-    kind = PromptReader if trained.base.head.writes_text else ScoredReader
-    reader = kind(trained, renderer, inputs, plan_room(trained).longest, report, toolbox, choices)
-    if not trained.spec.media and media_offered(trained.base.config) and (media := reader.media()):
-        return predict(trained.with_media(media), inputs, out, settings, report)
-    survey = _survey(reader, out, report)
-    names = survey.columns.free_name("prediction"), survey.columns.free_name("confidence")
+def predict_file(runner: Runner, inputs: list[Input], out: Path, options: PredictOptions) -> Survey:
+    survey = survey_rows(runner, inputs, options, is_for_sheet=out.suffix.lower() == ".xlsx")
+    report = runner.trained.report
     content = [survey.attachments, *(each.content_digest() for each in inputs)]
-    key = digest(trained.identity, content, asdict(settings), asdict(renderer.task), choices)
+    key = digest(runner.trained.identity, content, options.model_dump(), asdict(survey.reader.renderer.task))
     with kept_progress(out, key, report) as progress:
         if progress.rows < survey.columns.rows:
-            try:
-                for prediction in _predictions(reader, survey, settings, progress.rows):
-                    progress.add(prediction)
-                    report(Counted("Predicting", progress.rows, survey.columns.rows))
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                raise RunError("The device ran out of memory. Free some; the same command then goes on.") from None
+            for prediction in predictions(runner, survey, options, progress.rows):
+                progress.add(prediction)
+                report(Counted("Predicting", progress.rows, survey.columns.rows))
         report(Working(f"Writing {out.name}"))
-        _write(reader, survey.columns, names, progress, out)
-    return Predicted(survey.columns.rows, names, len(choices))
+        _write(survey, progress, out)
+    return survey
 
 
-def _survey(reader: PromptReader, out: Path, report: Report) -> Survey:
-    survey = Survey()
+def _new_reader(runner: Runner, inputs: list[Input], options: PredictOptions) -> PromptReader:
+    trained = runner.trained
+    renderer = trained.renderer
+    renderer = renderer if options.system is None else renderer.with_task(system=options.system or None)
+    choices = trained.task.choices if options.choices == "auto" and not options.temperature else options.choices
+    choices = choices if isinstance(choices, list) else []
+    if choices or options.temperature:
+        trained.require_text("`--choices`" if choices else "`--temperature`")
+    toolbox = None if choices else trained.new_toolbox()
+    columns = PromptColumns(renderer.task, replaces_system=options.system is not None)
+    kind = PromptReader if trained.base.head.writes_text else ScoredReader
+    return kind(trained, renderer, columns, inputs, plan_room(trained).longest, trained.report, toolbox, choices)
+
+
+def survey_rows(runner: Runner, inputs: list[Input], options: PredictOptions, *, is_for_sheet: bool = False) -> Survey:
+    reader = _new_reader(runner, inputs, options)
+    if not reader.trained.spec.media and media_offered(reader.trained.base.config) and (media := reader.media()):
+        runner.take_media(media)
+        reader = _new_reader(runner, inputs, options)
+    survey = Survey(reader)
+    report = reader.report
     choices = None
     report(Working(f"Reading {reader.inputs[0].source.path}"))
     for where, fields, folder in reader.records():
         survey.columns.add(fields)
-        if out.suffix.lower() == ".xlsx":
+        if is_for_sheet:
             check_fits_a_sheet(where, fields, survey.columns)
         if isinstance((asked := reader.ask(where, fields, folder)).prompt, np.ndarray):
             survey.longest = max(survey.longest, len(asked.prompt))
@@ -115,36 +113,46 @@ def _survey(reader: PromptReader, out: Path, report: Report) -> Survey:
     return survey
 
 
-def _predictions(reader: PromptReader, survey: Survey, settings: Settings, done: int) -> Iterator[Prediction]:
-    trained, asked = reader.trained, (reader.ask(*record) for record in islice(reader.records(), done, None))
-    prompts = (each.prompt if isinstance(each.prompt, np.ndarray) else None for each in asked)
-    longest = min(survey.longest + settings.max_new_tokens, plan_room(trained).longest)
-    room = plan_room(trained, survey.longest + survey.choice_tokens if reader.choices else longest)
-    model = trained.load(settings.side)
+def predictions(runner: Runner, survey: Survey, options: PredictOptions, done: int = 0) -> Iterator[Prediction]:
+    """One for each row after the first `done`."""
+    try:
+        yield from _predictions(runner, survey, options, done)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError("The device ran out of memory. Free some, and try again.") from None
+
+
+def _predictions(runner: Runner, survey: Survey, options: PredictOptions, done: int) -> Iterator[Prediction]:
+    reader = survey.reader
+    trained = reader.trained
+    asked = (reader.ask(*record) for record in islice(reader.records(), done, None))
     if isinstance(reader, ScoredReader):
-        with model.using(trained.fastest_route(model)):
-            yield from reader.predictions(model, asked)
+        yield from reader.predictions(runner.model(options.side), asked)
         return
-    room = plan_room(trained) if reader.toolbox else room
-    with model.using(trained.fastest_route(model)), generating(model, room) as generator:
+    longest = min(survey.longest + options.max_new_tokens, reader.longest)
+    longest = survey.longest + survey.choice_tokens if reader.choices else longest
+    sampling = Sampling(options.max_new_tokens, frozenset(reader.renderer.stop_tokens), options.temperature)
+    with runner.generator(options.side, plan_room(trained, None if reader.toolbox else longest)) as generator:
         if reader.choices:
             yield from choose_all(generator, asked, reader.choices)
-            return
-        sampling = Sampling(settings.max_new_tokens, frozenset(reader.renderer.stop_tokens), settings.temperature)
-        if reader.toolbox:
-            yield from play_all(
-                generator, trained.player(reader.toolbox, room.longest), asked, sampling, settings.seed, done
-            )
-            return
-        yield from (answers := FreeAnswers(generator, reader.renderer, sampling, settings.seed))(prompts, done)
-    if answers.cut_off:
-        reader.report(Notice(f"{answers.cut_off:,} answers were cut off; `--max-new-tokens` allows more."))
+        elif reader.toolbox:
+            player = trained.player(reader.toolbox, generator.room.longest)
+            yield from play_all(generator, player, asked, sampling, options.seed, done)
+        else:
+            answers = FreeAnswers(generator, reader.renderer, sampling, options.seed)
+            yield from answers((each.prompt if isinstance(each.prompt, np.ndarray) else None for each in asked), done)
+            if answers.cut_off:
+                reader.report(Notice(f"{answers.cut_off:,} answers were cut off; `--max-new-tokens` allows more."))
 
 
-def _write(reader: PromptReader, columns: Columns, names: tuple[str, str], progress: Progress, out: Path) -> None:
+def _write(survey: Survey, progress: Progress, out: Path) -> None:
+    reader = survey.reader
+    columns = survey.columns
+    names = survey.names
     columns.kinds |= {names[0]: {float if isinstance(reader, ScoredReader) else str}, names[1]: {float}}
-    rounded = ((text, confidence and float(f"{confidence:.6g}")) for text, confidence in progress)
-    added, partial = (dict(zip(names, each, strict=True)) for each in rounded), partial_path(out)
+    added = survey.added(progress)
+    partial = partial_path(out)
     try:
         if out.suffix.lower() == ".parquet" and all(each.kind == "columnar" for each in reader.inputs):
             batches = chain.from_iterable(each.arrow_batches() for each in reader.inputs)

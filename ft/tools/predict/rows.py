@@ -9,20 +9,18 @@ from typing import Any
 import numpy as np
 
 from ft.engine.core.events import Notice, Report
-from ft.engine.data.columns import Columns, map_columns, named_in
+from ft.engine.data.columns import Columns, named_in
 from ft.engine.data.formats import Chat, Completion, Row, RowFormat
-from ft.engine.data.names import SYNONYMS, fold, is_metadata
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.render import Question, Renderer
-from ft.engine.data.reread import settings_for
 from ft.engine.generation.choices import Choices
 from ft.engine.methods.episodes.toolbox import Toolbox
 from ft.errors import UserError
 from ft.recipes.methods import PROMPTS, MethodSpec, usual_method
+from ft.tools.predict.columns import PromptColumns
 from ft.tools.trained import Trained
 
-_PROMPT_ROLES = ("messages", "prompt", "system", "tools", "images")
 _METHOD = usual_method(PROMPTS)
 _MOST_COLUMN_SETS = 1000
 
@@ -40,6 +38,7 @@ class Asked:
 class PromptReader:
     trained: Trained
     renderer: Renderer
+    prompt_columns: PromptColumns
     inputs: list[Input]
     longest: int
     report: Report
@@ -49,7 +48,7 @@ class PromptReader:
 
     def records(self) -> Iterator[tuple[str, dict[str, Any], Path]]:
         """A row that cannot even be read ends it, because the output could not hold that row."""
-        wanted = frozenset().union(*map(named_in, self._mappings()))
+        wanted = frozenset().union(*map(named_in, self.renderer.task.columns))
         for each in self.inputs:
             for record in each.records(wanted, lambda text: self.report(Notice(text))):
                 if isinstance(record.fields, BadRow):
@@ -92,20 +91,6 @@ class PromptReader:
             raise BadRow("the row is a chat, but the model has no chat template", "give its prompt as text")
         return Chat(sample.messages, sample.tools or self.renderer.task.tools, sample.prompt_turns)
 
-    def _mappings(self) -> list[dict[str, str]]:
-        """For each source of the run, the columns that made its prompts."""
-        if not self.trained.run:
-            return [{}]
-        data = self.trained.recipe.data
-        mappings: list[dict[str, str]] = []
-        for source in data.train:
-            given = {
-                "prompt" if role == "text" else role: x
-                for role, x in (settings_for(data, source).columns or {}).items()
-            }
-            mappings.append({role: written for role, written in given.items() if role in _PROMPT_ROLES})
-        return mappings
-
     def _columns(self, fields: dict[str, Any]) -> Columns:
         if (names := tuple(fields)) not in self._known:
             if len(self._known) > _MOST_COLUMN_SETS:
@@ -114,17 +99,7 @@ class PromptReader:
         return self._known[names]
 
     def _find_columns(self, fields: dict[str, Any]) -> Columns:
-        path, own = self.inputs[0].name, self._mappings()
-        texts = [name for name in fields if fold(name) in SYNONYMS["text"]]
-        if not texts and (len(fields) == 1 or not any(own)):  # else the run's own column has gone missing
-            texts = [name for name in fields if not is_metadata(name)]
-        named = [name for name in fields if fold(name) in SYNONYMS["images"]]
-        renamed = [given | {"images": name} for given in own for name in named if "images" in given]
-        for given in [*own, *renamed, {}, *[{"prompt": name} for name in texts if len(texts) == 1]]:
-            with suppress(BadRow):
-                columns = map_columns(fields, given, _METHOD, path)
-                if given not in own:
-                    self.report(Notice(f"The prompts are made from: {Columns(columns.roles, ())}"))
-                return columns
-        wanted = " and ".join(f"`{written}`" for written in own[0].values()) or "`prompt` or `messages`"
-        raise BadRow(f"no column gives the prompt; the columns are: {', '.join(fields)}", f"name it {wanted}")
+        columns = self.prompt_columns.find(fields)
+        if not self.prompt_columns.is_expected(columns):
+            self.report(Notice(f"The prompts are made from: {Columns(columns.roles, ())}"))
+        return columns

@@ -23,6 +23,7 @@ from ft.tools.predict.progress import Prediction
 from ft.tools.predict.rows import Asked, PromptReader
 
 _ROWS_AT_ONCE = 64
+_GIVEN_ROLES = ("prompt", "messages", "images", *PAIRS.sides)
 _PAIRS_NOTE = "These rows are pairs, so `prediction` is the chosen side's score less the rejected side's."
 
 
@@ -55,19 +56,24 @@ class ScoredReader(PromptReader):
     def _find_columns(self, fields: dict[str, Any]) -> Columns:
         """As a pair if it can be one. Else the answer may also stand in the column of the run's chosen side."""
         path = self.inputs[0].name
-        own = self.trained.task.columns
-        for given in [*own, {}]:
+        finder = self.prompt_columns
+        own = [{role: x for role, x in each.items() if role in _GIVEN_ROLES} for each in finder.task.columns]
+        prompts = [{role: x for role, x in each.items() if role not in PAIRS.sides} for each in own]
+        # Names are detected only if the run had no column for its prompts, or where a name is its role's own.
+        prompts += [{role: role} for role in ("prompt", "messages")] if own and all(prompts) else [{}]
+        for given in [*own, *prompts]:
             with suppress(BadRow):
                 columns = map_columns(fields, given, usual_method(PAIRS), path)
                 self.report(Notice(_PAIRS_NOTE))
-                return columns
+                return finder.with_own_additions(fields, columns)
         chosen = [each["chosen"] for each in own if "chosen" in each]
         chosen += [name for name in fields if fold(name) in SYNONYMS["chosen"]]
         # A verdict beside the answer is no reason to refuse the row.
         plain = {name: value for name, value in fields.items() if fold(name) not in SYNONYMS["label"]}
-        for prompt in [*self._mappings(), {}]:
+        for prompt in prompts:
             for answer in [{}, *({"completion": name} for name in chosen)]:
                 with suppress(BadRow):
-                    return map_columns(plain, prompt | answer, usual_method(ANSWERS), path)
+                    columns = map_columns(plain, prompt | answer, usual_method(ANSWERS), path)
+                    return finder.with_own_additions(plain, columns)
         cause = f"no columns give a prompt and its answer; the columns are: {', '.join(fields)}"
         raise BadRow(cause, "name them `prompt` and `completion`, or give whole conversations as `messages`")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ft.engine.core.events import Report
 from ft.engine.core.plan import PLAIN_ROUTE
 from ft.engine.core.tolerances import tolerance
 from ft.engine.data.pack import micro_batches
@@ -15,10 +16,13 @@ from ft.engine.generation.engine import Room
 from ft.engine.model.adapter import brings_embeddings
 from ft.engine.model.comparison_inputs import short_rows
 from ft.engine.model.load import load_weights, sharing_weights
+from ft.engine.model.modalities import media_offered
 from ft.engine.model.model import Model
 from ft.engine.model.row_adapters import RowAdapters, plain_adapter
 from ft.engine.model.score import score
+from ft.errors import UserError
 from ft.tools.generator import Generator, generating, plan_room
+from ft.tools.stored import Named, short_name
 from ft.tools.trained import Trained
 
 
@@ -54,6 +58,27 @@ class Served:
     trained: Trained
     host: Host
     adapter: int = 0
+
+
+def open_all(models: Sequence[Named], report: Report) -> dict[str, Trained]:
+    """Each model once, by its short name; or by its place, where several have one name."""
+    by_place = {each if isinstance(each, str) else str(each.path): each for each in models}
+    names = list(map(short_name, by_place.values()))
+    opened = {}
+    for name, (place, model) in zip(names, by_place.items(), strict=True):
+        trained = Trained.open(model, report)
+        trained.require_text("`ft serve`")
+        opened[name if names.count(name) == 1 else place] = trained if trained.run else _with_offered_media(trained)
+    return opened
+
+
+def _with_offered_media(trained: Trained) -> Trained:
+    """No run says what this model takes. It gets the media of its checkpoint, if it has a processor for them."""
+    if media := media_offered(trained.base.config):
+        with suppress(UserError):
+            if (whole := trained.with_media(media)).base.media:
+                return whole
+    return trained
 
 
 def offer(runs: dict[str, Trained]) -> list[Served]:
