@@ -61,13 +61,14 @@ INLINE void multiply_tile(Tile *tile, Shape shape, View a, long rows, View panel
         tile->rows[row][0] = tile->rows[row][1] = (Vector){0};
     }
     long step = 0;
-    for (; step + WORDS_IN_LINE <= depth; step += WORDS_IN_LINE) {
+    while (step + WORDS_IN_LINE <= depth) {
         for (long row = 0; row < ahead.rows; row++) __builtin_prefetch(part_of(ahead.matrix, row, step << shape.pairs).at, 0, 2);
-#pragma GCC unroll 2
-        for (long own = step; own < step + WORDS_IN_LINE; own += 2, right += 2 * panel.row) {
-            add_step(tile, 0, left, own * a.column, right, shape);
-            add_step(tile, shape.vectors == 1, left, (own + 1) * a.column, right + panel.row, shape);
-        }
+#pragma GCC unroll 1
+        for (int turn = 0; turn < WORDS_IN_LINE / 4; turn++)
+            UNROLLED(own, 4) {
+                add_step(tile, shape.vectors == 1 && own % 2, left, step++ * a.column, right, shape);
+                right += panel.row;
+            }
     }
 #pragma GCC unroll 1
     for (; step < depth; step++, right += panel.row) add_step(tile, 0, left, step * a.column, right, shape);

@@ -18,7 +18,11 @@
 #define HAS_PAIRS 0
 #endif
 
+#ifdef __clang__
+#define UNROLLED(index, count) _Pragma("clang loop unroll(full)") for (int index = 0; index < (count); index++)
+#else
 #define UNROLLED(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
+#endif
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
