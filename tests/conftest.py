@@ -91,7 +91,7 @@ def c_builds():
     from ft.kernels.c.library import build, compiler, library
 
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return {"own": library(), "other": build(compiler(), [f"-DLANES={8 if has_avx512 else 16}"])}
+    return {"own": library(), "other": build(compiler(), ["-march=haswell" if has_avx512 else "-DLANES=16"])}
 
 
 @pytest.fixture(params=["own", "other"])
