@@ -1,9 +1,10 @@
 """The output layer fused with its loss. Logits exist for one chunk of tokens at a time, in one buffer."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ft.kernels.dispatch import Implementation, no_autocast, pick, product_dtype
@@ -19,6 +20,48 @@ RowLoss = Callable[[Tensor, slice, Tensor | None], Tensor]
 _FLOAT16_LIFT = 256.0
 _STREAMED_WORDS = 2048
 _STREAMED_TOKENS = 1024
+_ROW_MULTIPLE = 16  # a GPU reads and multiplies rows of logits at full speed only if their stride is a multiple of it
+
+
+class Replaced(NamedTuple):
+    """Trained tokens: these rows stand in for those of a frozen weight."""
+
+    ids: Tensor
+    rows: Tensor
+
+    def logits(self, hidden: Tensor, bias: Tensor | None) -> Tensor:
+        dtype = product_dtype(hidden)
+        own_bias = None if bias is None else bias.index_select(0, self.ids).to(dtype)
+        return F.linear(hidden.to(dtype), self.rows.to(dtype), own_bias)
+
+
+def new_logits(like: Tensor, rows: int, vocabulary: int, implementation: Implementation) -> Tensor:
+    """An empty [rows, vocabulary], whose stride is padded on a GPU."""
+    padding = -vocabulary % _ROW_MULTIPLE if implementation == "triton" or like.is_cuda else 0
+    return like.new_empty(rows, vocabulary + padding)[:, :vocabulary]
+
+
+def all_logits(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transform: LogitTransform,
+    implementation: Implementation,
+    replaced: Replaced | None = None,
+) -> Tensor:
+    """`transform(hidden @ weight.T + bias)`, for sampling and for a teacher. Not for autograd."""
+    hidden = hidden.to(product_dtype(hidden))
+    vocabulary = len(weight)
+    if hidden.is_cpu and implementation != "triton":
+        logits = linear(hidden, weight, bias, implementation)
+    else:
+        [(_, logits)] = _chunks(hidden, weight.to(hidden.dtype), bias, len(hidden), implementation)
+    if replaced:
+        logits.index_copy_(1, replaced.ids, replaced.logits(hidden, bias))
+    if transform == LogitTransform():
+        return logits
+    with_padding = logits.as_strided((len(logits), max(vocabulary, logits.stride(0))), logits.stride())
+    return transform(with_padding.float())[:, :vocabulary]
 
 
 def head_log_probs(
@@ -30,6 +73,7 @@ def head_log_probs(
     chunk_tokens: int,
     implementation: Implementation,
     keep: Keep | None = None,
+    replaced: Replaced | None = None,
 ) -> Tensor:
     """The float32 log-probability of each target under `transform(hidden @ weight.T + bias)`."""
     hidden, weight, bias = _as_needed(hidden, weight, bias)
@@ -37,13 +81,15 @@ def head_log_probs(
     if is_frozen and hidden.is_cpu and implementation != "triton" and keep is None and not transform.cap:
         runs = zip(hidden.split(_STREAMED_TOKENS), targets.split(_STREAMED_TOKENS), strict=True)
         settings = transform.scale, implementation
-        return torch.cat([_StreamedHead.apply(part, weight, bias, own, *settings) for part, own in runs])
+        return torch.cat(
+            [_StreamedHead.apply(x, *_columns(replaced, x, bias), weight, bias, own, *settings) for x, own in runs]
+        )
     cross_entropy = pick(cross_entropy_, "triton" if implementation == "triton" else "torch")  # it has no twin in C
 
     def loss(logits: Tensor, rows: slice, grad: Tensor | None) -> Tensor:
         return cross_entropy(logits, targets[rows], keep(rows) if keep else None, transform, grad)
 
-    return head_loss(hidden, weight, bias, loss, chunk_tokens, implementation)
+    return head_loss(hidden, weight, bias, loss, chunk_tokens, implementation, replaced)
 
 
 def head_loss(
@@ -53,9 +99,16 @@ def head_loss(
     loss: RowLoss,
     chunk_tokens: int,
     implementation: Implementation,
+    replaced: Replaced | None = None,
 ) -> Tensor:
     """The float32 value of `loss` for each row of `hidden @ weight.T + bias`."""
-    return _Head.apply(*_as_needed(hidden, weight, bias), loss, chunk_tokens, implementation)
+    columns = _columns(replaced, hidden, bias)
+    return _Head.apply(*_as_needed(hidden, weight, bias), *columns, loss, chunk_tokens, implementation)
+
+
+def _columns(replaced: Replaced | None, hidden: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """The trained tokens' logits, and their ids. Autograd takes the gradient from those logits on."""
+    return (replaced.logits(hidden, bias), replaced.ids) if replaced else (None, None)
 
 
 def _as_needed(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -95,7 +148,7 @@ def _chunks(
     """The logits of each of a few equal runs of tokens."""
     tokens = len(hidden)
     size = -(-tokens // -(-tokens // limit)) if tokens else 1
-    buffer = hidden.new_empty(min(size, tokens), len(weight))
+    buffer = new_logits(hidden, min(size, tokens), len(weight), implementation)
     for start in range(0, tokens, size):
         rows = slice(start, min(start + size, tokens))
         logits = multiply(hidden[rows], weight.T, implementation, out=buffer[: rows.stop - start])
@@ -112,30 +165,40 @@ class _Head(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        columns: Tensor | None,
+        ids: Tensor,
         loss: RowLoss,
         chunk_tokens: int,
         implementation: Implementation,
     ) -> Tensor:
         dtype = product_dtype(hidden)
         ctx.trains_head = any(ctx.needs_input_grad[1:3])
+        assert columns is None or not ctx.trains_head
         ctx.settings = loss, chunk_tokens, implementation
         ctx.lift = _FLOAT16_LIFT if dtype == torch.float16 else 1.0
-        keeps_slopes = ctx.needs_input_grad[0] and not ctx.trains_head
+        keeps_slopes = any(ctx.needs_input_grad) and not ctx.trains_head
         with no_autocast(hidden):
             hidden, matrix = hidden.to(dtype), weight.to(dtype)
             values = hidden.new_empty(len(hidden), dtype=torch.float32)
             slopes = hidden.new_empty(hidden.shape) if keeps_slopes else None
+            column_slopes = torch.empty_like(columns) if keeps_slopes and columns is not None else None
             for rows, logits in _chunks(hidden, matrix, bias, chunk_tokens, implementation):
+                if columns is not None:
+                    logits.index_copy_(1, ids, columns[rows])
                 values[rows] = loss(logits, rows, torch.full_like(values[rows], ctx.lift) if keeps_slopes else None)
+                if column_slopes is not None:
+                    column_slopes[rows] = logits.index_select(1, ids)
+                    logits.index_fill_(1, ids, 0)
                 if slopes is not None:
                     multiply(logits, matrix, implementation, out=slopes[rows])
-        ctx.save_for_backward(*((hidden, weight, bias) if ctx.trains_head else (slopes,)))
+        ctx.save_for_backward(*((hidden, weight, bias) if ctx.trains_head else (slopes, column_slopes)))
         return values
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.trains_head:
-            return ctx.saved_tensors[0] * (grad / ctx.lift)[:, None], *(None,) * 5
+            grad_hidden, grad_columns = _scaled_slopes(ctx.saved_tensors, grad / ctx.lift)
+            return grad_hidden, None, None, grad_columns, *(None,) * 4
         hidden, weight, bias = ctx.saved_tensors
         loss, chunk_tokens, implementation = ctx.settings
         matrix = weight.to(hidden.dtype)
@@ -149,7 +212,7 @@ class _Head(torch.autograd.Function):
                 multiply(logits.T, hidden[rows], implementation, into=grad_weight)
             if grad_bias is not None:
                 grad_bias.add_(logits.sum(0, dtype=torch.float32))
-        return grad_hidden, grad_weight, grad_bias, *(None,) * 3
+        return grad_hidden, grad_weight, grad_bias, *(None,) * 5
 
 
 class _StreamedHead(torch.autograd.Function):
@@ -160,6 +223,8 @@ class _StreamedHead(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
+        columns: Tensor | None,
+        ids: Tensor,
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
@@ -167,7 +232,7 @@ class _StreamedHead(torch.autograd.Function):
         implementation: Implementation,
     ) -> Tensor:
         dtype = product_dtype(hidden)
-        mean = torch.zeros(hidden.shape) if ctx.needs_input_grad[0] else None
+        mean = torch.zeros(hidden.shape) if any(ctx.needs_input_grad) else None
         running = Running(
             torch.full(targets.shape, LOWEST), torch.zeros(targets.shape), torch.zeros(targets.shape), mean
         )
@@ -177,13 +242,29 @@ class _StreamedHead(torch.autograd.Function):
                 words = slice(start, start + _STREAMED_WORDS)
                 block = weight[words].to(dtype)
                 logits = linear(hidden, block, None if bias is None else bias[words].to(dtype), implementation)
+                if columns is not None:
+                    is_here = (ids >= start) & (ids < words.stop)
+                    logits.index_copy_(1, ids[is_here] - start, columns[:, is_here])
                 pick(advance, implementation)(logits, start, targets, scale, running)
+                if columns is not None:
+                    logits.index_fill_(1, ids[is_here] - start, 0)
                 if mean is not None:
                     multiply(logits, block, implementation, into=mean)
         if mean is not None:
-            ctx.save_for_backward(mean.div_(-running.total[:, None]).add_(weight[targets]).mul_(scale))
+            target_rows = weight[targets]
+            column_slopes = None
+            if columns is not None:
+                is_target = targets[:, None] == ids
+                target_rows.masked_fill_(is_target.any(dim=1, keepdim=True), 0)
+                shares = (columns.float() * scale - running.top[:, None]).exp_().div_(running.total[:, None])
+                column_slopes = (is_target.float() - shares).mul_(scale)
+            ctx.save_for_backward(mean.div_(-running.total[:, None]).add_(target_rows).mul_(scale), column_slopes)
         return running.picked - running.top - running.total.log()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * grad[:, None], *(None,) * 5
+        return *_scaled_slopes(ctx.saved_tensors, grad), *(None,) * 6
+
+
+def _scaled_slopes(slopes: tuple[Tensor | None, ...], grad: Tensor) -> list[Tensor | None]:
+    return [None if each is None else each * grad[:, None] for each in slopes]

@@ -11,6 +11,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import PreTrainedModel, TrainingArguments
 
+from ft.engine.model.quantize import Unpack
 from tests.gpu.device import unobserved
 from tests.gpu.functions import Functions
 from tests.gpu.graphs import cuda_functions
@@ -87,9 +88,9 @@ def _upload(model):
     for tensor in chain(model.parameters(), model.buffers()):
         tensor.data = mark(tensor.data.clone(), Place.DEVICE)
     for holder in chain(model.parameters(), model.modules()):  # bitsandbytes keeps its scales beside the weights
-        state = getattr(holder, "quant_state", None)
+        state = holder.state if isinstance(holder, Unpack) else getattr(holder, "quant_state", None)
         parts = [vars(each) for each in (state, getattr(state, "state2", None)) if each]
-        for tensor in tensors_in([parts, getattr(holder, "SCB", None)]):
+        for tensor in tensors_in([state, parts, getattr(holder, "SCB", None)]):
             mark(tensor, Place.DEVICE)
 
 

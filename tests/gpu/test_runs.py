@@ -2,6 +2,8 @@
 
 import pytest
 
+from ft.tools.tiny import save_tiny_model
+from tests.families import FAMILIES
 from tests.gpu.stand_in import CardRun
 from tests.support import Run, method_blocks, save_own_adapter
 
@@ -45,6 +47,27 @@ def test_in_bfloat16_a_run_keeps_its_fast_paths(tiny, method, family, blocks, fa
     run = CardRun(tiny(family), **method_blocks(method), **blocks)
     assert run.plan["dtype"] == "bfloat16"
     run.assert_fast(**fast)
+
+
+@pytest.mark.parametrize(("method", "family"), [("grpo", "gemma3"), ("distill", "granite")], ids=["tied", "untied"])
+def test_trained_tokens_keep_the_graphs_and_the_fused_head(tiny, method, family):
+    lora = {"train_tokens": ["<|im_end|>", "a", "T"]}
+    blocks = {"model": FLOAT32, "lora": lora, **method_blocks(method, tiny("llama"))}
+    run = CardRun(tiny(family), **blocks)
+    run.assert_fast()
+    run.assert_equals(Run(tiny(family), **blocks, engine={"kernels": "off"}).history)  # PEFT's own layers
+    assert all({"head.cross_entropy_", "divergence.divergence_"} & set(step.launches) for step in run.gpu.steps)
+
+
+def test_a_sampled_token_reads_4_bit_weights_packed(tmp_path):
+    kind, settings = FAMILIES["qwen3_moe"]
+    sizes = {"hidden_size": 64, "head_dim": 16, "moe_intermediate_size": 64, "num_hidden_layers": 1}
+    base = save_tiny_model(tmp_path / "base", kind, **settings | sizes)
+    run = CardRun(base, model={"quantize": "4bit"}, **method_blocks("grpo"))
+    run.assert_fast()
+    replayed = run.gpu.sampling.replayed
+    assert replayed["packed.multiply_packed"] == 2 * replayed["packed.multiply_packed_groups"] > 0
+    assert not [name for name in replayed if "dequantize" in name]
 
 
 def test_an_old_card_trains_in_float16_and_waits_once_a_step(tiny):

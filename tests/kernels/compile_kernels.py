@@ -88,6 +88,7 @@ class Compiler:
         size = {"size": constants["SIZE"], "dtype": signature["query_ptr"][1:]} if "GROUP" in constants else {}
         size |= {"dtype": signature["key_ptr"][1:]} if "DELTA" in constants else {}
         self.results.append({**size, "bytes": len(cubin), "shared": binary.metadata.shared, **resources(cubin)})
+        self.results[-1]["has_wide_loads"] = bool(re.search(r"ld\.global[.\w:]*\.v[48]", binary.asm["ptx"]))
 
 
 def resources(cubin):
@@ -171,14 +172,14 @@ def launch_all(dtype):
         wide = empty(rows, 4160)
         packed.multiply_packed(wide, Packed(bytes_, state, (4160, 4096)), empty(4160, 64), wide[0], wide)
     packed.multiply_packed_groups(empty(64, 2880), Packed(bytes_, state, (128, 2880, 2880), True), ends)
-    sample.sample(empty(2, 151_936), empty(2, 3, dtype=torch.float32), empty(2, dtype=torch.int64))
+    sample.sample(empty(2, 49_168)[:, :49_159], empty(2, 3, dtype=torch.float32), empty(2, dtype=torch.int64))
     new, pool = [empty(2, heads, 128) for heads in (16, 8, 8)], [empty(8, 16, 128), empty(8, 16, 128)]
     table, positions = torch.zeros(2, 2048, dtype=torch.int32), torch.zeros(2, dtype=torch.int64)
     cached_attention.attend(*new, *pool, Layout(table, positions), Scoring(1.0, 512, 50.0, empty(16)))
     cached_attention.attend(*new, *pool, Layout(table, positions, (2,), (2,), positions), Scoring(1.0))
     targets, grad = empty(2, dtype=torch.int64), empty(2, dtype=torch.float32)
     head.cross_entropy_(empty(2, 151_936), targets, None, LogitTransform(), grad)
-    head.cross_entropy_(empty(2, 65_537), targets, None, LogitTransform(0.5, 30.0), grad)
+    head.cross_entropy_(empty(2, 65_552)[:, :65_537], targets, None, LogitTransform(0.5, 30.0), grad)
     capped = Divergence(0.5, LogitTransform(0.5, 30.0), LogitTransform())
     divergence.divergence_(empty(2, 151_936), empty(2, 151_936), capped, grad)
     row = empty(2, 49_152), targets, empty(2, 49_152, dtype=torch.bool), LogitTransform()

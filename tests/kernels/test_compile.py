@@ -38,6 +38,8 @@ def test_every_kernel_compiles_and_fits(version, capability, record_property):
     kernels = json.loads(result.stdout)
     record_property("kernels", kernels)
     assert len(kernels) >= 10
+    for name in ("logprobs._sums", "logprobs._gradient", "sample._sample"):  # each also has an odd vocabulary
+        assert all(each["has_wide_loads"] for each in kernels[name]), name
     for name, binaries in kernels.items():
         needs_sm_80 = name.startswith(("tree_attention", "scan_forward", "scan_backward"))
         assert binaries or (capability < 80 and needs_sm_80), f"{name} is never launched by compile_kernels.py"

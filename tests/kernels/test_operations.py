@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ft.kernels.gated import gated
-from ft.kernels.head import head_log_probs
+from ft.kernels.head import Replaced, all_logits, head_log_probs, head_loss
 from ft.kernels.logprobs import LogitTransform
 from ft.kernels.products import linear
 from ft.kernels.projections import Projection, Recompute, project
@@ -189,6 +189,35 @@ def test_the_head_kernel_reaches_logits_beyond_2_to_the_31():
     targets = torch.tensor([1, 2, 99], device=DEVICE)
     expected = -F.cross_entropy(logits.float(), targets, reduction="none")
     torch.testing.assert_close(cross_entropy_(logits, targets, None, LogitTransform(), None), expected)
+
+
+@implementations
+@pytest.mark.parametrize("transform", [LogitTransform(1.5), LogitTransform(2.0, 3.0)], ids=["streamed", "capped"])
+def test_trained_tokens_stand_in_for_rows_of_a_frozen_head(implementation, dtype, transform):
+    weight, bias = (random(*shape, dtype=dtype, scale=0.5).detach() for shape in ((4201, 8), (4201,)))
+    ids = torch.tensor([4200, 3, 2048], device=DEVICE)
+    targets = torch.tensor([3, 4, 4200], device=DEVICE)
+
+    def logits(x, rows):
+        return transform(F.linear(x, weight.double().index_copy(0, ids, rows), bias.double()))
+
+    def fast(x, rows):
+        return head_log_probs(x, weight, bias, targets, transform, 2, implementation, None, Replaced(ids, rows))
+
+    inputs = random(3, 8, dtype=dtype), random(3, 8)
+    assert_matches(fast, lambda *both: -F.cross_entropy(logits(*both), targets, reduction="none"), *inputs, dtype=dtype)
+    with torch.no_grad():
+        own = all_logits(inputs[0], weight, bias, transform, implementation, Replaced(ids, inputs[1]))
+        expected = logits(*(x.double() for x in inputs))
+    assert (own - expected).norm() <= _TOLERANCE[dtype] * expected.norm()
+    assert (own - expected)[:, ids].norm() <= _TOLERANCE[dtype] * expected[:, ids].norm()
+
+
+def test_rows_of_logits_are_aligned_on_a_gpu_whatever_the_vocabulary():
+    hidden, weight = (random(rows, 8).detach() for rows in (3, 77))
+    seen = [all_logits(hidden, weight, None, LogitTransform(scale), "triton") for scale in (1.0, 0.5)]
+    head_loss(hidden, weight, None, lambda logits, *_: seen.append(logits) or logits[:, 0], 3, "triton")
+    assert [(x.shape, x.stride()) for x in seen] == [((3, 77), (80, 1))] * 3
 
 
 def test_the_head_keeps_nothing_of_the_vocabularys_size():

@@ -139,7 +139,7 @@ class BucketedGraphs:
                 buffer.zero_()
             window.copy_(x)
         graph.replay()
-        return tuple(_cut(x, axes, size).clone() for x, axes in zip(graph.outputs, self.output_axes, strict=True))
+        return tuple(_copied(_cut(x, axes, size)) for x, axes in zip(graph.outputs, self.output_axes, strict=True))
 
     def bucket_for(self, size: int) -> int | None:
         return next((bucket for bucket in self.buckets if bucket >= size), None)
@@ -161,6 +161,11 @@ def _cut(x: Tensor, axes: tuple[int, ...], size: int) -> Tensor:
     for axis in axes:
         x = x.narrow(axis, 0, size)
     return x
+
+
+def _copied(x: Tensor) -> Tensor:
+    """With the same strides, which `clone` would not keep if they are padded."""
+    return x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
 def _kind(x: Tensor) -> tuple[object, ...]:

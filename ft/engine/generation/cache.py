@@ -15,6 +15,7 @@ from ft.engine.model.model import Model
 from ft.engine.model.score import flat_logits
 from ft.kernels.cached_attention import Layout, Scoring, attend
 from ft.kernels.dispatch import Implementation, pick, product_dtype
+from ft.kernels.head import new_logits
 
 _LEAST_PASS_TOKENS = 256
 _MOST_LOGITS = 1 << 25  # of a pass that wants them at every token
@@ -45,7 +46,8 @@ class Cache:
             logits = self._pass(nodes, [last for _, last in wanted] or [0])
             for (node, _), own in zip(wanted, logits, strict=False):
                 node.logits = own.clone()
-        return torch.stack([node.logits for node in ends if node.logits is not None])
+        rows = [node.logits for node in ends if node.logits is not None]
+        return torch.stack(rows, out=new_logits(rows[0], len(rows), len(rows[0]), self.kernels))
 
     def compute_branches(self, nodes: Sequence[Node]) -> Iterator[tuple[list[Node], Tensor]]:
         """Computes children of computed nodes. Yields them pass by pass, with the logits after each of their tokens."""

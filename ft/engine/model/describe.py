@@ -10,6 +10,7 @@ from ft.engine.model.experts import describe_experts, experts_in
 from ft.engine.model.families.lookup import linears_of, whole_layer
 from ft.engine.model.mixers import mixer_of
 
+_MLP_ENDS = ("down_proj", "w2", "output_linear")
 _MIXERS = {
     "full_attention": "attention",
     "sliding_attention": "attention",
@@ -34,7 +35,7 @@ def describe_layer(config: Any, hidden: int, index: int, layer: nn.Module) -> La
     heads, own = size("num_attention_heads"), vars(attention) if attention else {}
     head_size = own.get("qk_head_dim") or own.get("head_dim") or size("head_dim") or (hidden // heads if heads else 64)
     key_heads = heads // own["num_key_value_groups"] if attention else size("num_key_value_heads")
-    ends = [x for name, x in layer.named_modules() if name.endswith(("down_proj", "w2")) and isinstance(x, nn.Linear)]
+    ends = [x for name, x in layer.named_modules() if name.endswith(_MLP_ENDS) and isinstance(x, nn.Linear)]
     inner = sum(x.in_features for x in ends) + (experts.chosen * experts.inner if experts else 0)
     if not experts and chosen:  # experts that are modules of their own
         inner = (

@@ -20,6 +20,7 @@ from ft.engine.model.families.lookup import LayerParts, family_of, linears_of, n
 from ft.engine.model.joined import Block, JoinedBlocks
 from ft.engine.model.linear import apply_linears, is_lora_linear, linear_forward
 from ft.engine.model.mixers import mixer_of
+from ft.engine.model.trained_tokens import embedding_forward, has_trained_tokens
 from ft.kernels.dispatch import Implementation
 from ft.kernels.gated import Activation, gated
 from ft.kernels.joined import project_back, project_out
@@ -70,6 +71,8 @@ class Fused:
         """A faster forward for this module, if we have one."""
         if is_lora_linear(module):
             return partial(linear_forward, module, module.forward, self.implementation)
+        if has_trained_tokens(module):
+            return partial(embedding_forward, module, module.forward)
         if experts_in(module):
             forward = partial(experts_forward, module, module.forward, self.implementation, self.expert_adapters)
             return partial(self._in_chunks, forward)

@@ -2,22 +2,20 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ft.engine.core.batch import Batch, Step
 from ft.engine.core.example import Example
-from ft.engine.core.sharding import is_sharded
 from ft.engine.data.corpus import Corpus
 from ft.engine.data.media import Media
 from ft.engine.data.pack import micro_batches
 from ft.engine.data.read.record import BadRow
 from ft.engine.model.base import Base
-from ft.engine.model.heads.tokens import head_logits, logit_transform
+from ft.engine.model.heads.tokens import head_logits, logit_transform, plain_head
 from ft.engine.model.model import Model
 from ft.engine.model.score import through_head
 from ft.errors import UserError, quoted
@@ -25,7 +23,6 @@ from ft.kernels.dispatch import pick
 from ft.kernels.divergence import Divergence, divergence_, row_divergences
 from ft.kernels.head import head_loss
 from ft.kernels.logprobs import LogitTransform
-from ft.kernels.products import linear
 
 _PROBE = "It's 12,345.6  café\n\n\tnaïve 世界 don't snake_case CamelCase"
 
@@ -62,14 +59,14 @@ class Teacher:
     def _from_features(self, student: Model, features: Tensor, taught: Tensor) -> Tensor:
         route, width = student.route, min(_vocabulary(student), _vocabulary(self.model))
         kind = Divergence(self.beta, self._transform(student), self._transform(self.model))
-        if head := _plain_head(student):
+        if head := plain_head(student.network, route):
             kernel = pick(divergence_, "triton" if route.kernels == "triton" and self._triton_matches else "torch")
 
             def loss(logits: Tensor, rows: slice, grad: Tensor | None) -> Tensor:
                 return kernel(logits, self._logits(taught[rows])[:, :width], kind, grad)
 
             weight, bias = (x if x is None or len(x) == width else x[:width] for x in (head.weight, head.bias))
-            return head_loss(features, weight, bias, loss, route.head_tokens, route.kernels)
+            return head_loss(features, weight, bias, loss, route.head_tokens, route.kernels, head.replaced)
 
         def through_module(own: Tensor, taught: Tensor) -> Tensor:
             logits = head_logits(student.network, route, own)
@@ -82,13 +79,14 @@ class Teacher:
     def _logits(self, features: Tensor) -> Tensor:
         model = self.model
         with model.autocast():
-            if head := _plain_head(model):
-                return linear(features.to(head.weight.dtype), head.weight, head.bias, model.route.kernels)
+            if head := plain_head(model.network, model.route):
+                return head.logits(features, LogitTransform(), model.route)
             return head_logits(model.network, model.route, features)
 
     def _transform(self, model: Model) -> LogitTransform:
         """What is left to do to a model's logits. `head_logits` has applied the model's own already."""
-        own = logit_transform(model.network.config.get_text_config()) if _plain_head(model) else LogitTransform()
+        is_plain = plain_head(model.network, model.route) is not None
+        own = logit_transform(model.network.config.get_text_config()) if is_plain else LogitTransform()
         return own.at_temperature(self.temperature)
 
     @cached_property
@@ -136,13 +134,6 @@ def refuse_other_tokenizer(student: Base, teacher: Base, name: str) -> None:
         return
     fix = "choose a teacher of the model's own series, and add no tokens; or train with `method: sft` on its answers"
     raise UserError("distill.teacher", f"{name} has another tokenizer than the model: {how}", fix)
-
-
-def _plain_head(model: Model) -> Any:
-    """The head, unless it is split, or an adapter, trained tokens or quantization wrap it."""
-    head, route = model.network.get_output_embeddings(), model.route
-    is_plain = route.chunked_head and route.kernels != "off" and type(head) is nn.Linear and not is_sharded(head.weight)
-    return head if is_plain else None
 
 
 def _vocabulary(model: Model) -> int:

@@ -49,6 +49,33 @@ def store(pointer, x, inside):
 
 
 @triton.jit
+def load_part(row_ptr, start, offsets, LENGTH: tl.constexpr):
+    """A row's values at `start + offsets`, with zeros past its end.
+
+    Under a mask that may end anywhere each value is a load of its own, so of an odd length only the last part gets one.
+    """
+    if LENGTH % 16 == 0:
+        part = tl.load(row_ptr + start + offsets, start + offsets < LENGTH, 0.0)
+    elif start + offsets.numel <= LENGTH:
+        part = tl.load(row_ptr + start + offsets)
+    else:
+        part = tl.load(row_ptr + start + offsets, start + offsets < LENGTH, 0.0)
+    return part
+
+
+@triton.jit
+def store_part(row_ptr, start, offsets, x, LENGTH: tl.constexpr):
+    """The counterpart of `load_part`."""
+    part = rounded(x, row_ptr.dtype.element_ty)
+    if LENGTH % 16 == 0:
+        tl.store(row_ptr + start + offsets, part, start + offsets < LENGTH)
+    elif start + offsets.numel <= LENGTH:
+        tl.store(row_ptr + start + offsets, part)
+    else:
+        tl.store(row_ptr + start + offsets, part, start + offsets < LENGTH)
+
+
+@triton.jit
 def sigmoid(x):
     decay = tl.exp(-tl.abs(x))
     return tl.where(x < 0, decay, 1.0) / (1.0 + decay)

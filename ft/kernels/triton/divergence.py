@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ft.kernels.divergence import Divergence
-from ft.kernels.triton.common import store, unit_stride, warps_for
+from ft.kernels.triton.common import store_part, unit_stride, warps_for
 from ft.kernels.triton.logprobs import LOWEST_SCORE, load_scores
 
 _MAX_BLOCK = 4096
@@ -38,9 +38,8 @@ def _normaliser(row_ptr, scale, cap, CAPPED: tl.constexpr, VOCAB: tl.constexpr, 
     total = tl.sum(tl.zeros([BLOCK], tl.float32), axis=0)
     top = total + LOWEST_SCORE
     for start in range(0, VOCAB, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        inside = columns < VOCAB
-        scores = tl.where(inside, load_scores(row_ptr, columns, inside, scale, cap, CAPPED), float("-inf"))
+        inside = start + tl.arange(0, BLOCK) < VOCAB
+        scores = tl.where(inside, load_scores(row_ptr, start, scale, cap, CAPPED, VOCAB, BLOCK), float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, axis=0))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(scores - new_top), axis=0)
         top = new_top
@@ -74,10 +73,10 @@ def _divergence(
     teacher_top, teacher_log_total = _normaliser(teacher_ptr, teacher_scale, teacher_cap, TEACHER_CAPPED, VOCAB, BLOCK)
     own_sum, taught_sum = tl.zeros_like(top), tl.zeros_like(top)
     for start in range(0, VOCAB, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        inside = columns < VOCAB
-        own = load_scores(logits_ptr, columns, inside, scale, cap, CAPPED) - top - log_total
-        taught = load_scores(teacher_ptr, columns, inside, teacher_scale, teacher_cap, TEACHER_CAPPED) - teacher_top
+        inside = start + tl.arange(0, BLOCK) < VOCAB
+        own = load_scores(logits_ptr, start, scale, cap, CAPPED, VOCAB, BLOCK) - top - log_total
+        taught = load_scores(teacher_ptr, start, teacher_scale, teacher_cap, TEACHER_CAPPED, VOCAB, BLOCK)
+        taught -= teacher_top
         own, taught = tl.where(inside, own, 0.0), tl.where(inside, taught - teacher_log_total, 0.0)
         mixture = _mixture(own, taught, log_beta, log_rest, KIND)
         own_sum += tl.sum(tl.where(inside, tl.exp(own) * (own - mixture), 0.0), axis=0)
@@ -89,10 +88,10 @@ def _divergence(
     if WITH_GRADIENT:
         factor = tl.load(grad_ptr + token) * scale * (1.0 - beta)
         for start in range(0, VOCAB, BLOCK):
-            columns = start + tl.arange(0, BLOCK)
-            inside = columns < VOCAB
-            scores = load_scores(logits_ptr, columns, inside, scale, cap, CAPPED)
-            taught = load_scores(teacher_ptr, columns, inside, teacher_scale, teacher_cap, TEACHER_CAPPED) - teacher_top
+            inside = start + tl.arange(0, BLOCK) < VOCAB
+            scores = load_scores(logits_ptr, start, scale, cap, CAPPED, VOCAB, BLOCK)
+            taught = load_scores(teacher_ptr, start, teacher_scale, teacher_cap, TEACHER_CAPPED, VOCAB, BLOCK)
+            taught -= teacher_top
             own, taught = (
                 tl.where(inside, scores - top - log_total, 0.0),
                 tl.where(inside, taught - teacher_log_total, 0.0),
@@ -104,4 +103,4 @@ def _divergence(
             if CAPPED:
                 slope *= 1.0 - (scores / cap) * (scores / cap)
             tl.debug_barrier()  # in a small block several threads read the logit that one overwrites
-            store(logits_ptr + columns, slope * factor, inside)
+            store_part(logits_ptr, start, tl.arange(0, BLOCK), slope * factor, VOCAB)

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ft.kernels.logprobs import LOWEST, LogitTransform, Sums
-from ft.kernels.triton.common import store, tanh, unit_stride, warps_for
+from ft.kernels.triton.common import load_part, store_part, tanh, unit_stride, warps_for
 
 _MAX_BLOCK = 4096
 LOWEST_SCORE = tl.constexpr(LOWEST)
@@ -56,11 +56,16 @@ def _row_arguments(
 
 
 @triton.jit
-def load_scores(row_ptr, columns, inside, scale, cap, CAPPED: tl.constexpr):
-    scores = tl.load(row_ptr + columns, inside, 0.0).to(tl.float32) * scale
+def _transformed(logits, scale, cap, CAPPED: tl.constexpr):
+    scores = logits.to(tl.float32) * scale
     if CAPPED:
         scores = tanh(scores / cap) * cap
     return scores
+
+
+@triton.jit
+def load_scores(row_ptr, start, scale, cap, CAPPED: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    return _transformed(load_part(row_ptr, start, tl.arange(0, BLOCK), VOCAB), scale, cap, CAPPED)
 
 
 @triton.jit
@@ -78,14 +83,14 @@ def _sums(
     token = tl.program_id(0).to(tl.int64)
     row_ptr = logits_ptr + token * stride
     target = tl.load(targets_ptr + token)
-    picked = load_scores(row_ptr, target, (target >= 0) & (target < VOCAB), scale, cap, CAPPED)
+    picked = _transformed(tl.load(row_ptr + target, (target >= 0) & (target < VOCAB), 0.0), scale, cap, CAPPED)
     total = tl.zeros_like(picked)
     top = total + LOWEST_SCORE
     weighted, kept_top, kept_total = total, top, total
     for start in range(0, VOCAB, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < VOCAB
-        scores = tl.where(inside, load_scores(row_ptr, columns, inside, scale, cap, CAPPED), float("-inf"))
+        scores = tl.where(inside, load_scores(row_ptr, start, scale, cap, CAPPED, VOCAB, BLOCK), float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, axis=0))
         drop, shifted = _below(top, new_top), _below(scores, new_top)
         exps, earlier = tl.exp(shifted), total * tl.exp(drop)
@@ -122,7 +127,7 @@ def _gradient(
     for start in range(0, VOCAB, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < VOCAB
-        scores = load_scores(logits_ptr + token * stride, columns, inside, scale, cap, CAPPED)
+        scores = load_scores(logits_ptr + token * stride, start, scale, cap, CAPPED, VOCAB, BLOCK)
         is_kept = inside
         if MASKED:
             is_kept = inside & (
@@ -136,4 +141,4 @@ def _gradient(
         if CAPPED:
             slope *= 1.0 - (scores / cap) * (scores / cap)
         tl.debug_barrier()  # `out` may be the logits, and in a small block several threads read the same one
-        store(out_ptr + token * out_stride + columns, slope * scale, inside)
+        store_part(out_ptr + token * out_stride, start, tl.arange(0, BLOCK), slope * scale, VOCAB)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ft.kernels.sample import BLOCK, HUGE
-from ft.kernels.triton.common import unit_stride
+from ft.kernels.triton.common import load_part, unit_stride
 
 _BLOCKS = 32  # at a time
 _HUGE = tl.constexpr(HUGE)
@@ -23,10 +23,15 @@ def sample(logits: Tensor, settings: Tensor, tokens: Tensor) -> Tensor:
 
 
 @triton.jit
-def _scores(logits_ptr, ids, temperature, VOCABULARY: tl.constexpr):
-    x = tl.load(logits_ptr + ids, ids < VOCABULARY, 0.0).to(tl.float32) / temperature
-    x = tl.minimum(tl.maximum(tl.where(x == x, x, -_HUGE), -_HUGE), _HUGE)
-    return tl.where(ids < VOCABULARY, x, -2 * _HUGE)
+def _scaled(logits, temperature):
+    x = logits.to(tl.float32) / temperature
+    return tl.minimum(tl.maximum(tl.where(x == x, x, -_HUGE), -_HUGE), _HUGE)
+
+
+@triton.jit
+def _scores(logits_ptr, start, offsets, temperature, VOCABULARY: tl.constexpr):
+    x = _scaled(load_part(logits_ptr, start, offsets, VOCABULARY), temperature)
+    return tl.where(start + offsets < VOCABULARY, x, -2 * _HUGE)
 
 
 @triton.jit
@@ -42,7 +47,7 @@ def _sample(
     offsets = blocks[:, None] * BLOCK + within[None, :]
     top, total, weighted, token = tl.full([], -1.5 * _HUGE, tl.float32), 0.0, 0.0, 0
     for start in range(0, VOCABULARY, BLOCKS * BLOCK):
-        x = _scores(logits_ptr, start + offsets, temperature, VOCABULARY)
+        x = _scores(logits_ptr, start, offsets, temperature, VOCABULARY)
         higher = tl.maximum(top, tl.max(x))
         token = tl.where(higher > top, tl.min(tl.where(x == higher, start + offsets, VOCABULARY)), token)
         decay, weights = tl.exp(top - higher), tl.exp(x - higher)
@@ -51,16 +56,17 @@ def _sample(
     if asked > 0:
         wanted, before, block = tl.load(settings_ptr + 1) * total, 0.0, VOCABULARY
         for start in range(0, VOCABULARY, BLOCKS * BLOCK):
-            sums = tl.sum(tl.exp(_scores(logits_ptr, start + offsets, temperature, VOCABULARY) - top), axis=1)
+            sums = tl.sum(tl.exp(_scores(logits_ptr, start, offsets, temperature, VOCABULARY) - top), axis=1)
             is_reached = (before + tl.cumsum(sums, axis=0) >= wanted) & (sums > 0)
             block = tl.minimum(block, tl.min(tl.where(is_reached, start // BLOCK + blocks, VOCABULARY)))
             before += tl.sum(sums)
-        ids = tl.where(block < VOCABULARY, block, token // BLOCK) * BLOCK + within  # rounding may reach none
-        own = tl.exp(_scores(logits_ptr, ids, temperature, VOCABULARY) - top)
+        first = tl.where(block < VOCABULARY, block, token // BLOCK) * BLOCK  # rounding may reach none
+        ids = first + within
+        own = tl.exp(_scores(logits_ptr, first, within, temperature, VOCABULARY) - top)
         running = tl.cumsum(own, axis=0)
         drawn = tl.min(tl.where((running >= tl.load(settings_ptr + 2) * tl.max(running)) & (own > 0), ids, VOCABULARY))
         token = tl.where(drawn < VOCABULARY, drawn, token)
     tl.store(tokens_ptr + row, token)
     tl.store(results_ptr + 3 * row, tl.cast(token, tl.float32))
-    tl.store(results_ptr + 3 * row + 1, _scores(logits_ptr, token, temperature, VOCABULARY) - top - tl.log(total))
+    tl.store(results_ptr + 3 * row + 1, _scaled(tl.load(logits_ptr + token), temperature) - top - tl.log(total))
     tl.store(results_ptr + 3 * row + 2, tl.log(total) - weighted / total)

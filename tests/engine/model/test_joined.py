@@ -11,7 +11,16 @@ from ft.engine.model.comparison_inputs import short_rows
 from ft.engine.model.load import load_model
 from ft.engine.model.score import score, score_reference
 from ft.engine.plan.verify import Comparison
-from tests.support import DEVICE, Run, job_for, needs_triton_loops, plain_model, plain_training, save_adapter
+from tests.support import (
+    DEVICE,
+    Run,
+    job_for,
+    needs_triton_loops,
+    plain_model,
+    plain_training,
+    save_adapter,
+    save_own_adapter,
+)
 
 
 def loaded(base, dtype="float32", quantize=None, device=DEVICE, **blocks):
@@ -86,3 +95,20 @@ def test_the_base_is_held_once_and_reads_as_before(tiny):
         matrix = model.joined.blocks[attention].out.matrix()
     assert attention.k_proj.base_layer.weight.untyped_storage().data_ptr() == matrix.untyped_storage().data_ptr()
     torch.testing.assert_close(model.module.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("qwen3_moe", "bfloat16"), ("gpt_oss", "float32")])
+def test_experts_read_a_copy_of_their_adapters_that_follows_refresh_and_the_reference(tiny, family, dtype):
+    model, route = loaded(tiny(family), dtype, lora={"start_from": save_own_adapter(tiny(family))})
+    batch = next(micro_batches(short_rows(model), route))
+    model.keep_reference()
+    with model.using(replace(route, joined=False)), torch.no_grad():
+        before = score(model, batch)
+        for name, weight in model.trainable.items():
+            weight.mul_(3 if ".experts." in name else 1)
+        assert torch.equal(score(model, batch), before)
+        model.refresh()
+        after = score(model, batch)
+        assert not torch.equal(after, before)
+        assert torch.equal(score_reference(model, batch), before)
+        assert torch.equal(score(model, batch), after)

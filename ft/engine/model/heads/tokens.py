@@ -1,7 +1,7 @@
 """A language model's head: the log-probability of each supervised token."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,29 @@ from ft.engine.core.batch import Batch
 from ft.engine.core.plan import Route
 from ft.engine.core.sharding import is_sharded, local_part, shared_input
 from ft.engine.model.heads.head import Head
+from ft.engine.model.trained_tokens import unwrapped
 from ft.errors import UserError
-from ft.kernels.dispatch import product_dtype
-from ft.kernels.head import head_log_probs
+from ft.kernels.head import Replaced, all_logits, head_log_probs
 from ft.kernels.logprobs import LogitTransform, token_logprobs
-from ft.kernels.products import linear
 from ft.recipes.schema import Model as ModelSettings
+
+
+class PlainHead(NamedTuple):
+    """An output layer that the fused head can run."""
+
+    weight: Tensor
+    bias: Tensor | None
+    replaced: Replaced | None
+
+    def logits(self, features: Tensor, transform: LogitTransform, route: Route) -> Tensor:
+        return all_logits(features, self.weight, self.bias, transform, route.kernels, self.replaced)
+
+
+def plain_head(network: Any, route: Route) -> PlainHead | None:
+    """None on a route without the fused head, and if the layer is split, or an adapter or quantization wraps it."""
+    head, replaced = unwrapped(network.get_output_embeddings())
+    is_plain = route.chunked_head and route.kernels != "off" and type(head) is nn.Linear and not is_sharded(head.weight)
+    return PlainHead(head.weight, head.bias, replaced) if is_plain else None
 
 
 class TokensHead(Head):
@@ -66,11 +83,11 @@ class TokensHead(Head):
         chunk = route.head_tokens
         transform = logit_transform(network.config.get_text_config()).at_temperature(temperature)
         is_split = route.chunked_head and type(head) is nn.Linear and is_sharded(head.weight)
-        if route.chunked_head and route.kernels != "off" and type(head) is nn.Linear and not is_split:
-            keep = partial(keep_mask, vocabulary=len(head.weight)) if keep_mask else None
-            return head_log_probs(features, head.weight, head.bias, targets, transform, chunk, route.kernels, keep)
+        if plain := plain_head(network, route):
+            keep = partial(keep_mask, vocabulary=len(plain.weight)) if keep_mask else None
+            settings = transform, chunk, route.kernels, keep, plain.replaced
+            return head_log_probs(features, plain.weight, plain.bias, targets, *settings)
 
-        # The head is split, or an adapter, trained tokens or quantization wrap it.
         def through_module(part: Tensor, rows: slice) -> Tensor:
             if is_split:
                 kept = keep_mask(rows, len(head.weight)) if keep_mask else None
@@ -96,13 +113,10 @@ def head_logits(network: Any, route: Route, features: Tensor) -> Tensor:
     """The logits for what `TokensHead.features` gives, with the model's own scale and soft cap."""
     if not route.chunked_head:
         return features
-    head = network.get_output_embeddings()
-    is_plain = type(head) is nn.Linear and not is_sharded(head.weight)
-    if is_plain and route.kernels != "off" and not torch.is_grad_enabled():
-        logits = linear(features.to(product_dtype(features)), head.weight, head.bias, route.kernels)
-    else:
-        logits = head(features)
     transform = logit_transform(network.config.get_text_config())
+    if not torch.is_grad_enabled() and (plain := plain_head(network, route)):
+        return plain.logits(features, transform, route)
+    logits = network.get_output_embeddings()(features)
     return logits if transform == LogitTransform() else transform(logits.float())
 
 
