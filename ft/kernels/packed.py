@@ -3,6 +3,9 @@
 For a sampled token, unpacking a weight first would move nine times the bytes.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +18,18 @@ from ft.kernels.grouped import multiply_groups
 _FEW_ROWS = 128
 _FEW_ROWS_OF_A_GROUP = 16
 _LARGEST_BLOCK = 128
+_is_sampling = ContextVar("is_sampling", default=False)
+
+
+@contextmanager
+def sampling() -> Iterator[None]:
+    """Packed weights are read only inside this block. The kernel differs with the count of rows, and unlike the
+    sampler's graphs, those of training are not each warmed up."""
+    token = _is_sampling.set(True)
+    try:
+        yield
+    finally:
+        _is_sampling.reset(token)
 
 
 class Packed(NamedTuple):
@@ -28,7 +43,7 @@ class Packed(NamedTuple):
     def serves(self, rows: Tensor, implementation: Implementation) -> bool:
         most = _FEW_ROWS if len(self.shape) == 2 else _FEW_ROWS_OF_A_GROUP * self.shape[0]
         has_whole_blocks = self.shape[-1] % self.state.blocksize == 0 and self.state.blocksize <= _LARGEST_BLOCK
-        return implementation == "triton" and len(rows) <= most and has_whole_blocks
+        return implementation == "triton" and _is_sampling.get() and len(rows) <= most and has_whole_blocks
 
     def unpacked(self, dtype: torch.dtype) -> Tensor:
         """As [..., inputs, outputs]."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ft.kernels.dispatch import pick
-from ft.kernels.packed import Packed, PackedMatrix, multiply_packed_groups
+from ft.kernels.packed import Packed, PackedMatrix, multiply_packed_groups, sampling
 from tests.kernels.test_operations import needs_triton, random, seeded  # noqa: F401
 from tests.support import DEVICE
 
@@ -44,7 +44,6 @@ def test_weights_one_above_the_other_with_their_adapters(implementation, rows, d
     x = random(rows, matrix.shape[1], dtype=dtype, layout="wide rows").detach()
     bias = random(len(matrix), dtype=dtype).detach() * (torch.arange(len(matrix), device=DEVICE) < 45)
     packed = PackedMatrix(weights, **riding)
-    assert packed.serves(x, "triton")
     output = packed.linear(x, bias if adapters else None, implementation)
     assert_close(output, x.double() @ matrix.T + bias * bool(adapters))
 
@@ -61,8 +60,10 @@ def test_experts_that_get_several_tiles_of_rows_one_row_or_none(implementation, 
     assert_close(output, (rows.double()[:, None] @ matrices[groups])[:, 0])
 
 
-def test_many_rows_and_blocks_that_cross_rows_are_left_to_unpacking():
+def test_training_many_rows_and_blocks_that_cross_rows_are_left_to_unpacking():
     weight = quantized(8, 64, dtype=torch.bfloat16)[0]
-    assert weight.serves(torch.empty(128, 64), "triton")
-    assert not weight.serves(torch.empty(129, 64), "triton")
-    assert not quantized(8, 48, dtype=torch.bfloat16)[0].serves(torch.empty(1, 48), "triton")
+    assert not weight.serves(torch.empty(1, 64), "triton")
+    with sampling():
+        assert weight.serves(torch.empty(128, 64), "triton")
+        assert not weight.serves(torch.empty(129, 64), "triton")
+        assert not quantized(8, 48, dtype=torch.bfloat16)[0].serves(torch.empty(1, 48), "triton")

@@ -16,6 +16,7 @@ from ft.engine.model.heads.tokens import head_logits
 from ft.engine.model.modality import RowEnd
 from ft.engine.model.model import Model
 from ft.engine.recurrence.tree import Recurrence, TreeRecurrence
+from ft.kernels.packed import sampling
 
 
 class _NeededPlaces:
@@ -115,7 +116,7 @@ def flat_logits(
 
     `rows` are those whose prompts the pass computes, and `stored` gives their cached keys.
     """
-    with model.autocast(), model.row_adapters.choosing(adapters) if model.row_adapters else nullcontext():
+    with model.autocast(), sampling(), model.row_adapters.choosing(adapters) if model.row_adapters else nullcontext():
         inputs = _flat_inputs(position_ids, attention, recurrence if model.has_mixers else None)
 
         def forward() -> Tensor:
