@@ -8,9 +8,8 @@ A chunk starts from its parent's last state, and autograd sums the gradients of 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -40,12 +39,12 @@ class ChunkRow(NamedTuple):
     A chunk's parent is earlier in its own lane, or in the first stage.
     """
 
-    start: np.ndarray  # its first token
-    rest: np.ndarray  # tokens from there to the end of its segment
-    parent: np.ndarray
-    first: np.ndarray  # the first chunk of its segment
-    child: np.ndarray  # the first in a list of its children
-    sibling: np.ndarray  # the next in its parent's list
+    start: Any  # its first token
+    rest: Any  # tokens from there to the end of its segment
+    parent: Any
+    first: Any  # the first chunk of its segment
+    child: Any  # the first in a list of its children
+    sibling: Any  # the next in its parent's list
 
 
 class Levels(NamedTuple):
