@@ -65,7 +65,8 @@ class Teacher:
             def loss(logits: Tensor, rows: slice, grad: Tensor | None) -> Tensor:
                 return kernel(logits, self._logits(taught[rows])[:, :width], kind, grad)
 
-            weight, bias = (x if x is None or len(x) == width else x[:width] for x in (head.weight, head.bias))
+            weight = head.weight if len(head.weight) == width else head.weight[:width]
+            bias = None if head.bias is None else head.bias[:width]
             return head_loss(features, weight, bias, loss, route.head_tokens, route.kernels, head.replaced)
 
         def through_module(own: Tensor, taught: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """The scan's backward pass. `grad_error` is the gradient of what `inverse` is applied to.
 
 A token reads the state and earlier tokens, and is read by later tokens and the next state. Each of the two roles has
-a kernel. The place of a chunk in `grad_states` holds the gradient of its parent's last state: first its own share,
-and for a first child the sum over all children.
+a kernel. Both must round the weight of a pair of tokens alike, because in the decays' gradient most pairs cancel.
+
+The place of a chunk in `grad_states` holds the gradient of its parent's last state: first its own share, and for a
+first child the sum over all children.
 """
 
 import torch
@@ -33,6 +35,8 @@ from ft.kernels.triton.scan_chunks import (
     store_tile,
 )
 from ft.kernels.triton.scan_forward import Factors, walk
+
+_LEAST_BETA = tl.constexpr(1e-30)  # it is a sigmoid, whose own slope is as small there
 
 
 def gradients(grad: Tensor, given: Operands, factors: Factors) -> tuple[Tensor, ...]:
@@ -199,7 +203,7 @@ def _as_reader(
             store_tile(grad_value_ptr + at * VALUE, grad_value, HEADS * VALUE, length, first, VALUE)
         running = running_log_decay(log_decay_ptr + at, HEADS, length, dtype)
         query_weights = narrowed(by_query * decays(running, 0, False), dtype)
-        key_weights = narrowed(by_key * decays(running, 1, False), dtype)
+        key_weights = narrowed(-by_key * decays(running, 1, False) * beta[:, None], dtype)
         since_start = load_numbers(since_start_ptr + at, HEADS, length)[:, None]
         grad_running = tl.zeros([CHUNK], tl.float32)
         for row in range(0, KEY, KEYS):
@@ -219,11 +223,11 @@ def _as_reader(
             grad_running += tl.sum(grad_query * query.to(tl.float32), axis=1)
             store_tile(grad_query_ptr + at * KEY, grad_query, HEADS * KEY, length, row, KEY)
             if DELTA:
-                grad_key = dot(key_weights, key, grad_key * since_start)
+                grad_key = dot(key_weights, key, grad_key * (-since_start * beta[:, None]))
                 along = tl.sum(grad_key * key.to(tl.float32), axis=1)
-                grad_beta -= along
-                grad_running -= along * beta
-                store_tile(grad_key_ptr + at * KEY, -grad_key * beta[:, None], HEADS * KEY, length, row, KEY)
+                grad_beta += along / tl.maximum(beta, _LEAST_BETA)
+                grad_running += along
+                store_tile(grad_key_ptr + at * KEY, grad_key, HEADS * KEY, length, row, KEY)
         store_numbers(grad_beta_ptr + at, grad_beta, HEADS, length)
         store_numbers(grad_running_ptr + at, grad_running, HEADS, length)
 

@@ -138,6 +138,16 @@ def test_the_triton_scan(segments, is_delta, dtype, shape):
     assert_scan_matches(segments, "triton", is_delta, dtype, **shape)
 
 
+@needs_triton_loops
+def test_in_bfloat16_the_rounding_of_pairs_does_not_pile_up_in_the_gradient_of_the_decay_rate():
+    segments = Segments((64,), (-1,))
+    inputs = scan_inputs(64, True, sizes=(16, 16), decay=8.0, dtype=torch.bfloat16)
+    upstream = random(64, 4, 16, dtype=torch.bfloat16).detach()
+    outputs = (recurrence(segments, scanner=name).scan("", ScanInputs(*inputs)) for name in ("triton", "torch"))
+    own, true = (torch.autograd.grad(output, inputs[3], upstream)[0] * inputs[3] for output in outputs)
+    assert (own - true).sum(dim=0).norm() <= 0.015 * true.norm()
+
+
 @given(trees(most=60))
 def test_a_chunks_parent_is_earlier_in_its_lane_or_in_the_first_stage(segments):
     table = static_table(segments)
