@@ -126,13 +126,17 @@ PREFIX_MODELS = {
 }
 
 
-def save_vision_model(kind="idefics3", folder="base", seed=0):
+def save_vision_model(kind="idefics3", folder="base", seed=0, calls=()):
+    """With `calls`, it often makes one of them in `chatml`: each is one token, and many tokens end a turn."""
     family, tokenizer, folder = (FAMILIES | PREFIX_MODELS)[kind], tiny_tokenizer(), Path(folder).absolute()
     tokenizer.add_tokens([*family["tokens"].values(), *family.get("more", ())], special_tokens=True)
+    tokenizer.add_tokens([f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls])
+    stops = [f"<|stop{number}|>" for number in range(len(calls))]
+    tokenizer.add_tokens(stops, special_tokens=True)
     tokenizer.chat_template = _TEMPLATE.replace("PLACE", family.get("place", family["tokens"]["image_token"]))
     text_kind, settings = family.get("text", ("llama", {}))
     own = {name: value for name, value in settings.items() if name != "model_type"}
-    save_tiny_model(folder, text_kind, tokenizer, vocab_size=272, pad_token_id=0, **own)
+    save_tiny_model(folder, text_kind, tokenizer, vocab_size=272 + 2 * len(calls), pad_token_id=0, **own)
     _update(folder / "tokenizer_config.json", extra_special_tokens=family["tokens"], pad_token="!")
     text = json.loads((folder / "config.json").read_text()) | {"model_type": settings.get("model_type", text_kind)}
     token = tokenizer.convert_tokens_to_ids(family["tokens"]["image_token"])
@@ -143,6 +147,7 @@ def save_vision_model(kind="idefics3", folder="base", seed=0):
     for name, weight in model.named_parameters():  # so that pictures matter: some start at or near zero
         if weight.ndim > 1 and any(part in name for part in ("project", "connector", "merger", "embed_vision")):
             torch.nn.init.normal_(weight, std=0.2)
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|im_end|>", *stops])
     model.save_pretrained(folder)
     _update(
         folder / "preprocessor_config.json",

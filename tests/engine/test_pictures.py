@@ -26,7 +26,7 @@ from tests.pictures import (
     started_adapter,
     write_pictures,
 )
-from tests.support import DEVICE, Run, job_for, needs_c, write_jsonl
+from tests.support import DEVICE, ROOT, Run, job_for, needs_c, write_jsonl
 
 KNOWN = [kind for kind in FAMILIES if kind != UNKNOWN]
 
@@ -212,7 +212,7 @@ def test_a_process_without_pictures_does_not_hang_the_others(parallel, vision, l
     [
         ({"train": {"vision": "all"}, "data": {}}, "train.vision: this would have no effect"),
         ({"model": {"max_image_pixels": 100}, "data": {}}, "model.max_image_pixels: this would have no effect"),
-        ({"model": {"chat_template": "chatml"}}, "chat template"),
+        ({"model": {"chat_template": str(ROOT / "ft/engine/data/templates/chatml.jinja")}}, "chat template"),
     ],
 )
 def test_what_cannot_work_is_refused(blocks, message):

@@ -140,8 +140,8 @@ class RowFormat:
         samples: list[Sample] = [self._sample(prompt, answer, cells) for answer in answers]
         if original and (tools := getattr(samples[0], "tools", None)):
             original["tools"] = tools
-        if original and self.offered and isinstance(samples[0], Chat):
-            original["chat"] = samples[0].messages  # an environment may add to it
+        if original and isinstance(chat := samples[0], Chat) and (self.offered or attachments_of(chat.messages)):
+            original["chat"] = chat.messages  # an environment may add to it, and rewards may see its attachments
         return Row(samples, _label(cells), original)
 
     def _sample(self, prompt: Any, answer: Any, cells: Cells) -> Chat | Completion:

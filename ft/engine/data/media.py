@@ -49,7 +49,8 @@ class Attachment:
         """What the model is given, without loss."""
         raise NotImplementedError
 
-    def openai_part(self) -> Part:
+    def openai_part(self, *, compact: bool = False) -> Part:
+        """With `compact`, it is of a size that services accept."""
         raise NotImplementedError
 
     def transformers_part(self) -> Part:
@@ -95,7 +96,8 @@ class Media:
 
     kinds: tuple[str, ...] = ()
     chat_template: str | None = None  # the processor's, because the tokenizer's own may know only text
-    placeholder = ""  # what that template writes for an attachment
+    part_type = ""  # of an attachment, in the messages that this template reads
+    placeholder = ""  # what it writes for one
     shortening_advice = ""  # for a row with attachments that is too long
 
     def __bool__(self) -> bool:
@@ -165,6 +167,15 @@ def content_digest(data: bytes) -> str:
 
 def attachments_of(messages: Messages | str) -> list[Attachment]:
     return [] if isinstance(messages, str) else [own for each in messages for own in each.get(ATTACHMENTS, ())]
+
+
+def filled(messages: Messages, attachments: Iterable[Attachment]) -> Messages:
+    """Puts the attachments, in turn, where a message lists None."""
+    rest = iter(attachments)
+    return [
+        each | {ATTACHMENTS: [own or next(rest) for own in each[ATTACHMENTS]]} if ATTACHMENTS in each else each
+        for each in messages
+    ]
 
 
 def previews(attachments: Iterable[Attachment]) -> dict[str, list[str]]:

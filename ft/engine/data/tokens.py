@@ -13,7 +13,7 @@ import numpy as np
 from ft.engine.core.example import Example
 from ft.engine.data.formats import Row
 from ft.engine.data.limits import Sides
-from ft.engine.data.media import TEXT_ONLY, Media
+from ft.engine.data.media import TEXT_ONLY, Attachment, Media, filled
 from ft.engine.data.media_cache import BYTES_FILE, AttachmentWriter, stored_entries
 
 _PER_TOKEN = {"tokens": np.int32, "supervised": np.bool_}
@@ -62,7 +62,7 @@ class TokenWriter:
         tables["places"].append(place)
         tables["labels"].append(row.label)
         if row.original:
-            self._files["originals"].write(original := json.dumps(row.original, default=str).encode())
+            self._files["originals"].write(original := json.dumps(row.original, default=_storable).encode())
             self._original_bytes += len(original)
         tables["original_ends"].append(self._original_bytes)
         tables["digests"].append(int.from_bytes(digest.digest(), signed=True))
@@ -79,10 +79,16 @@ class TokenWriter:
         (self.folder / "digest").write_text(self._digest.hexdigest())
 
 
+def _storable(value: Any) -> str | None:
+    """An attachment is found again by its tokens."""
+    return None if isinstance(value, Attachment) else str(value)
+
+
 class Tokens:
     """Reads what `TokenWriter` wrote. The caller has verified the folder's checksums."""
 
     def __init__(self, folder: Path, media: Media = TEXT_ONLY) -> None:
+        self._media = media
         self.entries = stored_entries(folder, media)
         self._entry_ids = np.array([entry.token for entry in self.entries], np.int32)
         self.report: dict[str, Any] = json.loads((folder / "report.json").read_text())
@@ -111,7 +117,11 @@ class Tokens:
 
     def original(self, row: int) -> dict[str, Any]:
         start, end = self.table["original_ends"][row - 1] if row else 0, self.table["original_ends"][row]
-        return json.loads(self._originals[start:end].tobytes()) if end > start else {}
+        original = json.loads(self._originals[start:end].tobytes()) if end > start else {}
+        if self.entries and "chat" in original:
+            entries = self._media.entries_in([self.sides(row)[0][0].tokens])
+            original["chat"] = filled(original["chat"], [entry.attachment for entry in entries])
+        return original
 
     @cached_property
     def row_tokens(self) -> np.ndarray:

@@ -54,7 +54,8 @@ class Transcript:
             raise BadRow("it ends a call in another way once a reply follows")
         # Tokenized after the turn's end, because a token may depend on what stands before it.
         texts = [MarkedText(text, []) for text in (ending, rest, rest[len(ending) :])]
-        ended, whole, alone = (each.tokens.tolist() for each in renderer.encoder(texts))
+        opening = len(renderer.encoder([MarkedText("", [])])[0])  # the BOS that a model with media gives every text
+        ended, whole, alone = (each.tokens[opening:].tolist() for each in renderer.encoder(texts))
         tokens = whole[len(ended) :] if whole[: len(ended)] == ended else alone
         return tokens[1:] if tokens[:1] == [last_token] else tokens  # some models stop by opening the reply
 

@@ -20,14 +20,14 @@ class UserCode:
     toolbox: Toolbox | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe, report: Report) -> "UserCode":
+    def of(cls, recipe: Recipe, report: Report, media: tuple[str, ...] = ()) -> "UserCode":
         grpo, modules = recipe.grpo, dict[str, ModuleType]()
         toolbox = Toolbox(grpo, modules) if grpo.has_tools else None
-        makers = {"model": partial(ModelReward, recipe, report), "judge": Judge}
+        makers = {"model": partial(ModelReward, recipe, report, media if grpo.show_media else ()), "judge": Judge}
         asking = {place: each for place, each in enumerate(grpo.rewards) if each.name in tuple(makers)}
         scorers = {place: built_in(makers[str(x.name)], str(x.name), x.args) for place, x in asking.items()}  # type: ignore[arg-type, var-annotated]
         entries = grpo.rewards + (toolbox.rewards if toolbox else [])
-        code = cls(Rewards(entries, None, modules, scorers) if entries else None, toolbox)
+        code = cls(Rewards(entries, None, modules, scorers, shows_media=grpo.show_media) if entries else None, toolbox)
         code.wait_with(Patience(grpo.timeout_seconds, report))
         return code
 

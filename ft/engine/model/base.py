@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from ft.engine.core.facts import ModelFacts
 from ft.engine.core.task import Task
 from ft.engine.data.media import Media
+from ft.engine.data.media_text import parts_prelude
 from ft.engine.data.render import Renderer
 from ft.engine.data.template import ChatTemplate
 from ft.engine.model.context import context_length
@@ -185,7 +186,8 @@ def inspect_base(spec: ModelSpec) -> Base:
     elif modality.media.chat_template:
         tokenizer.chat_template = modality.media.chat_template
     inherited = len(tokenizer)
-    _customise(tokenizer, settings)
+    with explaining_load_errors(settings):
+        _customise(tokenizer, settings, modality.media)
     head.prepare_tokenizer(tokenizer, settings.template_args)
     if adapter and len(tokenizer) > inherited:
         fix = "remove `model.add_tokens` or `model.chat_template`, or start a new adapter"
@@ -229,10 +231,10 @@ def decoder_layers(model: Any) -> list[torch.nn.Module]:
     return list(max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=[]))
 
 
-def _customise(tokenizer: Any, settings: Model) -> None:
+def _customise(tokenizer: Any, settings: Model, media: Media) -> None:
     if settings.chat_template in BUILT_IN_TEMPLATES:
         file = resources.files("ft.engine.data") / "templates" / f"{settings.chat_template}.jinja"
-        tokenizer.chat_template = file.read_text(encoding="utf-8")
+        tokenizer.chat_template = parts_prelude(tokenizer, media) + file.read_text(encoding="utf-8")
         missing = [token for token in _CHATML_TOKENS if token not in tokenizer.get_added_vocab()]
         tokenizer.add_tokens(missing, special_tokens=True)
     elif settings.chat_template:

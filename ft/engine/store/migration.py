@@ -18,13 +18,13 @@ from ft.recipes.load import recipe_values
 from ft.recipes.schema import Recipe
 
 # What a key meant before it existed, where that is not today's default.
-_OLD_DEFAULTS = {("data", "control_tokens"): "note"}
+_OLD_DEFAULTS = {("data", "control_tokens"): "note", ("grpo", "show_media"): False}
 _KNOWN_BY_CONTENT = ("model.name", "model.chat_template", "lora.start_from", "data.train", "data.eval", "grpo.rewards")
 
 
 def migrate(folder: RunFolder, record: dict[str, Any], values: dict[str, Any]) -> tuple[dict[str, Any], Recipe]:
     """From the content of run.json and of recipe.yaml to today's record and recipe."""
-    defaults = {} if "model" in record else _OLD_DEFAULTS
+    defaults = {} if "model" in record else {key: x for key, x in _OLD_DEFAULTS.items() if key[0] in values}
     for (block, key), value in defaults.items():
         values[block].setdefault(key, value)
     recipe = Recipe.model_validate(values)

@@ -277,7 +277,7 @@ def _check_against(recipe: Recipe, hardware: Hardware, base: Base, report: Repor
 
 
 def _read(recipe: Recipe, base: Base, report: Report) -> tuple[Corpus, UserCode]:
-    code = UserCode.of(recipe, report)
+    code = UserCode.of(recipe, report, base.spec.media)
     if code.toolbox:
         Transcript(base.renderer).check(max(code.toolbox.offered.values(), key=len))
     corpus = load_corpus(recipe, base, report, code.toolbox)

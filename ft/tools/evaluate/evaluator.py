@@ -56,7 +56,7 @@ class Evaluator:
         self._features: object = None
         is_asked = self.selection and trained.base.head.writes_text
         self.questions = make_questions(self.selection, trained.renderer) if self.selection and is_asked else []
-        self.code = load_code(self.recipe, trained.report) if self.questions else UserCode()
+        self.code = load_code(self.recipe, trained.report, trained.spec.media) if self.questions else UserCode()
         self._limits = answer_limits(trained, self.questions, self._longest_answer) if self.questions else {}
         environment = self.code.toolbox and self.code.toolbox.has_environments
         if self.code.rewards:

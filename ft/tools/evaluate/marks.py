@@ -29,14 +29,14 @@ def mark(question: Question, answer: Answer) -> Marks:
     return marks
 
 
-def load_code(recipe: Recipe, report: Report) -> UserCode:
+def load_code(recipe: Recipe, report: Report, media: tuple[str, ...]) -> UserCode:
     """Without its rewards a run can still be evaluated, but not without its tools."""
     for name in (str(each.name) for each in recipe.grpo.rewards):
         if name not in BUILT_IN_REWARDS and not Path(name.rpartition(":")[0]).is_file():
             report(Notice(f"The reward `{name}` cannot be found again, so no reward is given."))
             without = recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"rewards": []})})
             return replace(UserCode.of(without, report), rewards=None)
-    return UserCode.of(recipe, report)
+    return UserCode.of(recipe, report, media)
 
 
 def reward_marks(rewards: Rewards, rollouts: list[Rollout], step: int) -> list[Marks]:

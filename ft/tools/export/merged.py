@@ -45,6 +45,8 @@ def write_merged(trained: Trained, dtype: str, run_dtype: str, folder: Path) -> 
         write_json(folder / GENERATION_CONFIG, {**base.generation_config, "eos_token_id": trained.task.stop_tokens})
     base.save_preprocessing(folder)
     write_tokenizer_files(source, base.tokenizer, folder)
+    if trained.template and trained.task.uses_tools:
+        _prepend_text(folder, trained.template.prelude)
     set_template_defaults(folder, trained.spec.weights.template_args)
     if trained.template and trained.task.is_chat and trained.task.system:
         _set_default_system(folder, trained.template.content(trained.task.system))
@@ -72,8 +74,12 @@ def _set_default_system(folder: Path, content: Any) -> None:
 
 def _prepend(folder: Path, lines: list[str]) -> None:
     # The last tag must not take the white space that the template itself begins with.
-    opening = "".join(lines).removesuffix("-%}") + "%}\n"
-    for file in [*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")] * bool(lines):
+    if lines:
+        _prepend_text(folder, "".join(lines).removesuffix("-%}") + "%}\n")
+
+
+def _prepend_text(folder: Path, opening: str) -> None:
+    for file in [*folder.glob("chat_template.jinja"), *folder.glob("additional_chat_templates/*.jinja")]:
         file.write_text(opening + file.read_text(encoding="utf-8"), encoding="utf-8")
 
 

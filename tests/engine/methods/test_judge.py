@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 
 from ft import UserError
+from ft.engine.data.pictures.picture import data_url
 from ft.engine.methods.rewards import judge
 from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.methods.user_code import UserCode
 from ft.recipes.load import load_recipe
 from ft.tools.tiny import save_tiny_model
+from tests.pictures import draw, noise, save_vision_model
 from tests.support import Run, write_chats, write_jsonl
 
 
@@ -23,7 +25,8 @@ def mock(monkeypatch):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.asked.append((self.path, self.headers["Authorization"], body))
-            answer = server.answer(json.loads(body["messages"][1]["content"]))
+            content = body["messages"][1]["content"]
+            answer = server.answer(json.loads(content if isinstance(content, str) else content[-1]["text"]))
             self.send_response(answer if isinstance(answer, int) else 200)
             self.end_headers()
             self.wfile.write(json.dumps({"choices": [{"message": {"content": answer}}]}).encode())
@@ -130,3 +133,19 @@ def test_ft_serve_can_be_the_judge(monkeypatch):
         args = {"url": f"http://127.0.0.1:{server.port}/v1", "model": "wise", "rubric": "Brief."}
         rewards = rewards_for(args | {"api_key_env": "JUDGE_KEY"})
         assert rewards(rollouts("Because.", "So."), {}).tolist() == [[0.7], [0.7]]
+
+
+def test_a_judge_is_shown_the_prompts_pictures_unless_the_recipe_says_no(mock):
+    def shown(**settings):
+        mock.asked.clear()
+        grpo = {"rewards": [{"name": "judge", "args": mock.args}], "generations": 2, "max_new_tokens": 2, **settings}
+        Run(base, method="grpo", grpo=grpo, data=data, train={"max_steps": 1}, engine={"kernels": "off"})
+        return [body["messages"][1]["content"] for *_, body in mock.asked]
+
+    mock.answer = lambda case: "Score: 5"
+    base = save_vision_model()
+    data = {"train": write_jsonl("rows.jsonl", [{"images": [draw(1), draw(2)], "prompt": "Which?"}])}
+    *pictures, text = shown()[0]
+    assert [part["image_url"]["url"] for part in pictures] == [data_url(noise(seed), "png") for seed in (1, 2)]
+    assert json.loads(text["text"])["prompt"] == "Which?"
+    assert {type(content) for content in shown(show_media=False)} == {str}

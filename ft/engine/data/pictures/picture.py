@@ -20,6 +20,8 @@ MAX_PIXELS = 80_000_000
 MAX_BYTES = 256 << 20
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # not EPS, for which Pillow runs Ghostscript
 _THUMBNAIL = (160, 160)
+_COMPACT = (2048, 2048)
+_MOST_LOSSLESS_PIXELS = 1 << 20
 
 
 class Picture(Attachment):
@@ -49,8 +51,12 @@ class Picture(Attachment):
     def data_url(self) -> str:
         return data_url(self.decoded(), "png")
 
-    def openai_part(self) -> Part:
-        return {"type": "image_url", "image_url": {"url": self.data_url()}}
+    def openai_part(self, *, compact: bool = False) -> Part:
+        image = self.decoded()
+        is_reduced = compact and image.width * image.height > _MOST_LOSSLESS_PIXELS
+        if is_reduced:
+            image.thumbnail(_COMPACT)
+        return {"type": "image_url", "image_url": {"url": data_url(image, "jpeg" if is_reduced else "png")}}
 
     def refusal(self) -> BadRow:
         fix = f"leave it out, or {USE_A_VISION_MODEL}, and train it with pictures"

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from ft.engine.data.media import ATTACHMENTS, MARK, Messages, attachments_of
+from ft.engine.data.media import ATTACHMENTS, MARK, Messages, attachments_of, filled
 from ft.engine.data.pictures.picture import Picture
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.read.structure import fields_of, parsed
@@ -77,11 +77,7 @@ def with_pictures(messages: Messages, given: list[Picture]) -> Messages:
     if places != len(given) and (places or len(given) != len(listed)):  # some rows list them twice
         cause = f"the messages have {places} places for a picture, and the row gives {len(given)}"
         raise BadRow(cause, f"list one picture in the column `images` for each `{_TAG}` or empty image part")
-    rest = iter(given)
-    return [
-        each | {ATTACHMENTS: [own or next(rest) for own in each[ATTACHMENTS]]} if ATTACHMENTS in each else each
-        for each in messages
-    ]
+    return filled(messages, given)
 
 
 def _marked(messages: Messages, count: int) -> Messages:

@@ -23,6 +23,7 @@ class PictureTable(Media):
     """An entry lasts as long as something else holds it, so a server does not collect its clients' pictures."""
 
     kinds = (PICTURES,)
+    part_type = Picture.part_type
     shortening_advice = "; a lower `model.max_image_pixels` shortens pictures"
 
     def __init__(self, processor: Processor) -> None:
@@ -91,20 +92,21 @@ class PictureTable(Media):
         return row
 
     def adopted(self, example: Example, source: Media) -> Example:
-        tokens = source.model_ids(example.tokens).astype(np.int32)
+        tokens = example.tokens
         supervised = example.supervised
         entries: list[Entry] = []
         for theirs, places in reversed(source.found_in(example.tokens)):
             footprint = self.processor.footprint(theirs.footprint.size)
-            entries.insert(0, self._entry(theirs.attachment, theirs.digest, footprint, self.processor))
+            entries.append(self._entry(theirs.attachment, theirs.digest, footprint, self.processor))
             old, new = self._differing(theirs.processor.ids(theirs.footprint), self.processor.ids(footprint))
             start = places[0] - old.index(theirs.processor.token_id)
             end = start + len(old)
+            new = [entries[-1].token if token == self.processor.token_id else token for token in new]
             tokens = np.concatenate([tokens[:start], np.array(new, np.int32), tokens[end:]])
             supervised = np.concatenate([supervised[:start], np.zeros(len(new), bool), supervised[end:]])
         if not entries:
             return example
-        self.place(tokens, entries)
+        weakref.finalize(tokens, entries.clear)
         return replace(example, tokens=tokens, supervised=supervised)
 
     def _differing(self, old: list[int], new: list[int]) -> tuple[list[int], list[int]]:

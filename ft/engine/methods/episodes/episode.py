@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,9 @@ class Episode:
         return next(each["content"] for each in reversed(self.messages) if each["role"] == "assistant")
 
     def rollout(self, where: str, row: Mapping[str, Any]) -> Rollout:
-        prompt, own = observed(row["prompt"], self.observation), (self.messages, self.environment, row.get("tools"))
-        return Rollout(where, prompt, row["columns"], self.answer, self.tokens, None, *own)
+        seen = {key: observed(row[key], self.observation) for key in ("prompt", "chat")}
+        blank = Rollout.blank(where, {**row, **seen}, self.environment)
+        return replace(blank, text=self.answer, tokens=self.tokens, messages=self.messages)
 
 
 def observed(prompt: Any, observation: str) -> Any:

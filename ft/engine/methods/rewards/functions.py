@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -18,6 +19,7 @@ from ft.engine.methods.rewards import event_loop
 from ft.engine.methods.rewards.built_in import BUILT_IN, RowReward
 from ft.engine.methods.rewards.load import SIGNATURE, accepted, built_in, from_file, name_of
 from ft.engine.methods.rewards.patience import Patience, RewardUnavailable, TimedCall
+from ft.engine.methods.rewards.pictures import picture_arguments
 from ft.engine.methods.rewards.rollout import Rollout, Scorer
 from ft.errors import UserError, brief, quoted
 from ft.recipes.methods import Reward
@@ -32,8 +34,11 @@ class Rewards:
         patience: Patience | None = None,
         modules: dict[str, ModuleType] | None = None,
         scorers: Mapping[int, Scorer] = {},
+        *,
+        shows_media: bool = True,
     ) -> None:
         modules = {} if modules is None else modules
+        self.shows_media = shows_media  # to the scorers
         self.patience = patience or Patience()
         self.weights = np.array([entry.weight for entry in entries])
         self.row_rewards: dict[str, RowReward] = {}
@@ -57,7 +62,7 @@ class Rewards:
         for name in self.row_rewards:
             self._attempt(name, rows, {}, partial(self._start, name, rows, {}))
         for scorer in self.scorers.values():
-            scorer.check(rows)
+            scorer.check(self._for_scorers(rows))
         for name, function in self.functions.items():
             try:
                 hooks = dict.fromkeys(("trainer_state", "log_metric", "log_extra"))
@@ -95,12 +100,15 @@ class Rewards:
         """What went wrong in the scorers' last calls."""
         return Counter({f"{name}/{kind}": x for name, own in self.scorers.items() for kind, x in own.counts.items()})
 
+    def _for_scorers(self, rollouts: Sequence[Rollout]) -> Sequence[Rollout]:
+        return rollouts if self.shows_media else [replace(each, attached=[]) for each in rollouts]
+
     def _start(self, name: str, rollouts: Sequence[Rollout], hooks: Mapping[str, Any]) -> Any:
         """Returns the reward's result, or a `Future` of it."""
         if name in self.row_rewards:
             return list(map(self.row_rewards[name], rollouts))
         if name in self.scorers:
-            result = self.scorers[name](rollouts)
+            result = self.scorers[name](self._for_scorers(rollouts))
         else:
             result = self.functions[name](**_arguments(self.functions[name], rollouts, hooks))
         if inspect.isawaitable(result):
@@ -153,6 +161,7 @@ def _arguments(function: Any, rollouts: Sequence[Rollout], hooks: Mapping[str, A
     lists |= {"prompts": [each.prompt for each in rollouts], "completions": [each.completion for each in rollouts]}
     lists["completion_ids"] = [each.tokens for each in rollouts]
     offered = {name: [deepcopy(value) for value in values] for name, values in lists.items()} | dict(hooks)
+    offered |= picture_arguments(inspect.signature(function).parameters, rollouts, lists)
     if any(each.environment is not None for each in rollouts):
         offered["environments"] = [each.environment for each in rollouts]
     return {name: value for name, value in accepted(function, offered).items() if name not in function.keywords}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+from ft.engine.data.media import attachments_of
 from ft.engine.data.names import fold
 from ft.engine.methods.rewards.patience import RewardUnavailable
 from ft.engine.methods.rewards.rollout import Rollout
@@ -76,8 +77,16 @@ class Judge:
     async def __call__(self, rollouts: Sequence[Rollout]) -> list[float | None]:
         """Equal completions of a prompt are judged once."""
         self.counts, self._problem, self._has_answered = dict.fromkeys(_KINDS, 0), "", False
-        cases, pool = list(map(self._case, rollouts)), ThreadPoolExecutor(self.concurrency, "ft-judge")
-        tasks = {case: asyncio.ensure_future(self._verdict(case, pool)) for case in dict.fromkeys(cases)}
+        shown = [attachments_of(each.attached) for each in rollouts]
+        distinct = {id(each): each for own in shown for each in own}
+        parts = {key: each.openai_part(compact=True) for key, each in distinct.items()}
+        cases = [(self._case(each), tuple(map(id, own))) for each, own in zip(rollouts, shown, strict=True)]
+        pool = ThreadPoolExecutor(self.concurrency, "ft-judge")
+
+        def content(text: str, keys: tuple[int, ...]) -> Any:
+            return [*map(parts.get, keys), {"type": "text", "text": text}] if keys else text
+
+        tasks = {case: asyncio.ensure_future(self._verdict(content(*case), pool)) for case in dict.fromkeys(cases)}
         try:
             await asyncio.gather(*tasks.values())
         finally:
@@ -85,9 +94,8 @@ class Judge:
                 task.cancel()
             pool.shutdown(wait=False, cancel_futures=True)
         if cases and not self._has_answered:
-            raise self._unavailable(
-                f"answered no request, each tried {self.retries + 1} times", "`url`, and the server"
-            )
+            keys = "`url`, and the server" + ". If it takes only text, set `grpo.show_media: false`" * bool(parts)
+            raise self._unavailable(f"answered no request, each tried {self.retries + 1} times", keys)
         scores = [tasks[case].result() for case in cases]
         self.counts["unscored"] = scores.count(None)
         return scores
@@ -100,7 +108,7 @@ class Judge:
             case["reference answer"] = {fold(name): x for name, x in rollout.columns.items()}.get(fold(self.reference))
         return json.dumps(case, ensure_ascii=False, default=str)
 
-    async def _verdict(self, case: str, pool: ThreadPoolExecutor) -> float | None:
+    async def _verdict(self, case: Any, pool: ThreadPoolExecutor) -> float | None:
         temperature = 0.0
         for attempt in range(self.retries + 1):
             reply = await asyncio.get_running_loop().run_in_executor(pool, self._post, case, temperature)
@@ -119,7 +127,7 @@ class Judge:
                 await asyncio.sleep(min(_LONGEST_PAUSE, max(reply.pause, _FIRST_PAUSE * 2**attempt)))
         return None
 
-    def _post(self, case: str, temperature: float) -> _Reply:
+    def _post(self, case: Any, temperature: float) -> _Reply:
         task = {"role": "system", "content": _TASK.format(rubric=self.rubric)}
         body = {"model": self.model, "messages": [task, {"role": "user", "content": case}], "temperature": temperature}
         request = Request(self.url, json.dumps(body).encode(), {"Content-Type": "application/json"})

@@ -1,11 +1,12 @@
 """A completion as a reward gets it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 
+from ft.engine.data.media import attachments_of
 from ft.engine.data.messages import Message
 from ft.engine.data.render import Renderer
 from ft.engine.data.response import Response
@@ -24,6 +25,7 @@ class Rollout:
     messages: list[Message] = field(default_factory=list)  # of an episode with tools, whose last answer is `text`
     environment: Any = None
     tools: list[dict[str, Any]] | None = None
+    attached: list[Message] = field(default_factory=list)  # the prompt with its attachments, if it has any
 
     @classmethod
     def of(
@@ -33,12 +35,16 @@ class Rollout:
         body = tokens[:-1] if tokens and tokens[-1] in renderer.stop_tokens else tokens
         text = renderer.tokenizer.decode(renderer.parse.decoder.known(body), skip_special_tokens=True)
         response = renderer.parse(prompt, tokens, row.get("tools"))
-        return cls(where, row["prompt"], row["columns"], text, tokens, response, tools=row.get("tools"))
+        return replace(cls.blank(where, row), text=text, tokens=tokens, response=response)
 
     @classmethod
     def blank(cls, where: str, row: Mapping[str, Any], environment: Any = None) -> "Rollout":
         """A row with a made-up completion, to check rewards against."""
-        return cls(where, row["prompt"], row["columns"], "?", [], environment=environment, tools=row.get("tools"))
+        prompt = row["prompt"]
+        turns = row.get("chat", [])[-1 if isinstance(prompt, str) else -len(prompt) :]  # without the run's system turn
+        attached = turns if attachments_of(turns) else []
+        own = {"environment": environment, "tools": row.get("tools"), "attached": attached}
+        return cls(where, prompt, row["columns"], "?", [], **own)
 
     @property
     def answer(self) -> str:

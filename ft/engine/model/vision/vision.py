@@ -47,7 +47,9 @@ class Vision(Tower):
         inputs = entries[0].processor([entry.decoded() for entry in entries])
         pixels = {name: to_device(x, ids.device) for name, x in inputs.items() if name != "attention_mask"}
         types = {name: (ids < 0).long() for name in TYPE_INPUTS if name in inputs}
-        return pixels | types | {"input_ids": self._model_ids(ids)}
+        # The model counts the tokens that get a feature, so one that it has sampled itself must not look like them.
+        text = ids.where(ids != self.media.processor.token_id, 0)
+        return pixels | types | {"input_ids": self._model_ids(text)}
 
     def flat_inputs(
         self, ids: Tensor, rows: Iterable[RowEnd], attention: Attention, stored: StoredKeys | None = None
