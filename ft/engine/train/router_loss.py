@@ -24,7 +24,7 @@ def with_router_loss(model: Model, objective: Objective, weight: float) -> Objec
     """Adds `weight` times the loss. It runs the model over the step once, without a gradient."""
     if not objective.scored.groups:
         return objective
-    shares = _count_choices(model, objective).to(model.device) / objective.scored.tokens
+    shares = _count_choices(model, objective) / objective.scored.tokens
     factors = len(shares) * shares / objective.scored.tokens
 
     def micro_batch_loss(batch: Batch) -> MicroBatchLoss:
@@ -41,15 +41,17 @@ def with_router_loss(model: Model, objective: Objective, weight: float) -> Objec
 @torch.no_grad()
 def _count_choices(model: Model, objective: Objective) -> Tensor:
     """How many of the step's tokens choose each expert, as a mean over the layers."""
-    chosen, counts = model.network.config.get_text_config().num_experts_per_tok, []
+    chosen = model.network.config.get_text_config().num_experts_per_tok
+    counts = []
     for batch in local_batches(model, objective.scored):
         with _recording(model) as logits:
             through_head(model, replace(batch, sources=batch.sources[:1]), lambda features, _: features)
         probabilities = _probabilities(logits, batch)
         choices = torch.zeros_like(probabilities).scatter_(2, probabilities.topk(chosen).indices, 1.0)
-        counts.append((choices.mean(dim=0) * _rows_through(batch, model.device)[:, None]).sum(dim=0).cpu())
+        counts.append((choices.mean(dim=0) * _rows_through(batch, model.device)[:, None]).sum(dim=0))
     model.parallelism.finish_passes()
-    return torch.stack([each for own in model.parallelism.gather(counts) for each in own]).sum(dim=0)
+    experts = max(model.parallelism.gather(len(counts[0]) if counts else 0))  # a process may have had no rows
+    return model.parallelism.sum(sum(counts, torch.zeros(experts, device=model.device)))
 
 
 @contextmanager
