@@ -88,14 +88,23 @@ class Compiler:
         size = {"size": constants["SIZE"], "dtype": signature["query_ptr"][1:]} if "GROUP" in constants else {}
         size |= {"dtype": signature["key_ptr"][1:]} if "DELTA" in constants else {}
         self.results.append({**size, "bytes": len(cubin), "shared": binary.metadata.shared, **resources(cubin)})
-        self.results[-1]["has_wide_loads"] = bool(re.search(r"ld\.global[.\w:]*\.v[48]", binary.asm["ptx"]))
+        if "VOCAB" in constants or "VOCABULARY" in constants:
+            self.results[-1]["has_wide_loads"] = has_wide_loads(cubin)
 
 
-def resources(cubin):
+def inspected(cubin, *command):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        return subprocess.check_output([*command, file.name], text=True)
+
+
+def has_wide_loads(cubin):
+    return bool(re.search(r"LDG\S*\.(128|256)", inspected(cubin, triton.knobs.nvidia.nvdisasm.path)))
+
+
+def resources(cubin):
+    usage = inspected(cubin, triton.knobs.nvidia.cuobjdump.path, "-res-usage")
     registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     return {"registers": int(registers), "spilled": int(spilled)}
 
@@ -121,17 +130,33 @@ def launch_scan(dtype, is_delta):
     output.backward(output)
 
 
-def launch_around_scans(dtype):
+def launch_around_scans(dtype, is_delta):
     x = torch.empty(32, 2048, dtype=dtype, requires_grad=True)
-    taps = Taps(torch.arange(32), 4)
-    weight = torch.empty(4, 2048)
-    convolution.backward(convolution.forward(x, weight, weight[0], taps, True, x), weight, taps)
-    convolution.weight_gradient(x, x, taps)
-    convolution.convolve_one_token(x, x[:4].T, x[0], weight, True)
-    group_norm.group_norm(x, x, GroupNorm(128, 1e-6, x[0, :128])).sum().backward()
-    group_norm.group_norm(x, x, GroupNorm(1024, 1e-6, x[0].detach(), gates_first=True)).sum().backward()
-    scan_gates.scan_gates(x[:, :32], x[:, :32], Decay(x[0, :32], x[0, :32]))[0].sum().backward()
-    scan.scan_one_token(scan_inputs(dtype, True), torch.empty(1, 32, 128, 128))
+    convolution.weight_gradient(x, x, Taps(torch.arange(32), 4))
+    convolution.convolve_one_token(x, x[:4].T, None if is_delta else x[0], torch.empty(32, 4, 2048), True)
+    norm = GroupNorm(128, 1e-6, x[0, :128]) if is_delta else GroupNorm(1024, 1e-6, x[0].detach(), gates_first=True)
+    group_norm.group_norm(x, x, norm).sum().backward()
+    steps = x[:, :32]
+    scan_gates.scan_gates(steps, steps if is_delta else None, Decay(steps[0], steps[0]))[0].sum().backward()
+    inputs = scan_inputs(dtype, is_delta)
+    scan.scan_one_token(inputs, torch.empty(1, inputs.value.shape[1], 128, inputs.value.shape[2]))
+
+
+def in_4_bits(*shape):
+    numbers = torch.empty(1)
+    bytes_ = torch.empty(1, dtype=torch.uint8)
+    inner = SimpleNamespace(code=numbers, absmax=numbers, blocksize=256)
+    state = SimpleNamespace(code=numbers, absmax=bytes_, blocksize=64, nested=True, state2=inner, offset=numbers)
+    return Packed(bytes_, state, shape)
+
+
+def launch_packed(dtype, for_experts):
+    x = torch.empty(64, 4160, dtype=dtype)
+    if for_experts:
+        weight = in_4_bits(128, 4160, 2880)._replace(is_transposed=True)
+        packed.multiply_packed_groups(x, weight, torch.empty(128, dtype=torch.int32))
+    else:
+        packed.multiply_packed(x, in_4_bits(4160, 4096), torch.empty(4160, 64, dtype=dtype), x[0], x)
 
 
 def launch_all(dtype):
@@ -149,8 +174,10 @@ def launch_all(dtype):
     rope.forward(heads[:2], *(x[:, :16] for x in angles), norms, heads[:2])
     rope.backward(heads, [], *(x[:, :32] for x in angles), [], heads, interleaved=True)
     gated.forward(empty(4, 256), empty(4, 256), "sigmoid")
-    launch_around_scans(dtype)
     x = empty(32, 2048)
+    taps = Taps(torch.arange(32), 4)
+    weight = empty(4, 2048, dtype=torch.float32)
+    convolution.backward(convolution.forward(x, weight, weight[0], taps, True, x), weight, taps)
     low, ends = empty(32, 16), empty(128, dtype=torch.int32)
     grouped.multiply_groups(x, empty(1, 768, 2048).expand(128, -1, -1).mT, ends)
     grouped.multiply_groups(low, empty(1, 16, 2048).expand(128, -1, -1), ends, into=x)
@@ -164,14 +191,7 @@ def launch_all(dtype):
         slots = (Slot(0, 1024, 0, rank, 0, 0, 2.0),)
         adapter_gradients.add_gradients(empty(1, dtype=torch.float32), slots, wide, thin, wide, thin)
     refresh.copier([Copy(0, empty(16, 1024))])(empty(1, dtype=torch.float32))
-    numbers, bytes_ = empty(1, dtype=torch.float32), empty(1, dtype=torch.uint8)
-    inner = SimpleNamespace(code=numbers, absmax=numbers, blocksize=256)
-    state = SimpleNamespace(code=numbers, absmax=bytes_, blocksize=64, nested=True, state2=inner, offset=numbers)
-    dequantize.dequantize(bytes_, state, empty(64, 1088)[:, :1024])
-    for rows in (8, 64):
-        wide = empty(rows, 4160)
-        packed.multiply_packed(wide, Packed(bytes_, state, (4160, 4096)), empty(4160, 64), wide[0], wide)
-    packed.multiply_packed_groups(empty(64, 2880), Packed(bytes_, state, (128, 2880, 2880), True), ends)
+    dequantize.dequantize(*in_4_bits(64, 1024)[:2], empty(64, 1088)[:, :1024])
     sample.sample(empty(2, 49_168)[:, :49_159], empty(2, 3, dtype=torch.float32), empty(2, dtype=torch.int64))
     new, pool = [empty(2, heads, 128) for heads in (16, 8, 8)], [empty(8, 16, 128), empty(8, 16, 128)]
     table, positions = torch.zeros(2, 2048, dtype=torch.int32), torch.zeros(2, dtype=torch.int64)
@@ -186,7 +206,7 @@ def launch_all(dtype):
     logprobs.row_gradient(*row, logprobs.row_sums(*row, with_entropy=True), grad, grad, empty(2, 49_152))
 
 
-def main(capability, every_size, wide_heads):
+def main(capability, every_size, wide_heads, rules):
     results = {}
     for found in pkgutil.iter_modules(ft.kernels.triton.__path__):
         module = importlib.import_module(f"ft.kernels.triton.{found.name}")
@@ -194,7 +214,8 @@ def main(capability, every_size, wide_heads):
             if isinstance(kernel, triton.JITFunction) and "program_id" in kernel.src:
                 setattr(module, name, Compiler(f"{found.name}.{name}", kernel, capability, results))
     tree_attention.shared_memory = lambda device: SHARED_MEMORY_KB[capability] * 1024
-    launch_all(torch.float16 if capability < 80 else torch.bfloat16)
+    dtype = torch.float16 if capability < 80 else torch.bfloat16
+    launch_all(dtype)
     cases = [(torch.bfloat16, 128, None, 0.0)]
     if every_size:
         cases += [(torch.bfloat16, 64, None, 0.0), (torch.bfloat16, 256, 512, 50.0), (torch.float16, 96, 512, 0.0)]
@@ -203,11 +224,16 @@ def main(capability, every_size, wide_heads):
         cases += [(torch.bfloat16, 192, None, 0.0, 128, True), (torch.bfloat16, 512)]
     for case in cases if capability >= 80 else []:
         launch_attention(*case)
-    scans = [(torch.bfloat16, True)] + [(torch.bfloat16, False), (torch.float32, True)] * every_size
-    for case in scans if capability >= 80 else []:
-        launch_scan(*case)
+    for rule in rules:
+        launch_around_scans(dtype, rule == "delta")
+        launch_packed(dtype, for_experts=rule != "delta")
+        if capability >= 80:
+            launch_scan(dtype, rule == "delta")
+    if every_size and rules:
+        launch_scan(torch.float32, True)
     print(json.dumps(results))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), every_size="--every-size" in sys.argv, wide_heads="--wide-heads" in sys.argv)
+    rules = [rule for rule in ("delta", "mamba2") if f"--{rule}" in sys.argv]
+    main(int(sys.argv[1]), "--every-size" in sys.argv, "--wide-heads" in sys.argv, rules)

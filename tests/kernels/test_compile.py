@@ -10,6 +10,9 @@ pytest.importorskip("triton")
 _MOST_SPILLED_BYTES = 256
 # Compiling is slow, so without FT_TEST_EVERY_TARGET each target gets one version of Triton, and the H100 both.
 _USUAL = {"installed": (75, 90, 120), "older": (80, 86, 90, 100)}
+# Without it, the kernels of hybrids and of packed weights are also compiled only twice: once for each kind of scan.
+_SCANS = {("older", 90): ["--delta"], ("installed", 120): ["--mamba2"]}
+_WITH_SCANS = ("scan", "group_norm", "packed", "convolution._weight_shares", "convolution._one_token")
 _TARGETS = [
     (version, capability)
     for version, usual in _USUAL.items()
@@ -33,7 +36,8 @@ def test_every_kernel_compiles_and_fits(version, capability, record_property):
     command += ["--every-size"] * (capability == 86)
     # The widest heads have other tiles where there is more. Of those cards, this one has the least.
     command += ["--wide-heads"] * (capability == 80)
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    scans = ["--delta", "--mamba2"] if os.environ.get("FT_TEST_EVERY_TARGET") else _SCANS.get((version, capability), [])
+    result = subprocess.run([*command, *scans], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     kernels = json.loads(result.stdout)
     record_property("kernels", kernels)
@@ -42,7 +46,8 @@ def test_every_kernel_compiles_and_fits(version, capability, record_property):
         assert all(each["has_wide_loads"] for each in kernels[name]), name
     for name, binaries in kernels.items():
         needs_sm_80 = name.startswith(("tree_attention", "scan_forward", "scan_backward"))
-        assert binaries or (capability < 80 and needs_sm_80), f"{name} is never launched by compile_kernels.py"
+        is_left_out = (capability < 80 and needs_sm_80) or (not scans and name.startswith(_WITH_SCANS))
+        assert binaries or is_left_out, f"{name} is never launched by compile_kernels.py"
         assert all(each["bytes"] > 0 and each["shared"] <= SHARED_MEMORY_KB[capability] * 1024 for each in binaries)
         usual = [each for each in binaries if each.get("size", 0) <= 128 and each.get("dtype") != "fp32"]
         assert all(each["spilled"] <= _MOST_SPILLED_BYTES for each in usual), (name, usual)
