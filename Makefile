@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install install-dev demo test lint docs gpu-check soak
+.PHONY: install install-dev demo test test-bounds lint docs gpu-check soak
 
 install: $(VENV)/.installed
 
@@ -14,6 +14,19 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# A few tests under the lowest versions that pyproject.toml allows, and with the `tasks` extra.
+# The newer Hub client's plugin for pytest would not load there.
+test-bounds: $(VENV)/oldest $(VENV)/tasks
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV))/oldest:$(abspath $(VENV))/tasks $(BIN)/pytest --quiet \
+		"tests/engine/test_pictures.py::test_three_steps_equal_plain_transformers[gemma4-all]" \
+		tests/engine/model/test_unusual.py::test_a_linear_layer_with_a_forward_of_its_own_is_left_out \
+		tests/engine/model/test_unusual.py::test_vllm_is_sent_the_checkpoints_own_tensors \
+		tests/tools/test_deciding.py::test_tasks_go_through_the_harness
+
+$(VENV)/oldest $(VENV)/tasks: $(VENV)/.installed-dev
+	rm -rf $@
+	$(BIN)/python scripts/other_libraries.py $(@F) $@
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -38,4 +38,4 @@ def tasks() -> list[str]:
 if __name__ == "__main__":
     kind, folder = sys.argv[1:]
     packages = {"oldest": oldest, "tasks": tasks}[kind]()
-    subprocess.run([*INSTALL, "--no-deps", "--no-compile", "--upgrade", "--target", folder, *packages], check=True)
+    subprocess.run([*INSTALL, "--no-deps", "--no-compile", "--target", folder, *packages], check=True)

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from ft import UserError
 from ft.engine.data.pictures.picture import decode, encoded, measure
 from ft.engine.data.read.record import BadRow
+from ft.engine.model.vision import without_torchvision
 from tests.pictures import FAMILIES, Plain, draw, noise, picture_rows, save_vision_model, write_pictures
 from tests.properties import given, st
 from tests.shipping import command, write_csv
@@ -202,3 +204,10 @@ def test_mistrals_picture_is_a_grid_with_a_mark_after_each_row():
     assert "user\n[IMG][IMG][IMG][IMG_BREAK][IMG][IMG][IMG][IMG_END]What?" in Plain(base).processor.tokenizer.decode(
         ids
     )
+
+
+def test_gemma_4s_processor_for_older_libraries_gives_what_its_own_does():
+    own = Plain(save_vision_model("gemma4")).processor
+    stand_in = without_torchvision.Gemma4(own.image_processor, own.tokenizer)
+    given = {"text": ["A<soft> and <soft>?"], "images": [[noise(1), noise(2, (32, 64))]], "max_soft_tokens": 140}
+    torch.testing.assert_close(dict(stand_in(**given)), dict(own(**given, return_tensors="pt")), rtol=0, atol=0)

@@ -1,19 +1,26 @@
 """Checkpoints that differ from the usual in their tables, tokenizer files, layers or length."""
 
+import inspect
 import io
 import json
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import sentencepiece
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
+from trl.generation.vllm_generation import VLLMGeneration
 
 from ft import UserError
-from ft.engine.generation.vllm import as_in_checkpoint
+from ft.engine.generation.requests import Sampling
+from ft.engine.generation.vllm import VllmSampler
 from ft.engine.model.context import context_length
+from ft.engine.model.load import load_model
 from ft.engine.model.targets import ALL_LINEAR, Targets
 from ft.tools.tiny import TINY_FAMILIES, save_tiny_model
 from ft.tools.vllm_advice import vllm_advice
@@ -146,10 +153,22 @@ def test_the_context_follows_the_scaling_of_positions(kind, rope, expected):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_moe"])
-def test_vllm_is_sent_the_checkpoints_own_tensors(kind):
+def test_vllm_is_sent_the_checkpoints_own_tensors(kind, monkeypatch):
     base = save_with_towers(kind) if kind == "qwen3_5" else save_with_experts(kind)
-    network = plain_model(base)
-    sent = dict(as_in_checkpoint(network, ((name, x.data) for name, x in network.named_parameters())))
+    job = job_for(base, lora={"train_tokens": []})
+    sent = {}
+
+    def connect(client, model, **settings):
+        """TRL's own code sends the weights, to a stand-in for vLLM in this process."""
+        inspect.signature(start).bind(client, model, **settings)
+        vars(client).update(model=model, mode="colocate", enable_sleep_mode=False, accelerator=None, llm=Mock())
+        client._dist = SimpleNamespace(is_fsdp=False, gather_params=lambda weights: nullcontext())
+        client.llm.llm_engine.model_executor.driver_worker.model_runner.model.load_weights = sent.update
+
+    start = VLLMGeneration.__init__
+    monkeypatch.setattr(VLLMGeneration, "__init__", connect)
+    model = load_model(job.base, "cpu", "float32")
+    VllmSampler(model, job.base.tokenizer, job.recipe, Sampling(1, frozenset()), print)._client.sync_weights()
     torch.testing.assert_close(sent, {key: x for key, x in tensors_of(base).items() if "visual" not in key})
 
 
