@@ -96,7 +96,7 @@ class Encoder:
         spans = list(marked.spans)
         for start, end in doubtful:
             prompt = self._tokens(marked.text[:start])
-            if np.array_equal(whole.tokens[: len(prompt)], prompt):
+            if np.array_equal(whole.tokens[: len(prompt)], prompt) and not whole.supervised[len(prompt) - 1]:
                 continue
             spans.remove((start, end))
             word = self._tokens(_LONE_WORD)
@@ -160,6 +160,7 @@ def _marked(encoding: Any, marked: MarkedText) -> tuple[Example, list[Span]]:
         supervised[first:last] = True
         # A token may span the start. A run of white space may also be split because a word follows it.
         last_start, last_end = encoding.token_to_chars(first - 1) if first else (0, 0)
-        if last_end != start or (last_start >= start - 1 and marked.text[max(0, start - 2) : start].isspace()):
+        is_spanned = last_end != start or (first < last and encoding.token_to_chars(first)[0] < start)
+        if is_spanned or (last_start >= start - 1 and marked.text[max(0, start - 2) : start].isspace()):
             doubtful.append((start, end))
     return Example(tokens, supervised), doubtful
