@@ -43,10 +43,6 @@ def pytest_runtest_logstart():
     gc.freeze()
 
 
-def pytest_sessionfinish():
-    gc.unfreeze()
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -1,7 +1,5 @@
 """What the server in `processes.py` does once, so that its forks need not."""
 
-import atexit
-import gc
 import os
 import tempfile
 from contextlib import chdir
@@ -43,4 +41,3 @@ with heavy_imports():  # else each fork's first collection copies every page
     take_shortcuts()
     if not torch.backends.cuda.is_built():  # a run would start CUDA, which a fork cannot inherit
         _train_once()
-atexit.register(gc.unfreeze)

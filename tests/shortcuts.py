@@ -12,9 +12,12 @@ from tests.fast_interpreter import speed_up_the_interpreter
 def take_shortcuts():
     from accelerate.utils import imports
     from huggingface_hub import ModelCard
+    from transformers.utils import chat_template_utils as templates
 
     os.fsync = lambda descriptor: None  # it matters only in a power cut, and a run waits for dozens
     imports._is_package_available = cache(imports._is_package_available)
+    # It keeps 128, and several tests go through more templates than that.
+    templates._compile_jinja_template = cache(templates._compile_jinja_template)
     # PEFT compiles this template in each save, and ft deletes the result.
     ModelCard.default_template_path = Path(__file__).with_name("fixtures") / "blank-card.jinja"
     if not torch.accelerator.current_accelerator():  # seeding a device that is not there formats the whole stack

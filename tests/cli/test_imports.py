@@ -44,6 +44,7 @@ def test_what_each_command_imports(tiny):
     command = [sys.executable, "-c", RUN_EACH, *WITHOUT_A_MODEL, *WITH_A_MODEL]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    assert "leaked" not in result.stderr
     after = json.loads(Path("after.json").read_text())
     watched = FOR_A_MODEL | FOR_TRAINING | FOR_OTHER_FILES | FOR_SERVING
     imported = {line: watched.intersection(each["modules"]) for line, each in after.items()}

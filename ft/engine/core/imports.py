@@ -1,5 +1,6 @@
 """Imports torch and transformers without the garbage collector, which would take a third of that time."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,3 +18,4 @@ def heavy_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # else Triton's bindings report leaks at the exit
