@@ -27,14 +27,17 @@ def check(
     dump: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the tokens and labels as JSON lines.")
     ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Let `--dump` replace another file.")] = False,
     as_json: Json = False,
 ) -> None:
     """Do all that `run` would before loading weights: the recipe, a report on the data, and the plan."""
     valid = load_recipe(recipe, overrides or [])
     with heavy_imports():
         from ft.engine.train.job import prepare
-        from ft.tools.check import dump_rows, show_rows, summarise
+        from ft.tools.check import check_dump_path, dump_rows, show_rows, summarise
 
+    if dump:
+        check_dump_path(dump, valid, overwrite=overwrite)
     with only_json_on_stdout(as_json), Display() as display:
         job = prepare(valid, display)
         if dump:

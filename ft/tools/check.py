@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,10 +17,12 @@ from ft.engine.store.atomic import partial_path
 from ft.engine.train.job import Job
 from ft.errors import UserError
 from ft.recipes.methods import ANSWERS
-from ft.recipes.schema import method_of
+from ft.recipes.schema import Recipe, method_of
+from ft.tools.outputs import refuse_among_inputs, refuse_taken
 
 _SAMPLED_STEPS = 100
 _HISTOGRAM_BINS = 8
+_DUMP_START = re.compile(rb'{"row": \d+, "input_ids": \[')
 
 
 def summarise(job: Job) -> dict[str, Any]:
@@ -109,17 +112,22 @@ def _runs(tokenizer: Any, example: Example) -> list[dict[str, Any]]:
     return runs
 
 
-def check_dump_path(path: Path, job: Job) -> None:
-    if method_of(job.recipe).rows is not ANSWERS:
-        cause = f"it writes SFT sequences, and the method is `{job.recipe.method}`"
+def check_dump_path(path: Path, recipe: Recipe, *, overwrite: bool) -> None:
+    if method_of(recipe).rows is not ANSWERS:
+        cause = f"it writes SFT sequences, and the method is `{recipe.method}`"
         raise UserError("--dump", cause, "use `--show` instead")
-    data = (Path(each.name) for part in job.corpus.parts for each in part.inputs)
-    if path.exists() and any(file.exists() and path.samefile(file) for file in data):
-        raise UserError("--dump", f"{path} is the data itself", "name another file")
+    held_out = recipe.data.eval if isinstance(recipe.data.eval, list) else []
+    refuse_among_inputs(path, [*recipe.data.train, *held_out], "--dump")
+    refuse_taken(path, "--dump", overwrite=overwrite, is_own=_is_empty_or_dump)
+
+
+def _is_empty_or_dump(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(64)
+    return not head or bool(_DUMP_START.match(head))
 
 
 def dump_rows(job: Job, path: Path) -> None:
-    check_dump_path(path, job)
     rows = job.corpus.train
     target = path if path.exists() and not path.is_file() else partial_path(path)
     try:

@@ -54,9 +54,16 @@ def test_a_dump_is_in_file_order_and_trains_the_same(check, tiny):
     Run(tiny(), data={"train": "dump.jsonl"}).assert_equals(history, first=1e-7, later=1e-7)
 
 
-def test_a_dump_never_replaces_the_data(check):
-    with pytest.raises(UserError, match="the data itself"):
-        check("--dump", "chats.jsonl")
+def test_a_dump_replaces_only_an_earlier_dump_unasked(check):
+    with pytest.raises(UserError, match="is the input"):
+        check("--dump", "chats.jsonl", "--overwrite")
+    Path("notes.jsonl").write_text('{"row": "mine"}')
+    with pytest.raises(UserError, match="`--overwrite`"):
+        check("--dump", "notes.jsonl")
+    assert Path("notes.jsonl").read_text() == '{"row": "mine"}'
+    check("--dump", "notes.jsonl", "--overwrite")
+    check("--dump", "notes.jsonl")
+    assert len(Path("notes.jsonl").read_text().splitlines()) == len(CHATS)
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto", "grpo"])

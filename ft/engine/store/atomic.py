@@ -19,6 +19,7 @@ def partial_path(path: Path) -> Path:
 
 def write_text(path: Path, text: str) -> None:
     try:
+        partial_path(path).unlink(missing_ok=True)  # a link there would lead the write to another file
         partial_path(path).write_text(text, encoding="utf-8")
         sync(partial_path(path))
         partial_path(path).replace(path)

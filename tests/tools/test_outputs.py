@@ -1,0 +1,42 @@
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from ft import UserError
+from ft.engine.store.atomic import partial_path, write_text
+from ft.tools.options import given_source
+from ft.tools.outputs import refuse_among_inputs
+
+
+@pytest.mark.parametrize(
+    ("data", "out", "is_refused"),
+    [
+        ("data/a.csv", "link/a.csv", True),
+        ("data/a.csv", "data/b.csv", False),
+        ("data", "data/new/b.csv", True),
+        ("data", "link/b.csv", True),
+        ("data", "data-out.csv", False),
+        ("data/*.csv", "data/../data/b.csv", True),
+        ("data/*.csv", "link/b.csv", True),
+        ("data/*.csv", "data/b.jsonl", False),
+        ("data/*.csv", "data/new/b.csv", False),
+        ("data/**/*.csv", "data/b.csv", True),
+        ("data/**/*.csv", "data/x/y/b.csv", True),
+        ("data/**/*.csv", "b.csv", False),
+    ],
+)
+def test_an_output_is_never_among_the_inputs(data, out, is_refused):
+    Path("data").mkdir()
+    Path("data/a.csv").touch()
+    Path("link").symlink_to("data")
+    with pytest.raises(UserError, match="the input") if is_refused else nullcontext():
+        refuse_among_inputs(Path(out), [given_source(data)])
+
+
+def test_a_link_in_a_folder_cannot_lead_a_write_elsewhere():
+    Path("private").write_text("mine")
+    for link in (Path("report.html"), partial_path(Path("report.html"))):
+        link.symlink_to("private")
+    write_text(Path("report.html"), "page")
+    assert (Path("private").read_text(), Path("report.html").read_text()) == ("mine", "page")
