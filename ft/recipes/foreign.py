@@ -22,7 +22,7 @@ _ADVICE = {
     "remove it: `ft run` always trains, and evaluates if `data.eval` is set": "do_train do_eval",
     "remove it: every step is logged": "logging_steps plot_loss",
     "remove it: the same command resumes, and `--overwrite` starts anew": "resume_from_checkpoint overwrite_output_dir",
-    "remove it: streamed data is not supported": "streaming",
+    "use `stream: true` in a source under `data.train`": "streaming",
 }
 _FIRST_OF_OURS = {name: ours for ours, theirs in reversed(_OURS.items()) for name in theirs.split()}
 _KEYS = {name: f"use `{ours}`" for name, ours in _FIRST_OF_OURS.items() if name != ours.rpartition(".")[2]}

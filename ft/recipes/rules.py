@@ -1,10 +1,13 @@
 """Rules that span keys."""
 
+from typing import Any
+
 from ft.errors import quoted
 from ft.recipes.draft import Draft
 from ft.recipes.methods import ANSWERS, METHODS, MethodBlocks
 from ft.recipes.schema import Recipe, Trl, learning_rate
 from ft.recipes.shape import Key, dotted
+from ft.recipes.split import Split
 from ft.recipes.units import duration_in_seconds, size_in_bytes
 
 METHOD_BLOCKS = tuple(MethodBlocks.model_fields)
@@ -104,11 +107,27 @@ def refuse_conflicts(draft: Draft) -> None:
         if len(set(labels) - {""}) < len(labels):
             draft.refuse(("data", "choices"), "an answer is blank, or is listed twice", "list each answer once")
     _refuse_method_conflicts(draft)
-    if isinstance(sources := draft.get("data", "eval"), list | dict):
+    for part in ("train", "eval"):
+        sources = draft.get("data", part)
         for index, source in enumerate(sources if isinstance(sources, list) else [sources]):
-            if isinstance(source, dict) and source.get("weight", 1) != 1:
-                key: Key = ("data", "eval", index, "weight")
-                draft.refuse(key, "an evaluation takes each row once", f"remove `{dotted(key)}`")
+            if isinstance(source, dict):
+                _refuse_source_conflicts(draft, ("data", part, index), source)
+
+
+def _refuse_source_conflicts(draft: Draft, at: Key, source: dict[str, Any]) -> None:
+    is_held_out = at[1] == "eval"
+    if is_held_out and source.get("weight", 1) != 1:
+        draft.refuse((*at, "weight"), "an evaluation takes each row once", f"remove `{dotted((*at, 'weight'))}`")
+    if not source.get("stream"):
+        return
+    split = Split.parse(str(source.get("split") or ""))
+    if not split or split.needs_count:
+        fix = "name one split, and count its rows from the start, as in `train[1000:]`"
+        draft.refuse((*at, "split"), "a stream's length is not known", fix)
+    has_end = source.get("max_rows") or draft.get("data", "max_rows") or (split and split.stop)
+    if not has_end and (is_held_out or not draft.get("train", "max_steps")):
+        fix = "set `max_rows`" + " or `train.max_steps`" * (not is_held_out)
+        draft.refuse((*at, "stream"), "nothing says how many rows to read", fix)
 
 
 def _refuse_method_conflicts(draft: Draft) -> None:
@@ -121,7 +140,7 @@ def _refuse_method_conflicts(draft: Draft) -> None:
         draft.refuse(("data", "choices"), "this method's model writes no answer", "remove it")
     if method.has_teacher and draft.get("distill", "teacher") is None:
         draft.refuse(("distill", "teacher"), "this key is missing", "add `distill: {teacher: MODEL_OR_RUN}`")
-    if not method.writes_text and draft.get("data", "overflow") == "truncate":
+    if not method.writes_text and draft.get("data", "overflow") in ("truncate", "balance"):
         draft.refuse(
             ("data", "overflow"), "a score is read at the end of a row, which this would cut off", "use `drop`"
         )

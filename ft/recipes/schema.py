@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 else:
     Method, Attention, Kernels = Literal[*METHODS], Literal["auto", *SELECTABLE], Literal["auto", *KERNELS]
 Tracker = Literal["tensorboard", "wandb", "mlflow", "trackio", "swanlab", "comet_ml", "clearml", "dvclive"]
-Role = Literal["messages", "tools", "system", "prompt", "completion", "text", "chosen", "rejected", "label", "images"]
+Role = Literal[
+    "messages", "tools", "system", "history", "prompt", "completion", "text", "chosen", "rejected", "label", "images"
+]  # fmt: skip
 
 # The key that a bare string stands for, by block.
 BARE_STRING = {"model": "name", "data": "train"}
@@ -70,9 +72,17 @@ class Source(Block):
     weight: Positive = 1.0
     """How often an epoch holds each row: 2 is twice, and 0.25 is another quarter of the rows in each epoch."""
     split: Name | None = None
-    """The split of a Hub data set. `null` is `train`."""
+    """The split of a Hub data set or a folder, or a [slice](data.md#parts-of-a-source) of any source: `train[:90%]`."""
+    sample: Count | Share | None = None
+    """Take so many rows, or this share of them, at random: the same ones in every epoch and run."""
     subset: Name | None = None
     """The subset (configuration) of a Hub data set."""
+    files: Annotated[Names, Field(min_length=1)] | None = None
+    """Only these files of a Hub data set, by name or glob."""
+    revision: Name | None = None
+    """A Hub data set's branch, tag or commit."""
+    stream: bool = False
+    """Download only a Hub data set's first rows: `max_rows` of them, or else as many as `train.max_steps` needs."""
     sheet: Name | None = None
     """The sheet of a workbook. `null` is the only one with known columns."""
     encoding: Name | None = None
@@ -114,8 +124,8 @@ class Data(Block):
     """Read only the first so many rows of each source."""
     max_length: Annotated[int, Field(ge=2)] | None = None
     """Tokens per row. `null` is the model's context."""
-    overflow: Literal["error", "drop", "truncate"] = "error"
-    """What happens to a longer row. Plain text is split instead, and none is lost."""
+    overflow: Literal["error", "drop", "truncate", "balance"] = "error"
+    """What [happens](data.md#bad-and-long-rows) to a longer row. Plain text is split instead, and none is lost."""
     bad_rows: Literal["error", "skip"] = "error"
     """What happens to a row that cannot be read or has nothing to learn."""
     json_as_text: bool = False

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from ft.engine.data.conditions import asked_columns, resolved, without_marks
 from ft.engine.data.names import (
     CONTEXT,
     LIKELY_ANSWERS,
@@ -45,7 +46,15 @@ class Column:
                 raise BadRow(cause, "open the file in a spreadsheet program and save it; that stores the values")
         if self.written in self.names:
             return fields[self.names[self.written]]
+        if self._asked:
+            filled = {name for name, own in self.names.items() if not is_empty(fields[own])}
+            text = resolved(self.written, filled.__contains__)
+            for name in set(self._asked) - self.names.keys():
+                text = text.replace(f"{{{name}}}", "")
+            return Column(text, self.names)._filled(fields, as_text)
+        return self._filled(fields, as_text)
 
+    def _filled(self, fields: Mapping[str, Any], as_text: Callable[[Any, str], str]) -> str:
         def fill(found: re.Match[str]) -> str:
             if found[1] and _LOOKS_LIKE_A_NAME.fullmatch(found[1]):
                 return "{" + found[1] + "}"
@@ -56,6 +65,10 @@ class Column:
             return self._spellings.get(found.start(), str)(text)
 
         return _PLACEHOLDER.sub(fill, self.written)
+
+    @cached_property
+    def _asked(self) -> list[str]:
+        return asked_columns(self.written)
 
     @cached_property
     def _spellings(self) -> dict[int, Callable[[str], str]]:
@@ -89,7 +102,7 @@ def _as_json_value(text: str) -> str:
 
 @dataclass(frozen=True)
 class Columns:
-    """The column for each role. Some roles, such as `context`, `history` and `input_ids`, can only be detected."""
+    """The column for each role. Some roles, such as `context` and `input_ids`, can only be detected."""
 
     roles: Mapping[str, Column]
     unused: tuple[str, ...]
@@ -134,7 +147,7 @@ def map_columns(fields: Mapping[str, Any], given: Mapping[Any, str] | None, meth
         for role in ("input_ids", "labels", "seq_lengths"):
             take(role, [role])
     else:
-        chosen = set(roles) - {"system", "tools", "images"}
+        chosen = set(roles) - {"system", "tools", "images", "history"}
         take("images", SYNONYMS["images"])
         if not chosen:
             _refuse_other_method(free, fields, method, path)
@@ -157,6 +170,8 @@ def map_columns(fields: Mapping[str, Any], given: Mapping[Any, str] | None, meth
         if "prompt" in roles and "prompt" not in chosen:
             take("context", CONTEXT)
             take("history", ["history"])
+        if "history" in roles and "prompt" not in roles:
+            raise BadRow("only a `prompt` can have a `history`", "remove it from `data.columns`")
         if not {"text", "segments"} & set(roles):
             take("system", SYNONYMS["system"])
             take("tools", SYNONYMS["tools"])
@@ -194,10 +209,11 @@ def find_column(written: str, names: list[str], *, may_be_constant: bool) -> Col
     if own := find(written):
         return Column(written, {written: own})
     found = {}
-    for name in (match[2] for match in _PLACEHOLDER.finditer(written) if match[2]):
+    optional = asked_columns(written)
+    for name in [*optional, *(match[2] for match in _PLACEHOLDER.finditer(without_marks(written)) if match[2])]:
         if own := find(name):
             found[name] = own
-        elif _LOOKS_LIKE_A_NAME.fullmatch(name):
+        elif _LOOKS_LIKE_A_NAME.fullmatch(name) and name not in optional:
             raise unknown(name)
     if not found and not (may_be_constant and written.rstrip().endswith(("?", ".", ":", "!"))):
         raise unknown(written)

@@ -1,6 +1,8 @@
 """A recipe's data as rows of tokens: built or taken from the cache, held out, and mixed."""
 
 import datetime
+import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +17,7 @@ from ft.engine.data.build import SourceBuilder, SourceReport
 from ft.engine.data.formats import Offered, RowFormat
 from ft.engine.data.limits import Limits, Sides
 from ft.engine.data.media import TEXT_ONLY, Entry, Media
+from ft.engine.data.read.hub import FIRST_STREAMED_ROWS
 from ft.engine.data.read.inputs import Input, find_inputs
 from ft.engine.data.render import Renderer
 from ft.engine.data.reread import settings_for
@@ -24,6 +27,9 @@ from ft.engine.data.tokens import Tokens, TokenWriter
 from ft.engine.store.cache import digest, source_digest, versions
 from ft.errors import UserError
 from ft.recipes.schema import Recipe, Source, method_of
+from ft.recipes.split import Split
+
+_STREAM_MARGIN = 1.05  # so that one more reading is usually the last
 
 
 @dataclass(frozen=True)
@@ -156,6 +162,26 @@ class CorpusLoader:
         return Corpus(Rows(train), Rows(held_out) if held_out else None, self.renderer.template if has_chats else None)
 
     def _part(self, source: Source) -> Part:
+        return self._streamed_part(source) if source.stream else self._read_part(source)
+
+    def _streamed_part(self, source: Source) -> Part:
+        """Where nothing limits the rows, reads on until no step of the run would have to repeat one."""
+        split = Split.parse(source.split) or Split()
+        stated = source.max_rows or self.recipe.data.max_rows or (split.stop and len(split.rows(sys.maxsize)))
+        if stated:
+            return self._read_part(source.model_copy(update={"max_rows": stated}))
+        train = self.recipe.train
+        held_out = self.recipe.data.eval if isinstance(self.recipe.data.eval, float) else 0
+        needed = (train.max_steps or 1) * (train.batch_tokens or train.batch_size) / (1 - held_out)
+        rows = min(FIRST_STREAMED_ROWS, math.ceil(needed / (self.max_length if train.batch_tokens else 1)))
+        while True:
+            part = self._read_part(source.model_copy(update={"max_rows": rows}))
+            found = int(part.tokens.row_tokens.sum()) if train.batch_tokens else len(part.tokens)
+            if found >= needed or len(part.inputs[0].dataset) < rows:
+                return part
+            rows = math.ceil(rows * needed / found * _STREAM_MARGIN)
+
+    def _read_part(self, source: Source) -> Part:
         self.report(Working(f"Reading {source.path}"))
         inputs = find_inputs(source, lambda text: self.report(Notice(text)))
         content = [each.content_digest() for each in inputs]
@@ -177,7 +203,7 @@ class CorpusLoader:
                 self.offered,
                 self.recipe.model.template_args,
             )
-            limits = Limits(self.renderer, self.max_length, data.overflow, self.vocabulary)
+            limits = Limits(self.renderer, self.max_length, data.overflow, self.vocabulary, data.train_on)
             with TokenWriter(folder, self.renderer.media) as writer:
                 SourceBuilder(inputs, data, row_format, limits, self.report).build(writer)
 

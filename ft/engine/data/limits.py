@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from ft.engine.core.example import Example
+from ft.engine.data.balance import balanced
 from ft.engine.data.formats import Document, Row
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.render import Renderer
@@ -27,6 +29,7 @@ class Limits:
     max_length: int
     overflow: str
     vocabulary: int
+    train_on: str = "assistant"
 
     def check_vocabulary(self, example: Example) -> None:
         if (highest := int(example.tokens.max(initial=0))) >= self.vocabulary:
@@ -60,12 +63,28 @@ class Limits:
         if self.overflow == "drop" or only_prompt:
             raise LeftOut(f"they are longer than {self.max_length:,} tokens")
         limit = self.max_length
-        cut = [[each for each in map(self._cut, side) if each.supervised.any()] for side in sides]
+        cut = [[each for each in side if each.supervised.any()] for side in self._shortened(sides)]
         if not all(cut):
             raise LeftOut(f"truncating to {limit:,} tokens cuts off their whole answer")
         if _are_equal(cut):
             raise LeftOut(f"their two sides first differ beyond {limit:,} tokens")
         return [cut], True
+
+    def _shortened(self, sides: Sides) -> Sides:
+        if self.overflow == "truncate":
+            return [list(map(self._cut, side)) for side in sides]
+        answers = [int(example.supervised.sum()) for side in sides for example in side]
+        is_plain_pair = len(sides) == len(answers) == 2
+        shorten = partial(
+            balanced,
+            limit=self.max_length,
+            media=self.renderer.media,
+            longest_answer=max(answers) if is_plain_pair else 0,
+            keeps_end=self.train_on == "last_turn",
+        )
+        return [
+            [shorten(each) if len(each) > self.max_length or is_plain_pair else each for each in side] for side in sides
+        ]
 
     def _cut(self, example: Example) -> Example:
         end = self.renderer.media.whole_length(example.tokens, self.max_length)

@@ -8,6 +8,7 @@ from typing import Any
 from ft.engine.data.columns import Columns, map_columns, named_in
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow, Note
+from ft.engine.data.selection import Selection
 from ft.errors import UserError
 from ft.recipes.methods import ANSWERS, MethodSpec
 from ft.recipes.schema import Data
@@ -25,13 +26,17 @@ class MappedRecord:
 
 
 def mapped_records(inputs: list[Input], data: Data, method: MethodSpec, note: Note) -> Iterator[MappedRecord]:
-    records = chain.from_iterable(_of_input(inputs, index, data, method, note) for index in range(len(inputs)))
+    selection = Selection(inputs, named_in(data.columns))
+    by_input = (_of_input(inputs, index, selection, data, method, note) for index in range(len(inputs)))
+    records = chain.from_iterable(by_input)
     yield from islice(records, data.max_rows)
     if data.max_rows and next(records, None):
         note(f"{inputs[0].source.path}: only the first {data.max_rows:,} rows are read, as `max_rows` says.")
 
 
-def _of_input(inputs: list[Input], index: int, data: Data, method: MethodSpec, note: Note) -> Iterator[MappedRecord]:
+def _of_input(
+    inputs: list[Input], index: int, selection: Selection, data: Data, method: MethodSpec, note: Note
+) -> Iterator[MappedRecord]:
     """If none of the first records has usable columns, the whole file is refused."""
     each, given = inputs[index], data.columns
     known: dict[tuple[str, ...], Columns | BadRow] = {}
@@ -48,7 +53,7 @@ def _of_input(inputs: list[Input], index: int, data: Data, method: MethodSpec, n
                 known[names] = found
         return found
 
-    records = each.records(named_in(given), note)
+    records = selection.taken(each.records(named_in(given), note))
     head = list(islice(records, _ROWS_TO_FIND_COLUMNS))
     rows = [record.fields for record in head if isinstance(record.fields, dict)]
     # Amazon's form of plain text. Among other rows it would be a question that has lost its answer.
@@ -59,7 +64,7 @@ def _of_input(inputs: list[Input], index: int, data: Data, method: MethodSpec, n
     mapped = list(map(columns, rows))
     if mapped and isinstance(mapped[0], BadRow) and not any(isinstance(found, Columns) for found in mapped):
         raise UserError(each.name, mapped[0].cause, mapped[0].fix)
-    if not head and len(inputs) > 1:
+    if not head and len(inputs) > 1 and selection.takes_all:
         note(f"{each.name} holds no rows.")
     for record in chain(head, records):
         fields = record.fields if isinstance(record.fields, dict) else {}

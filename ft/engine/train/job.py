@@ -241,7 +241,9 @@ def _started_run(folder: RunFolder, recipe: Recipe) -> StoredRun | None:
 
 def _open_once(recipe: Recipe, layout: WeightLayout, report: Report, common: Common) -> _Opened:
     """Takes what an earlier trial has opened, if they differ only in keys that reading does not depend on."""
-    read = recipe.model_dump(include={"method", "data", "grpo", "distill"}), recipe.train.seed, media_settings(recipe)
+    read = [recipe.model_dump(include={"method", "data", "grpo", "distill"}), recipe.train.seed, media_settings(recipe)]
+    if any(source.stream for source in recipe.data.train):
+        read.append(recipe.train.model_dump(include={"max_steps", "batch_size", "batch_tokens"}))
     key = _start_of(recipe), read, asdict(layout), recipe.engine.device, recipe.trl.use_vllm
     is_new = []
 

@@ -10,7 +10,6 @@ from ft.engine.data.read.json_values import parse_json
 from ft.engine.data.read.record import MAX_ROW_CHARS, BadRow, Expansion, Record, check_nesting, too_large
 from ft.engine.data.read.text import expansion_error
 from ft.errors import UserError, brief
-from ft.recipes.schema import Source
 
 _BATCH_ROWS = 64
 _MEASURED_ROWS = 4096
@@ -75,17 +74,6 @@ def stored_batches(content: IO[bytes]) -> Iterable[Any]:
     """The batches of a file that `read_columnar` has passed."""
     batches = _parquet_batches if content.read(4) == b"PAR1" else _arrow_batches
     return batches(content, Expansion(sys.maxsize, MemoryError()), measuring=False)
-
-
-def load_hub_data(source: Source) -> Any:
-    import datasets
-
-    try:
-        return datasets.load_dataset(source.path, source.subset, split=source.split or "train")
-    except Exception as error:  # its loaders pass on errors of the network, the Hub and every file format
-        fix = "check the path, or the data set's name, `subset` and `split`; a private one needs `hf auth login`"
-        cause = f"this is no file here, and it did not load as a Hub data set ({brief(error)})"
-        raise UserError(source.path, cause, fix) from None
 
 
 def read_hub_data(dataset: Any) -> Iterator[Record]:

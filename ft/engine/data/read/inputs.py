@@ -12,15 +12,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from ft.engine.data.read.columnar import load_hub_data, read_columnar, read_hub_data, stored_batches
+from ft.engine.data.read.columnar import read_columnar, read_hub_data, stored_batches
 from ft.engine.data.read.delimited import read_delimited
 from ft.engine.data.read.folders import is_picture, picture_names, read_pictures
+from ft.engine.data.read.hub import load_hub_data
 from ft.engine.data.read.jsons import read_json
 from ft.engine.data.read.record import MAX_DOCUMENT_CHARS, BadRow, Note, Record
+from ft.engine.data.read.split_files import files_of_split
 from ft.engine.data.read.text import TextFile, check_decoded, open_bytes
 from ft.engine.data.read.workbook import read_workbook
 from ft.errors import UserError
 from ft.recipes.schema import Source
+from ft.recipes.split import Split
 
 _KINDS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
@@ -104,14 +107,23 @@ def find_inputs(source: Source, note: Note) -> list[Input]:
             inputs = _local_inputs(path, source, note)
     kinds = {each.kind for each in inputs}
     texts = {"json", "csv", "tsv", "document"}
-    serves = {"split": {"hub"}, "subset": {"hub"}, "sheet": {"workbook"}, "encoding": texts}
+    serves = {key: {"hub"} for key in ("subset", "files", "revision", "stream")}
+    serves |= {"sheet": {"workbook"}, "encoding": texts}
     for key, served in serves.items():
-        if getattr(source, key) is not None and not kinds & served:
+        if getattr(source, key) and not kinds & served:
             raise UserError(source.path, f"`{key}` has no meaning for this kind of source", "remove it")
     return inputs
 
 
 def _local_inputs(path: Path, source: Source, note: Note) -> list[Input]:
+    if not (split := Split.parse(source.split)):
+        fix = "write it like `train[:90%]` or `train[100:]`; list a source for each further split"
+        raise UserError(source.path, f"`split: {source.split}` is not one split or one slice of it", fix)
+    if not path.is_dir() and split.name != "train":
+        raise UserError(source.path, f"only a folder has a split `{split.name}`", "remove `split`, or write `train`")
+    if source.split and (path / split.name).is_dir():
+        path /= split.name
+        split = Split()
     if path.is_file():
         return [Input(str(path), _kind(path), source)]
     if path.exists() and not path.is_dir():
@@ -122,6 +134,9 @@ def _local_inputs(path: Path, source: Source, note: Note) -> list[Input]:
     has_rows = any(_suffix(file) in _KINDS and file.name.lower() not in _ABOUT_THE_DATA for file in found)
     if path.is_dir() and any(map(is_picture, found)) and not has_rows:
         return [Input(str(path), "pictures", source, picture_names(path, found, note))]
+    if source.split and path.is_dir() and has_rows:
+        found = [file for file in found if _suffix(file) in _KINDS and file.name.lower() not in _ABOUT_THE_DATA]
+        found = files_of_split(path, found, split.name)
     return [Input(str(file), _kind(file), source) for file in _data_files(path, found, note)]
 
 
