@@ -3,12 +3,12 @@
 from importlib import import_module
 from types import ModuleType
 
-from ft.api import run
-from ft.errors import UserError
+from ft.api import evaluate, export, load, run
+from ft.errors import RunError, UserError
 from ft.recipes.schema import Recipe
 
 __version__ = "0.1.0"
-__all__ = ["Recipe", "UserError", "kernels", "run"]
+__all__ = ["Recipe", "RunError", "UserError", "evaluate", "export", "kernels", "load", "run"]
 
 
 def __getattr__(name: str) -> ModuleType:

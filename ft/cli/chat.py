@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ft.api import commands
+from ft.api.commands import Caller
 from ft.cli.options import AcceptChanges, ModelName
 from ft.cli.status import StatusLine
 from ft.cli.terminal import plain, print_error
 from ft.engine.core.imports import heavy_imports
 from ft.errors import UserError
 from ft.tools.options import AnswerOptions
-from ft.tools.stored import open_run_or_model
 
 if TYPE_CHECKING:
     from ft.engine.data.pictures.picture import Picture
@@ -41,18 +42,16 @@ def chat(
     accept_changes: AcceptChanges = False,
 ) -> None:
     """Talk to the tuned model, with the template and system prompt that it was trained with."""
-    named = open_run_or_model(model, accept_changes=accept_changes)
+    named = commands.find(model, accept_changes=accept_changes)
     options = AnswerOptions.of(base=base, system=system, max_new_tokens=max_new_tokens, temperature=temperature)
     if prompt is not None and not (prompt.strip() or image):
         raise UserError("--prompt", "it is empty", "give the text to answer")
     with heavy_imports():
         from ft.tools.chat import Conversation
-        from ft.tools.runner import Runner
-        from ft.tools.trained import Trained
 
     with StatusLine() as status:
-        trained = Trained.open(named, status).with_media(("pictures",) if image else ())
-        conversation = Conversation(Runner(trained), options)
+        runner = commands.new_runner(named, Caller(status, heavy_imports), ("pictures",) if image else ())
+        conversation = Conversation(runner, options)
         pictures = [_picture(conversation, path) for path in image or ()]
         prompt = conversation.task.question if pictures and prompt is None else prompt
         conversation.show_tool_use = lambda kind, text: status.console.print(plain(f"{kind}: {text}", "dim"))

@@ -4,13 +4,13 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from ft.api import commands
+from ft.api.commands import Caller
 from ft.cli.options import AcceptChanges, Json, LlamaCppFolder, ModelName
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, only_json_on_stdout, plain, print_json, print_table
 from ft.engine.core.imports import heavy_imports
 from ft.tools.evaluate import shown
-from ft.tools.options import EvalOptions
-from ft.tools.stored import open_run_or_model
 
 _SHOWN_CHARACTERS = 160
 _SHOWN_LABELS, _SHOWN_CONFUSIONS = 10, 5
@@ -48,15 +48,22 @@ def evaluate(
     accept_changes: AcceptChanges = False,
 ) -> None:
     """Score a model on held-out rows. A run is compared with its base."""
-    named = open_run_or_model(model, accept_changes=accept_changes, checkpoint=checkpoint)
-    rows = {"data": data, "limit": limit, "skip_bad_rows": skip_bad_rows, "system": system}
-    scores = {"metric": metric, "tasks": tasks, "export": export, "llama_cpp": llama_cpp}
-    options = EvalOptions.of(**rows, **scores, max_new_tokens=max_new_tokens, checkpoint=checkpoint)
-    with heavy_imports():
-        from ft.tools.evaluate import compare
-
     with only_json_on_stdout(as_json), StatusLine() as status:
-        found = compare.evaluate(named, options, status)
+        found = commands.evaluate(
+            model,
+            Caller(status, heavy_imports),
+            data=data,
+            limit=limit,
+            max_new_tokens=max_new_tokens,
+            skip_bad_rows=skip_bad_rows,
+            checkpoint=checkpoint,
+            system=system,
+            metric=metric,
+            tasks=tasks,
+            export=export,
+            llama_cpp=llama_cpp,
+            accept_changes=accept_changes,
+        )
     summary = found.summary
     if as_json:
         print_json(summary)

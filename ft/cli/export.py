@@ -4,13 +4,12 @@ from typing import Annotated
 
 import typer
 
+from ft.api import commands
+from ft.api.commands import Caller
 from ft.cli.options import AcceptChanges, LlamaCppFolder, ModelName
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, plain, print_table, typed
 from ft.engine.core.imports import heavy_imports
-from ft.tools.export.order import Order
-from ft.tools.options import ExportOptions
-from ft.tools.stored import open_run_or_model
 
 
 class _Format(StrEnum):
@@ -53,17 +52,25 @@ def export(
     accept_changes: AcceptChanges = False,
 ) -> None:
     """Write the tuned model in a form that runs without ft."""
-    named = open_run_or_model(model, accept_changes=accept_changes, checkpoint=checkpoint)
-    weights = {"checkpoint": checkpoint, "dtype": dtype and dtype.value, "base": base, "check": check}
-    place = {"out": out, "overwrite": overwrite, "push": push, "public": public}
-    options = ExportOptions.of(format=kind.value, quantize=quantize, llama_cpp=llama_cpp, **weights, **place)
-    order = Order.of(named, options)
-    with heavy_imports():
-        from ft.tools.export import ship
-
     with StatusLine() as status:
-        shipped = ship.export(order, status)
-    target = order.target
+        exported = commands.export(
+            model,
+            Caller(status, heavy_imports),
+            format=kind.value,
+            out=out,
+            quantize=quantize,
+            checkpoint=checkpoint,
+            dtype=dtype and dtype.value,
+            base=base,
+            llama_cpp=llama_cpp,
+            check=check,
+            push=push,
+            public=public,
+            overwrite=overwrite,
+            accept_changes=accept_changes,
+        )
+    shipped = exported.shipped
+    target = exported.order.target
     console, size = new_console(), sum(file.stat().st_size for file in shipped.files.values())
     print_table(console, f"Wrote {near(target.path)} ({size / 1e6:,.0f} MB)", shipped.facts.items())
     if shipped.gguf:
@@ -74,6 +81,5 @@ def export(
         )
     card = near(target.folder / target.card)
     console.print(plain(f"\nThe model card, with how to use it, is {card}"), soft_wrap=True)
-    if order.push:
-        address = order.push.upload(shipped.files, f"Export {order.name}")
+    if address := exported.upload():
         console.print(plain(f"Uploaded to {address}"), soft_wrap=True)

@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from ft.api import commands
+from ft.api.commands import Caller
 from ft.cli.options import AcceptChanges, ModelName
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, plain
@@ -11,7 +13,6 @@ from ft.engine.core.imports import heavy_imports
 from ft.errors import UserError
 from ft.tools.options import PredictOptions, given_source
 from ft.tools.predict.write import WRITERS
-from ft.tools.stored import open_run_or_model
 
 
 def predict(
@@ -36,17 +37,15 @@ def predict(
     options = PredictOptions.of(
         base=base, choices=choices, system=system, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
     )
-    named = open_run_or_model(model, accept_changes=accept_changes)
+    named = commands.find(model, accept_changes=accept_changes)
     _check_out(out, Path(source.path), overwrite=overwrite)
     with heavy_imports():
         from ft.engine.data.read.inputs import find_inputs
         from ft.tools.predict.job import predict_file
-        from ft.tools.runner import Runner
-        from ft.tools.trained import Trained
 
     with StatusLine() as status:
         inputs = find_inputs(source, lambda text: status(Notice(text)))
-        made = predict_file(Runner(Trained.open(named, status)), inputs, out, options)
+        made = predict_file(commands.new_runner(named, Caller(status, heavy_imports)), inputs, out, options)
     added = " and ".join(f"`{name}`" for name in made.names)
     among = f", each the likeliest of {len(made.reader.choices)} answers" * bool(made.reader.choices)
     text = f"Wrote {made.columns.rows:,} rows to {near(out.absolute())}, with {added}{among}."

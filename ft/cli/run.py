@@ -2,12 +2,13 @@ from typing import Annotated
 
 import typer
 
+from ft.api import commands
+from ft.api.commands import Caller
 from ft.cli.display import Display
 from ft.cli.options import Overrides, RecipePath
 from ft.cli.terminal import near, plain, print_table, typed
 from ft.engine.core.events import Summary
 from ft.engine.core.imports import heavy_imports
-from ft.engine.model.libraries import use_huge_pages
 from ft.engine.parallel.environment import exit_quietly, find_launch
 from ft.errors import UserError
 from ft.recipes.load import load_recipe
@@ -37,12 +38,10 @@ def run(
         if place and place.local_rank:  # the machine's first process reads the same file
             exit_quietly(2)
         raise
-    use_huge_pages()
-    with heavy_imports():
-        from ft.engine.train.run import run_recipe
-
     with Display() as display:
-        summary = run_recipe(valid, overwrite=overwrite, accept_changes=accept_changes, report=display)
+        summary = commands.run(
+            valid, Caller(display, heavy_imports), overwrite=overwrite, accept_changes=accept_changes
+        )
     if not place or place.rank == 0:
         _print_ending(display, summary, valid)
 
@@ -53,15 +52,15 @@ def _print_ending(display: Display, summary: Summary, recipe: Recipe) -> None:
     console.print(plain(f"\nFinished {summary.steps} steps: {last_step}{evaluation}.", "bold green"))
     console.print(plain(f"The {'adapter' if recipe.lora else 'model'} is in {near(summary.model)}"), soft_wrap=True)
     folder = typed(summary.output)
-    commands = {
+    next_steps = {
         f"ft eval {folder}{'' if recipe.data.eval else ' --data FILE'}": "# did it help?",
         f"ft chat {folder}": "# talk to it",
         f"ft export {folder} --format merged": "# or gguf",
     }
     if not method_of(recipe).writes_text:
-        del commands[f"ft chat {folder}"]
-        commands[f"ft export {folder} --format merged"] = "# for transformers"
-        commands[f"ft predict {folder} --data FILE --out FILE"] = "# score rows"
-    print_table(console, "\nNext", commands.items())
+        del next_steps[f"ft chat {folder}"]
+        next_steps[f"ft export {folder} --format merged"] = "# for transformers"
+        next_steps[f"ft predict {folder} --data FILE --out FILE"] = "# score rows"
+    print_table(console, "\nNext", next_steps.items())
     if advice := vllm_advice(summary.model):
         console.print(plain(advice, "dim"), soft_wrap=True)

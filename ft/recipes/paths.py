@@ -13,6 +13,8 @@ from ft.recipes.methods import BUILT_IN_REWARDS
 from ft.recipes.shape import Key
 
 BUILT_IN_TEMPLATES = ("chatml",)
+ROWS_FOLDER = "rows"  # in a run's folder, for rows that were given in Python
+GIVEN_ROWS = ".rows.jsonl"
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _DATA_SUFFIX = re.compile(r"\.(\w{1,3}|jsonl?|ndjson|xlsx|parquet|arrow|feather|markdown|zstd)$(?<!\d)", re.IGNORECASE)
 
@@ -46,6 +48,16 @@ def follow_moved_run(draft: Draft, file: Path) -> None:
         written_to = json.loads(file.with_name("run.json").read_text(encoding="utf-8"))["output"]
         if file.name == "recipe.yaml" and draft.get("output") == written_to:
             draft.values["output"] = "."
+        follow_moved_rows(draft, file.absolute().parent)
+
+
+def follow_moved_rows(draft: Draft, run: Path) -> None:
+    """Rows that a run keeps in its own folder have moved with it."""
+    for key in (*_entries(draft, ("data", "train")), *_entries(draft, ("data", "eval"))):
+        key = (*key, "path") if isinstance(draft.get(*key), dict) else key
+        own = run / ROWS_FOLDER / Path(str(draft.get(*key))).name
+        if own.name.endswith(GIVEN_ROWS) and own.is_file():
+            draft.get(*key[:-1])[key[-1]] = str(own)
 
 
 def _entries(draft: Draft, key: Key) -> list[Key]:

@@ -1,20 +1,26 @@
 """`ft chat`: a conversation with a model or its base, framed as training framed it."""
 
+import json
 import secrets
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ft.engine.core.events import Notice
-from ft.engine.data.formats import Chat
-from ft.engine.data.media import ATTACHMENTS, MARK, Attachment
+from ft.engine.data.cells import Cells
+from ft.engine.data.columns import Column, Columns
+from ft.engine.data.formats import Chat, without_marks
+from ft.engine.data.media import ATTACHMENTS, MARK, Attachment, attachments_of
 from ft.engine.data.messages import Message
+from ft.engine.data.read.memory import as_in_a_file
 from ft.engine.data.read.record import BadRow
+from ft.engine.data.reading import Reading
 from ft.engine.generation.requests import Handle, Request, Sampling
 from ft.engine.methods.episodes.play import Opening
 from ft.engine.methods.episodes.toolbox import Session
-from ft.errors import UserError
+from ft.errors import UserError, quoted
 from ft.tools.evaluate.shown import episode_turns
 from ft.tools.generator import Generator, plan_room
 from ft.tools.options import AnswerOptions, Side
@@ -52,7 +58,7 @@ class Conversation:
         return self.reply({"role": "user", "content": MARK * len(attachments) + text, **own}, show)
 
     def reply(self, message: Message, show: Show) -> str:
-        if self.toolbox and not self.turns:
+        if self.toolbox and not (self.turns and self._session):
             self.toolbox.close_all()
             self._session = self.toolbox.open("the conversation", self._row([message]))
             message = message | {"content": message["content"] + self._session.observation}
@@ -133,3 +139,36 @@ class Conversation:
             return self.renderer.prompt(self.renderer.framed(turns, tools=self.task.tools))
         except BadRow as problem:
             raise UserError("the conversation", problem.cause, "leave that part out") from None
+
+
+def answer_once(runner: Runner, prompt: Any, images: Sequence[Any], options: AnswerOptions) -> tuple[str, bool]:
+    """The answer to a text or to a list of messages, and whether it was cut off."""
+    if prompt is None and images:
+        prompt = runner.trained.task.question or ""
+    try:
+        *earlier, last = _read_turns(prompt, images)
+    except BadRow as problem:
+        raise UserError("prompt", problem.cause, problem.fix.replace("the data file", "the working folder")) from None
+    runner.take_media(tuple({each.kind for each in attachments_of([*earlier, last])}))
+    conversation = Conversation(runner, options)
+    conversation.turns = earlier
+    return conversation.reply(last, lambda piece: None), conversation.was_cut_off
+
+
+def _read_turns(prompt: Any, images: Sequence[Any]) -> list[Message]:
+    """Reads them as a row with the columns `messages` and `images`."""
+    if not isinstance(prompt, str | list | tuple):
+        raise BadRow(f"{quoted(prompt)} is not valid here", "give a text, or a list of messages")
+    if not (images or (prompt.strip() if isinstance(prompt, str) else prompt)):
+        raise BadRow("it is empty", "give the text to answer")
+    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    try:
+        fields = json.loads(json.dumps({"messages": given, "images": images}, default=as_in_a_file))
+    except (TypeError, ValueError, OSError) as error:
+        raise BadRow(str(error), "give text, and a picture as a path or a Pillow image") from None
+    columns = Columns({role: Column(role, {role: role}) for role in fields}, ())
+    cells = Cells(fields, columns, Reading(json_as_text=True, folder=Path.cwd()))
+    turns = without_marks(cells.attached(cells.messages("messages")))
+    if turns[-1]["role"] == "assistant":
+        raise BadRow("its last message is the assistant's", "end it with the message to answer")
+    return turns

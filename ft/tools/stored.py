@@ -1,5 +1,6 @@
 """What a command's MODEL names, as far as that is known without loading a library."""
 
+import os
 from pathlib import Path
 
 from ft.engine.store.adapter import ADAPTER_CONFIG
@@ -10,7 +11,9 @@ from ft.recipes.paths import HUB_NAME
 Named = StoredRun | str  # a run; or else a Hub name, or the absolute path of a model's or an adapter's folder
 
 
-def open_run_or_model(name: str | Path, *, accept_changes: bool = False, checkpoint: int | None = None) -> Named:
+def open_run_or_model(
+    name: str | os.PathLike[str], *, accept_changes: bool = False, checkpoint: int | None = None
+) -> Named:
     """A run must have its model, unless a `checkpoint` of it is wanted."""
     path = Path(name).expanduser()
     is_folder = any((path / file).exists() for file in ("config.json", ADAPTER_CONFIG)) and not StoredRun.find(path)

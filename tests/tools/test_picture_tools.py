@@ -54,6 +54,15 @@ def test_chat(seer):
     assert answers == command("chat", seer.folder, "--max-new-tokens", 5, "--image", blue, "--prompt", "?").stdout
 
 
+def test_pictures_from_python(seer, monkeypatch):
+    model = ft.load(seer.folder)
+    red = Image.new("RGB", (33, 32), "red")
+    monkeypatch.chdir(seer.folder.parent)
+    assert [model.chat(image=red), model.chat(image="blue30.png")] == ["red", "blue"]
+    rows = model.predict([{"photo": red}, {"photo": "blue30.png"}, {"photo": Path("red30.png").read_bytes()}])
+    assert [row["prediction"] for row in rows] == ["red", "blue", "red"]
+
+
 def test_predict_takes_a_table_or_a_folder_and_any_model(seer):
     Path("new").mkdir()
     for colour in COLOURS:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import filelock
 
 from ft.engine.core.events import Evaluated, Stepped, Summary
-from ft.engine.store import atomic
+from ft.engine.store import atomic, given_rows
 from ft.engine.store.checkpoint import STATE, Checkpoints
 from ft.engine.store.checksums import CHECKSUMS, listed_files, write_checksums
 from ft.engine.store.record import is_metrics_line, is_record
@@ -144,6 +144,7 @@ class RunFolder:
         was_a_run = self.record() is not None or self.has_lost_its_record()
         self._write({**record, "format": FORMAT, "status": "running", "steps": step, "output": str(self.path)})
         atomic.write_text(self.path / "recipe.yaml", recipe_text)
+        given_rows.remove_unused(self.path, given_rows.files(self.path))
         atomic.recover(self.model)
         self.checkpoints.keep_only(range(step + 1))
         for name in _LOGS:

@@ -19,7 +19,9 @@ from ft.engine.store.migration import migrate
 from ft.engine.store.spec import ModelSpec
 from ft.engine.store.sweep import best_trial_or_same
 from ft.errors import UserError, brief
+from ft.recipes.draft import Draft
 from ft.recipes.load import recipe_values
+from ft.recipes.paths import follow_moved_rows
 from ft.recipes.schema import Recipe
 
 EVALUATIONS = "eval"
@@ -46,8 +48,9 @@ class StoredRun:
         file = folder.path / "recipe.yaml"
         try:
             # Not `load_recipe`, which insists that the data is still there.
-            values = yaml.safe_load(file.read_text(encoding="utf-8"))
-            return cls(folder, *migrate(folder, record, {**values, "output": str(folder.path)}))
+            draft = Draft.from_mapping(yaml.safe_load(file.read_text(encoding="utf-8")))
+            follow_moved_rows(draft, folder.path.absolute())
+            return cls(folder, *migrate(folder, record, {**draft.values, "output": str(folder.path)}))
         except (OSError, ValueError, TypeError, KeyError, AttributeError, yaml.YAMLError) as error:
             if spare:
                 return cls(folder, *migrate(folder, record, recipe_values(spare)))

@@ -53,7 +53,7 @@ def find_start(job: Job, folder: RunFolder, flags: StartFlags, report: Report) -
     ended_early = record.get("patience")
     if run.is_finished and (job.recipe.train.patience == ended_early if ended_early else steps == planned):
         if not (damage := run.model_damage()):
-            report(Notice(f"This run has already finished in {folder.path}. Add --overwrite to train it again."))
+            report(Notice(f"This run has already finished in {folder.path}. Add `--overwrite` to train it again."))
             return Start(record, is_finished=True)
         report(Notice(f"This run has finished, but {folder.model} is damaged: {damage}. It is written again."))
     if (checkpoint := _newest_valid(folder, record, report)) is None:

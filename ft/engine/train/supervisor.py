@@ -263,7 +263,7 @@ class Supervisor:
 
     def _how_to_resume(self) -> str:
         saved = f"Step {self._saved:,} of {len(self.job.schedule):,} is saved" if self._saved else "No step was taken"
-        return f"{saved}. To resume, run the same command again, without --overwrite."
+        return f"{saved}. To resume, run the same command again, without `--overwrite`."
 
     def _finish(self) -> None:
         step, is_early = self.done, self.done < len(self.job.schedule)

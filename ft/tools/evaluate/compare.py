@@ -31,6 +31,9 @@ class Evaluation:
     summary: dict[str, Any]
     answers: list[dict[str, Any]]
 
+    def as_json(self) -> dict[str, Any]:
+        return json.loads(json.dumps(self.summary))
+
 
 def evaluate(model: Named, options: EvalOptions, report: Report) -> Evaluation:
     """Only a run has a base to compare with, and a folder to save the answers in."""

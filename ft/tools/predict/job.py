@@ -67,6 +67,13 @@ def predict_file(runner: Runner, inputs: list[Input], out: Path, options: Predic
     return survey
 
 
+def answered_rows(runner: Runner, inputs: list[Input], options: PredictOptions) -> list[dict[str, Any]]:
+    """The rows that `predict_file` would write."""
+    survey = survey_rows(runner, inputs, options)
+    added = survey.added(predictions(runner, survey, options))
+    return [fields | own for (_, fields, _), own in zip(survey.reader.records(), added, strict=True)]
+
+
 def _new_reader(runner: Runner, inputs: list[Input], options: PredictOptions) -> PromptReader:
     trained = runner.trained
     renderer = trained.renderer

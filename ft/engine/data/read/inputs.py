@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import os
 import re
 import shutil
 import tempfile
@@ -16,11 +17,13 @@ from ft.engine.data.read.columnar import read_columnar, read_hub_data, stored_ba
 from ft.engine.data.read.delimited import read_delimited
 from ft.engine.data.read.folders import is_picture, picture_names, read_pictures
 from ft.engine.data.read.hub import load_hub_data
+from ft.engine.data.read.json_values import parse_json
 from ft.engine.data.read.jsons import read_json
-from ft.engine.data.read.record import MAX_DOCUMENT_CHARS, BadRow, Note, Record
+from ft.engine.data.read.record import MAX_DOCUMENT_CHARS, MAX_ROW_CHARS, BadRow, Note, Record, too_large
 from ft.engine.data.read.split_files import files_of_split
 from ft.engine.data.read.text import TextFile, check_decoded, open_bytes
 from ft.engine.data.read.workbook import read_workbook
+from ft.engine.store import given_rows
 from ft.errors import UserError
 from ft.recipes.schema import Source
 from ft.recipes.split import Split
@@ -98,6 +101,26 @@ class Input:
             yield from stored_batches(content)
 
 
+class GivenInput(Input):
+    """The file that ft wrote for rows from memory."""
+
+    @cached_property
+    def folder(self) -> Path:
+        with _reading(self.name):
+            return Path(os.fsdecode(given_rows.folder_note(Path(self.name)).read_bytes()))
+
+    def where(self, number: int) -> str:
+        return f"{given_rows.argument_of(Path(self.name))}, row {number}"
+
+    def records(self, wanted: frozenset[str], note: Note) -> Iterator[Record]:
+        with _reading(self.name), Path(self.name).open(encoding="utf-8", newline="\n") as file:
+            for number, line in enumerate(file, start=1):
+                try:
+                    yield Record(number, parse_json(line) if len(line) <= MAX_ROW_CHARS else too_large())
+                except BadRow as problem:
+                    yield Record(number, problem)
+
+
 def find_inputs(source: Source, note: Note) -> list[Input]:
     path = Path(source.path)
     if not path.is_absolute():
@@ -124,6 +147,8 @@ def _local_inputs(path: Path, source: Source, note: Note) -> list[Input]:
     if source.split and (path / split.name).is_dir():
         path /= split.name
         split = Split()
+    if given_rows.is_given(path):
+        return [GivenInput(str(path), "json", source)]
     if path.is_file():
         return [Input(str(path), _kind(path), source)]
     if path.exists() and not path.is_dir():

@@ -1,0 +1,44 @@
+"""ft from Python. Keyword arguments are the commands' flags, and wrong input raises `UserError`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ft.api import commands
+from ft.api.model import Model
+from ft.api.python_call import python_call
+from ft.api.rows import recipe_with_stored_rows, stored_for_now
+from ft.engine.core.events import Summary
+from ft.recipes.load import load_recipe
+from ft.recipes.schema import Recipe
+
+Name = str | os.PathLike[str]
+
+
+def run(recipe: Name | Mapping[str, Any] | Recipe, *, overwrite: bool = False, accept_changes: bool = False) -> Summary:
+    """Train as the recipe says, or resume. In a mapping, `data`, `data.train` and `data.eval` may be rows."""
+    with python_call() as call, recipe_with_stored_rows(recipe, call.names) as stored:
+        return commands.run(load_recipe(stored), call.caller, overwrite=overwrite, accept_changes=accept_changes)
+
+
+def load(model: Name, **options: Any) -> Model:
+    """Load a run, a sweep, a model's folder or a Hub name, for `chat` and `predict`.
+
+    `base`, `system`, `max_new_tokens` and `temperature` become the defaults of those.
+    """
+    return Model(model, **options)
+
+
+def evaluate(model: Name, data: Any = None, **options: Any) -> dict[str, Any]:
+    """Score a model on `data`, which is a file or rows, or else on its held-out rows. Returns `ft eval`'s JSON."""
+    with python_call() as call, stored_for_now(data, "data", call.names) as source:
+        return commands.evaluate(model, call.caller, data=source, **options).as_json()
+
+
+def export(model: Name, format: str = "merged", out: Name | None = None, **options: Any) -> Path:
+    """Write the model in a form that runs without ft. Returns the folder or file."""
+    with python_call() as call:
+        exported = commands.export(model, call.caller, format=format, out=out, **options)
+        exported.upload()
+    return exported.order.target.path

@@ -1,0 +1,79 @@
+"""What the commands and the Python functions both call. Each checks its input before it imports torch."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ft.engine.core.events import Report, Summary
+from ft.engine.model.libraries import use_huge_pages
+from ft.errors import UserError, quoted
+from ft.recipes.schema import Recipe
+from ft.tools.export.order import Order
+from ft.tools.options import EvalOptions, ExportOptions
+from ft.tools.stored import Named, open_run_or_model
+
+if TYPE_CHECKING:
+    from ft.tools.evaluate.compare import Evaluation
+    from ft.tools.export.ship import Shipped
+    from ft.tools.runner import Runner
+
+
+@dataclass(frozen=True)
+class Caller:
+    report: Report
+    importing: Callable[[], AbstractContextManager[None]]  # the block in which torch and transformers are imported
+
+
+@dataclass(frozen=True)
+class Exported:
+    order: Order
+    shipped: "Shipped"
+
+    def upload(self) -> str | None:
+        """Pushes it to the Hub, if that was asked for, and returns its address."""
+        push = self.order.push
+        return push.upload(self.shipped.files, f"Export {self.order.name}") if push else None
+
+
+def run(recipe: Recipe, caller: Caller, *, overwrite: bool, accept_changes: bool) -> Summary:
+    use_huge_pages()
+    with caller.importing():
+        from ft.engine.train.run import run_recipe
+
+    return run_recipe(recipe, overwrite=overwrite, accept_changes=accept_changes, report=caller.report)
+
+
+def find(model: Any, *, accept_changes: bool = False, checkpoint: int | None = None) -> Named:
+    if not isinstance(model, str | os.PathLike):
+        fix = "give a run's folder, such as `summary.output`, a model's folder or a Hub name"
+        raise UserError("model", f"{quoted(model)} is not a path or a name", fix)
+    return open_run_or_model(model, accept_changes=accept_changes, checkpoint=checkpoint)
+
+
+def new_runner(model: Named, caller: Caller, media: tuple[str, ...] = ()) -> "Runner":
+    """What `chat` and `predict` ask. It loads the weights when they are first needed."""
+    with caller.importing():
+        from ft.tools.runner import Runner
+        from ft.tools.trained import Trained
+
+    return Runner(Trained.open(model, caller.report).with_media(media))
+
+
+def evaluate(model: Any, caller: Caller, *, accept_changes: bool = False, **values: Any) -> "Evaluation":
+    options = EvalOptions.of(**values)
+    named = find(model, accept_changes=accept_changes, checkpoint=options.checkpoint)
+    with caller.importing():
+        from ft.tools.evaluate import compare
+
+    return compare.evaluate(named, options, caller.report)
+
+
+def export(model: Any, caller: Caller, *, accept_changes: bool = False, **values: Any) -> Exported:
+    options = ExportOptions.of(**values)
+    order = Order.of(find(model, accept_changes=accept_changes, checkpoint=options.checkpoint), options)
+    with caller.importing():
+        from ft.tools.export import ship
+
+    return Exported(order, ship.export(order, caller.report))
