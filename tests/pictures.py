@@ -1,5 +1,6 @@
 """Tiny vision-language checkpoints, rows with pictures, and plain transformers as the reference."""
 
+import io
 import json
 from pathlib import Path
 
@@ -239,3 +240,20 @@ class Plain:
             optimizer.step()
             optimizer.zero_grad()
         return history
+
+
+def broken_pictures():
+    """Files whose pixels can be read, and that fail only on the way to RGB."""
+
+    def saved(image, kind, **options):
+        image.save(file := io.BytesIO(), kind, **options)
+        return file.getvalue()
+
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return {
+        "profile.jpg": saved(Image.new("CMYK", (32, 32)), "jpeg", icc_profile=b"no profile" * 20),
+        "nan.tiff": saved(Image.new("F", (32, 32), float("nan")), "tiff"),
+        "infinite.tiff": saved(Image.new("F", (32, 32), float("inf")), "tiff"),
+        "exif.webp": saved(Image.new("RGB", (32, 32)), "webp", exif=exif.tobytes()[:12]),
+    }

@@ -1,6 +1,5 @@
 """Which columns a run is asked with, and commands on models that are not runs."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -92,11 +91,8 @@ def test_an_adapters_folder_and_a_models_are_evaluated_asked_exported_and_served
     answer = command("chat", "merged", "--prompt", "box 3", "--system", SYSTEM).stdout
     assert answer == plain_answer("merged", asking("box 3")) + "\n"
     served = offer(open_all([open_run_or_model(name) for name in ("merged", "./merged", "run")], print))
-    assert [each.name for each in served] == [
-        "merged",
-        "run",
-        json.loads(Path("run/run.json").read_text())["model"]["weights"]["name"],
-    ]
+    assert [each.name for each in served] == ["merged", "run", "wide"]
+    assert list(open_all([open_run_or_model(name) for name in ("run", sorter.folder)], print)) == ["run", "run-2"]
     assert "`--data FILE`" in refusal("eval", "merged")
     assert "not a run" in refusal("eval", "merged", "--checkpoint", 1)
     assert "`prompt` and `completion`" in refusal("eval", "merged", "--data", write_csv("t.csv", "ab", TICKETS))

@@ -1,20 +1,26 @@
 """From a CSV with pictures to a served and an exported model. The answer can be told only from the picture."""
 
+import base64
 import csv
 import json
+import random
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import ft
-from ft.engine.data.pictures.picture import data_url
+from ft.engine.data.pictures import picture
+from ft.engine.data.pictures.picture import data_url, decode
 from ft.recipes.load import load_recipe
 from ft.tools.bench import peer
 from ft.tools.bench.benchmark import _Benchmark
 from ft.tools.init.models import SMALL_VISION_MODEL, fitting_model
 from tests.machines import LAPTOP, card
-from tests.pictures import Plain, draw, picture_rows, save_vision_model, write_pictures
+from tests.pictures import Plain, broken_pictures, draw, picture_rows, save_vision_model, write_pictures
 from tests.shipping import command, evaluation, refusal, run_in, write_csv
 from tests.support import Run, recipe_for, write_jsonl
 from tests.tools.test_bench import told
@@ -79,25 +85,30 @@ def test_predict_takes_a_table_or_a_folder_and_any_model(seer):
     assert found["confidence"] == pytest.approx(chances[found["prediction"]] / sum(chances.values()), abs=0.011)
 
 
-def test_serve_takes_data_urls_and_reads_no_file(seer):
+def test_serve_refuses_each_bad_picture_alone_and_its_engine_decodes_none(seer, monkeypatch):
     from tests.tools.test_serve import openai, serving
 
     def ask(url):
-        content = [{"type": "image_url", "image_url": {"url": url}}]
-        reply = server.client.chat.completions.create(
-            model="seer", temperature=0, messages=[{"role": "user", "content": content}]
-        )
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        try:
+            reply = server.client.chat.completions.create(model="seer", temperature=0, messages=messages)
+        except openai.BadRequestError as error:
+            return error.body["message"]
         return reply.choices[0].message.content
 
-    with serving({"seer": seer}) as server:
-        assert [ask(data_url(Image.new("RGB", (32, 32), x), "png")) for x in COLOURS * 2] == [*COLOURS * 2]
-        for url in (
-            str(seer.folder.parent / "red30.png"),
-            f"http://127.0.0.1:{server.port}/a.png",
-            "data:image/png;base64,AA",
-        ):
-            with pytest.raises(openai.BadRequestError, match=r"data URL|not a picture"):
-                ask(url)
+    cases = {data_url(Image.new("RGB", (size, 32), x), "png"): f"^{x}$" for x in COLOURS for size in range(30, 38)}
+    cases |= {f"data:;base64,{base64.b64encode(x).decode()}": "damaged" for x in broken_pictures().values()}
+    cases[data_url(Image.new("1", (8900, 8900)), "png")] = "25,000,000 pixels"
+    cases["data:image/png;base64,AA"] = "not a picture"
+    cases[str(seer.folder.parent / "red30.png")] = "data URL"
+    threads = set()
+    with serving({"seer": seer}) as server, ThreadPoolExecutor(12) as pool:
+        cases[f"http://127.0.0.1:{server.port}/a.png"] = "data URL"
+        monkeypatch.setattr(picture, "decode", lambda *x: threads.add(threading.current_thread().name) or decode(*x))
+        urls = random.Random(0).sample([*cases] * 2, 2 * len(cases))
+        for url, answer in zip(urls, pool.map(ask, urls), strict=True):
+            assert re.search(cases[url], answer)
+    assert threads and "ft-engine" not in threads
 
 
 def test_a_merged_export_answers_in_plain_transformers(seer):

@@ -8,18 +8,23 @@ import threading
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
-import uvicorn
 from transformers import AutoTokenizer
 
+from ft.engine.generation.cache import Cache
 from ft.engine.generation.engine import CachedEngine
 from ft.engine.store.run import StoredRun
 from ft.tools.serve import app
-from ft.tools.serve.models import offer
+from ft.tools.serve.access import Access
+from ft.tools.serve.models import offer, start_all
+from ft.tools.serve.protocol import ApiError
+from ft.tools.serve.replies import Choice
+from ft.tools.serve.server import Server
 from ft.tools.serve.worker import Worker
 from ft.tools.trained import Trained
 from tests.processes import Ft, wait_until
@@ -44,13 +49,16 @@ def client_for(port, key="key"):
 @contextmanager
 def serving(runs):
     models = offer({name: Trained.open(StoredRun.open(run.folder), print) for name, run in runs.items()})
+    start_all(models, len(runs))
     with socket.create_server(("127.0.0.1", 0)) as listener, Worker(print) as worker:
-        server = uvicorn.Server(uvicorn.Config(app.make_app(models, worker, "key"), log_level="error"))
+        server = Server(app.Routes(models, worker), Access("key"), (stop := threading.Event()).is_set)
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         port = listener.getsockname()[1]
-        yield SimpleNamespace(client=client_for(port), port=port, runs=runs, models={x.name: x for x in models})
-        server.should_exit = True
-        thread.join()
+        try:
+            yield SimpleNamespace(client=client_for(port), port=port, runs=runs, models={x.name: x for x in models})
+        finally:
+            stop.set()
+            thread.join()
 
 
 @pytest.fixture(scope="module")
@@ -74,13 +82,13 @@ def chat(served, question="pay 3", model="sorter", **options):
 
 
 def test_runs_come_first_share_their_base_and_answer_as_plain_transformers(served, tiny):
-    base, models = str(tiny("wide")), served.models
+    base, models = "wide", served.models
     assert [each.id for each in served.client.models.list()] == ["sorter", "caller", "dora", base]
     assert served.client.models.retrieve(base).id == base
     for name, folder, system in [
         ("sorter", served.runs["sorter"].model, "Sort it."),
         ("dora", served.runs["dora"].model, "Sort it."),
-        (base, base, None),
+        (base, tiny(base), None),
     ]:
         assert chat(served, model=name, max_tokens=8).choices[0].message.content == plain_answer(
             folder, asking("pay 3", system), 8
@@ -120,9 +128,7 @@ def test_streaming_stops_and_limits(served):
 
 def test_completions_take_text_or_tokens(served, tiny):
     def complete(prompt, **options):
-        return served.client.completions.create(
-            model=str(tiny("wide")), prompt=prompt, temperature=0, max_tokens=4, **options
-        )
+        return served.client.completions.create(model="wide", prompt=prompt, temperature=0, max_tokens=4, **options)
 
     both, ids = complete(["ab", "cd"], n=2, logprobs=2), AutoTokenizer.from_pretrained(tiny("wide")).encode("cd")
     assert [each.index for each in both.choices] == [0, 1, 2, 3] and len(both.choices[0].logprobs.token_logprobs) == 4
@@ -205,9 +211,9 @@ def test_reasoning_comes_apart_and_can_be_sent_back(served, monkeypatch, stream)
         assert chat(served, messages=history, max_tokens=1).choices
 
 
-def test_32_clients_at_once_each_get_the_answer_that_they_get_alone(served, tiny, monkeypatch):
+def test_32_clients_at_once_each_get_the_answer_that_they_get_alone(served, monkeypatch):
     def ask(number):
-        model = ("sorter", "caller", str(tiny("wide")), "dora")[number % 4]
+        model = ("sorter", "caller", "wide", "dora")[number % 4]
         reply = chat(served, f"why {number}", model, temperature=1.5, seed=number, n=2, max_tokens=5 + number % 7)
         return [each.message.content for each in reply.choices]
 
@@ -236,6 +242,10 @@ def test_32_clients_at_once_each_get_the_answer_that_they_get_alone(served, tiny
         ({"messages": [{"role": "usr", "content": "Q"}]}, 400, "role 'usr' is unknown"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
         ({"tools": TOOLS}, 400, "chat template"),
+        ({"tools": TOOLS * 129}, 400, "at most 128"),
+        ({"extra_body": {"messages": asking("a", None) * 50_000}}, 400, "at most 2048"),
+        ({"extra_body": {"messages": asking([{"type": "text", "text": "a"}] * 2048, None)}}, 400, "2,048 messages"),
+        ({"messages": asking("a " * 900_000)}, 400, "1,800,008 characters"),
     ],
 )
 def test_errors_have_the_apis_shape(served, options, status, words):
@@ -268,39 +278,156 @@ def test_a_client_that_leaves_frees_its_row(served, monkeypatch, stream):
     monkeypatch.setattr(Worker, "submit", lambda own, job: jobs.append(job) or submit(own, job))
 
     def once_it_has_left(engine):
-        wait_until(lambda: jobs[0].handles[0].is_cancelled, 30)
+        wait_until(lambda: jobs[0].order.handles[0].is_cancelled, 30)
         return step(engine)
 
     monkeypatch.setattr(CachedEngine, "step", once_it_has_left)
     with pytest.raises(Exception, match="timed out"):
         list(chat(served, stream=stream, timeout=0.3))
     wait_until(lambda: not jobs[0].host.generator.engine.is_busy)
-    assert not jobs[0].handles[0].completion.tokens
+    assert not jobs[0].order.handles[0].completion.tokens
 
 
-def test_a_failure_of_the_engine_costs_only_its_rows(served, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError, match="out of memory"):
-        patch.setattr(CachedEngine, "_advance", lambda own: (_ for _ in ()).throw(RuntimeError("out of memory")))
-        chat(served)
-    assert chat(served).choices[0].message.content == "bills"
+def sampled(served, number, **options):
+    options = {"temperature": 2, "seed": number, "n": 2, "max_tokens": 30} | options
+    return [each.message.content for each in chat(served, f"why {number}", "wide", **options).choices]
 
 
-def test_the_command_binds_to_localhost_and_ends_on_ctrl_c(moved):
-    process = Ft("serve", moved, "--port", 0)
+@pytest.mark.parametrize("place", ["prompt", "step", "reply"])
+def test_a_request_that_breaks_something_fails_alone_under_load(served, monkeypatch, place):
+    """The others have begun their answers by then, and finish them as they would alone."""
+    alone = [sampled(served, number) for number in range(6)]
+    has_begun = threading.Event()
+    jobs = []
+    submit = Worker.submit
+    monkeypatch.setattr(Worker, "submit", lambda own, job: (submit(own, job), jobs.append(job)))
+
+    def breaking(owner, name, rows_of):
+        original = getattr(owner, name)
+
+        def broken(own, *arguments):
+            if any(row.request.key == (666,) for row in rows_of(own, *arguments)):
+                raise RuntimeError("/home/private is full")
+            return original(own, *arguments)
+
+        monkeypatch.setattr(owner, name, broken)
+
+    def waiting_step(engine, step=CachedEngine.step):
+        wait_until(lambda: len(jobs) >= 6)
+        if any(row.handle.drawn > 2 for row in engine._running):
+            has_begun.set()
+            wait_until(lambda: len(jobs) == 7)
+        return step(engine)
+
+    monkeypatch.setattr(CachedEngine, "step", waiting_step)
+    breaking(
+        *{
+            "prompt": (CachedEngine, "_start", lambda engine, rows: [row.handle for row in rows]),
+            "step": (CachedEngine, "_advance", lambda engine: [row.handle for row in engine._running]),
+            "reply": (Choice, "__call__", lambda choice, handle: [handle]),
+        }[place]
+    )
+    with ThreadPoolExecutor(6) as pool:
+        answers = pool.map(lambda number: sampled(served, number), range(6))
+        assert has_begun.wait(60)
+        with pytest.raises(openai.InternalServerError) as caught:
+            sampled(served, 666)
+        assert list(answers) == alone and "private" not in str(caught.value)
+
+
+def test_a_long_prompt_is_computed_in_chunks_with_steps_between_them(served, tiny, monkeypatch):
+    text = " ".join(map(str, range(120)))
+    events = []
+    jobs = []
+    submit = Worker.submit
+    run_pass = Cache._pass
+
+    def watched_pass(cache, nodes, places):
+        wait_until(lambda: len(jobs) == 2)
+        events.append(sum(len(node.tokens) for node in nodes))
+        return run_pass(cache, nodes, places)
+
+    def watched_step(engine, advance=CachedEngine._advance):
+        events.append(0)
+        return advance(engine)
+
+    monkeypatch.setattr("ft.tools.serve.job._CHUNK_TOKENS", {"cpu": 64, "cuda": 64})
+    monkeypatch.setattr(Worker, "submit", lambda own, job: (submit(own, job), jobs.append(job)))
+    monkeypatch.setattr(Cache, "_pass", watched_pass)
+    monkeypatch.setattr(CachedEngine, "_advance", watched_step)
+    with chat(served, "short", "wide", stream=True, max_tokens=100):
+        answer = chat(served, text, "wide", max_tokens=4).choices[0].message.content
+    assert answer == plain_answer(tiny("wide"), asking(text, None), 4)
+    assert max(events) == 64 and events[events.index(64) + 1] == 0
+
+
+def test_one_request_takes_at_most_half_of_the_cache(served, monkeypatch):
+    together = sampled(served, 1, n=6)
+    host = served.models["wide"].host
+    counts = []
+    advance = CachedEngine._advance
+    monkeypatch.setattr(host, "room", replace(host.room, slots=200))
+    monkeypatch.setattr(CachedEngine, "_advance", lambda own: counts.append(len(own._running)) or advance(own))
+    assert sampled(served, 1, n=6) == together and max(counts) == 2
+
+
+@pytest.mark.parametrize("top_p", [1, 0.5])
+def test_a_tiny_temperature_is_greedy(served, top_p):
+    greedy = sampled(served, 0, temperature=0, max_tokens=8)
+    for temperature in (1e-7, 1e-30, 1e-38, 1e-44, 1e-300):
+        assert sampled(served, 0, temperature=temperature, top_p=top_p, max_tokens=8) == greedy
+
+
+@pytest.mark.parametrize(
+    ("access", "headers", "is_refused"),
+    [
+        (Access(), {"host": "localhost:8000"}, False),
+        (Access(), {"host": "[::1]:8000", "origin": "http://127.0.0.1:3000"}, False),
+        (Access(), {"host": "other.example:8000"}, True),
+        (Access(), {"host": "localhost.other.example"}, True),
+        (Access(), {"host": "[::1"}, True),
+        (Access(), {"host": "localhost", "origin": "https://other.example"}, True),
+        (Access(), {"host": "localhost", "origin": "null"}, True),
+        (Access(None, "0.0.0.0", False), {"host": "box.example:8000"}, False),
+        (Access(None, "0.0.0.0", False), {"host": "box.example:8000", "origin": "http://other.example"}, True),
+        (Access("key"), {"host": "proxy.example", "authorization": "Bearer key"}, False),
+    ],
+)
+def test_without_a_key_no_other_site_is_answered(access, headers, is_refused):
+    with pytest.raises(ApiError) if is_refused else nullcontext():
+        access.check(headers)
+
+
+def never_finish_answers():
+    step = CachedEngine.step
+    CachedEngine.step = lambda engine: [] if threading.current_thread().name == "ft-engine" else step(engine)
+
+
+def test_the_command_keeps_to_this_machine_and_stops_cleanly_on_ctrl_c(moved):
+    process = Ft("serve", moved, "--port", 0, before=never_finish_answers)
     wait_until(lambda: process.log.exists() and "/v1" in process.output)
     port = int(re.search(r"http://127\.0\.0\.1:(\d+)/v1", process.output)[1])
-    assert chat(SimpleNamespace(client=client_for(port))).choices[0].message.content == "bills"
+    running = SimpleNamespace(client=client_for(port))
+    assert [each.id for each in running.client.models.list()] == ["sorter", "wide"]
+    with pytest.raises(openai.PermissionDeniedError):
+        chat(running, extra_headers={"Origin": "https://other.example"})
     assert "cannot listen here" in refusal("serve", moved, "--port", port)
-    process.signal(signal.SIGINT)
-    assert process.wait(30) == 130 and "Warning" not in process.output and "Traceback" not in process.output
+    with socket.create_connection(("127.0.0.1", port)) as unfinished:
+        unfinished.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+        stream = chat(running, stream=True)
+        process.signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="is stopping"):
+            list(stream)
+        assert process.wait(30) == 130
+    assert not re.search("error|Traceback", process.output, re.IGNORECASE)
 
 
-def test_an_open_address_without_a_key_gets_a_warning(moved, monkeypatch):
-    said, listener = [], socket.create_server(("127.0.0.1", 0))
-    monkeypatch.setattr(socket.socket, "getsockname", lambda own: ("0.0.0.0", 8000))
-    monkeypatch.setattr("ft.cli.serve._listening", lambda *_: listener)
-    monkeypatch.setattr("ft.cli.status.StatusLine.__call__", lambda own, event: said.append(event.text))
-    monkeypatch.setattr("ft.tools.serve.models.offer", None)
-    with pytest.raises(TypeError):
-        refusal("serve", moved, "--host", "0.0.0.0")
-    assert "Set `--api-key`" in said[0]
+def test_beyond_loopback_it_needs_a_key_or_the_flag(moved, monkeypatch):
+    def listen(address, **options):
+        raise OSError("no socket is opened")
+
+    monkeypatch.setattr(socket, "create_server", listen)
+    for host in ("0.0.0.0", "::", ""):
+        assert "`--no-api-key`" in refusal("serve", moved, "--host", host)
+    for flags in (["--no-api-key"], ["--api-key", "key"]):
+        assert "no socket is opened" in refusal("serve", moved, "--host", "0.0.0.0", *flags)

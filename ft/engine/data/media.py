@@ -41,6 +41,10 @@ class Attachment:
         """As a processor takes it. `data` is what `read` gave, if the caller has that."""
         raise NotImplementedError
 
+    def pixels(self) -> int:
+        """How many it has, by its header alone."""
+        raise NotImplementedError
+
     def preview(self) -> str:
         """A small copy, as a data URL."""
         raise NotImplementedError
@@ -131,6 +135,10 @@ class Media:
 
     def found_in(self, tokens: np.ndarray) -> list[tuple[Entry, np.ndarray]]:
         """Each attachment of a row in turn, with the places of its tokens."""
+        return []
+
+    def decode_now(self, rows: Iterable[np.ndarray]) -> list[object]:
+        """Makes the tower's inputs for these rows on this thread. They serve for as long as the result is held."""
         return []
 
     def model_ids(self, tokens: np.ndarray) -> np.ndarray:

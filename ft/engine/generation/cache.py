@@ -49,6 +49,12 @@ class Cache:
         rows = [node.logits for node in ends if node.logits is not None]
         return torch.stack(rows, out=new_logits(rows[0], len(rows), len(rows[0]), self.kernels))
 
+    def prefill(self, prompt: np.ndarray, adapter: int) -> None:
+        """Computes a prompt or its beginning ahead of its rows, if there is room. It stays until that is needed."""
+        if (node := self.tree.place(prompt, adapter, 0)) is not None:
+            self.compute_prompts([node])
+            self.tree.release(node)
+
     def compute_branches(self, nodes: Sequence[Node]) -> Iterator[tuple[list[Node], Tensor]]:
         """Computes children of computed nodes. Yields them pass by pass, with the logits after each of their tokens."""
         vocabulary = self.model.network.config.get_text_config().vocab_size

@@ -19,10 +19,11 @@ class Draw:
         self.handles, self._kept, self._alternatives = handles, None, None
         values = np.empty((len(handles), 3), np.float32)
         for own, handle in zip(values, handles, strict=True):
-            own[0], own[1:] = handle.sampling.temperature, handle.random.random(2, dtype=np.float32)
+            own[0] = 0 if handle.sampling.is_greedy else handle.sampling.temperature
+            own[1:] = handle.random.random(2, dtype=np.float32)
             handle.drawn += 1
         settings = to_device(values, logits.device)
-        top_p = [each.sampling.top_p if each.sampling.temperature else 1.0 for each in handles]
+        top_p = [1.0 if each.sampling.is_greedy else each.sampling.top_p for each in handles]
         if min(top_p) < 1:
             results, keep = sample_nucleus(logits, settings, tokens, to_device(top_p, logits.device, torch.float32))
             if keep is not None and any(each.sampling.records_kept for each in handles):

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 T = TypeVar("T")
+_LEAST_TEMPERATURE = 1e-8  # far below it, the scaled logits overflow, and all the larger ones tie
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Sampling:
     top_p: float = 1.0
     records_kept: bool = True  # under top-p, the tokens that each was drawn from
     alternatives: int = 0  # how many of the likeliest tokens to record beside each
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _LEAST_TEMPERATURE
 
 
 @dataclass(frozen=True)

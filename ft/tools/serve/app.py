@@ -1,25 +1,24 @@
 """The routes of the server."""
 
 import asyncio
-import hmac
 import json
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ft.engine.generation.requests import Handle
-from ft.tools.generator import Generator
+from ft.engine.core.events import Notice
+from ft.errors import brief
+from ft.tools.serve.access import Access
+from ft.tools.serve.job import Arrival, Job
 from ft.tools.serve.models import Served
-from ft.tools.serve.prompts import Order, read_order
+from ft.tools.serve.prompts import Order, attachments_in, read_order, read_questions
 from ft.tools.serve.protocol import (
     MOST_BODY_BYTES,
     MOST_BODY_BYTES_WITH_MEDIA,
@@ -28,30 +27,20 @@ from ft.tools.serve.protocol import (
     ChatRequest,
     CompletionRequest,
 )
-from ft.tools.serve.replies import Choice, Piece, Reply
-from ft.tools.serve.worker import Job, Worker
+from ft.tools.serve.replies import Piece, Reply
+from ft.tools.serve.worker import Worker
+
+_MOST_DECODED = 4  # requests whose attachments are in memory as pixels
 
 
-def make_app(models: list[Served], worker: Worker, api_key: str | None) -> FastAPI:
-    async def check_key(request: Request) -> None:
-        given = request.headers.get("authorization", "").encode("latin-1")
-        if api_key and not hmac.compare_digest(given, f"Bearer {api_key}".encode()):
-            raise ApiError(401, "The API key is missing or wrong.", None, "invalid_api_key")
-
-    routes, app = _Routes(models, worker), FastAPI(openapi_url=None, dependencies=[Depends(check_key)])
-    app.get("/v1/models")(routes.list_models)
-    app.get("/v1/models/{name:path}")(routes.one_model)
-    app.post("/v1/chat/completions")(routes.chat)
-    app.post("/v1/completions")(routes.completions)
-    for kind in (ApiError, HTTPException, ClientDisconnect):
-        app.add_exception_handler(kind, _refusal)
-    return app
-
-
-class _Routes:
+class Routes:
     def __init__(self, models: list[Served], worker: Worker) -> None:
-        self.models, self.worker, self.started = {each.name: each for each in models}, worker, int(time.time())
-        self._handles: list[Handle] = []
+        self.models = {each.name: each for each in models}
+        self.worker = worker
+        self.started = int(time.time())
+        self._jobs: set[Job] = set()
+        self._decoding = asyncio.Semaphore(_MOST_DECODED)
+        self._is_stopping = False
 
     async def list_models(self) -> Response:
         return _json({"object": "list", "data": list(map(self._described, self.models.values()))})
@@ -65,15 +54,23 @@ class _Routes:
     async def completions(self, request: Request) -> Response:
         return await self._answer(request, CompletionRequest)
 
+    async def refusal(self, request: Request, error: Exception) -> Response:
+        refusal = self._explained(error)
+        return _json(refusal.body, refusal.status)
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        for job in self._jobs:
+            job.end(_stopping())
+
     def _described(self, served: Served) -> dict[str, Any]:
         own = {"id": served.name, "object": "model", "created": self.started, "owned_by": "ft"}
         return own | {"max_model_len": served.host.room.longest}
 
     def _model(self, name: str) -> Served:
         if name not in self.models:
-            raise ApiError(
-                404, f"There is no such model. There are: {', '.join(self.models)}.", "model", "model_not_found"
-            )
+            message = f"There is no such model. There are: {', '.join(self.models)}."
+            raise ApiError(404, message, "model", "model_not_found")
         return self.models[name]
 
     @property
@@ -83,83 +80,118 @@ class _Routes:
 
     async def _answer(self, request: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:
         try:
-            asked = kind.model_validate_json(await _body(request, self._most_body_bytes))
-        except ValidationError as error:
-            raise ApiError.of(error) from None
-        order = await run_in_threadpool(read_order, asked, self._model(asked.model))
-        self._handles = [handle for handle in self._handles if not handle.is_finished]
-        if len(self._handles) + len(order.handles) > MOST_ROWS:
-            raise ApiError(
-                429, f"{MOST_ROWS} rows are running or waiting. Try again later.", None, "rate_limit_exceeded"
-            )
-        self._handles += order.handles
-        pieces, reply = self._pieces(order, request), Reply(order)
-        if asked.stream:
-            with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
-            return StreamingResponse(_events(pieces, reply, with_usage=with_usage), media_type="text/event-stream")
-        whole: dict[int, Piece] = {}
-        async for piece in pieces:
-            if whole.setdefault(piece.index, piece) is not piece:
-                whole[piece.index].add(piece)
-        return _json(reply.whole(list(whole.values())))
+            asked = await run_in_threadpool(kind.of, await _body(request, self._most_body_bytes))
+            order, pieces = await self._start(asked, request)
+            if asked.stream:
+                return StreamingResponse(self._events(order, pieces), media_type="text/event-stream")
+            whole: dict[int, Piece] = {}
+            async for piece in pieces:
+                if whole.setdefault(piece.index, piece) is not piece:
+                    whole[piece.index].add(piece)
+            return _json(Reply(order).whole(list(whole.values())))
+        except Exception as error:
+            return await self.refusal(request, error)
 
-    def _pieces(self, order: Order, request: Request) -> AsyncIterator[Piece]:
-        """Starts the order. Its rows are cancelled once the client has gone, whether or not anything was read."""
-        loop, arrivals = asyncio.get_running_loop(), asyncio.Queue[Piece | Exception]()
+    async def _start(
+        self, asked: ChatRequest | CompletionRequest, request: Request
+    ) -> tuple[Order, AsyncIterator[Piece]]:
+        """Attachments are decoded here, and kept until the engine has read them, so that it never waits for one."""
+        served = self._model(asked.model)
+        questions = await run_in_threadpool(read_questions, asked, served)
+        async with AsyncExitStack() as stack:
+            if has_attachments := bool(attachments_in(questions)):
+                await stack.enter_async_context(self._decoding)
+            self._refuse_if_stopping()
+            order = await run_in_threadpool(read_order, asked, served, questions)
+            stack.callback(order.decoded.clear)
+            has_begun = asyncio.Event()
+            pieces = self._submit(order, request, has_begun)
+            if has_attachments:
+                await has_begun.wait()
+        return order, pieces
 
-        def send(arrival: Piece | Exception) -> None:
+    def _submit(self, order: Order, request: Request, has_begun: asyncio.Event) -> AsyncIterator[Piece]:
+        """The order's rows are cancelled once the client has gone, whether or not anything was read."""
+        self._refuse_if_stopping()
+        if sum(job.order.rows for job in self._jobs if not job.is_over) + order.rows > MOST_ROWS:
+            message = f"{MOST_ROWS} rows are running or waiting. Try again later."
+            raise ApiError(429, message, None, "rate_limit_exceeded")
+        loop = asyncio.get_running_loop()
+        arrivals = asyncio.Queue[Arrival]()
+
+        def receive(arrival: Arrival) -> None:
+            has_begun.set()
+            arrivals.put_nowait(arrival)
+
+        def send(arrival: Arrival) -> None:
             with suppress(RuntimeError):  # the server has stopped
-                loop.call_soon_threadsafe(arrivals.put_nowait, arrival)
-
-        def end(arrival: Exception) -> None:
-            for handle in order.handles:
-                handle.cancel()
-            send(arrival)
+                loop.call_soon_threadsafe(receive, arrival)
 
         async def watch() -> None:
             while (await request.receive())["type"] != "http.disconnect":  # which also comes after the response
                 pass
-            end(ClientDisconnect())
+            job.end(ClientDisconnect())
+            self._jobs.remove(job)
 
-        async def pieces() -> AsyncIterator[Piece]:
-            for _ in order.handles or order.labels:
-                while True:
-                    if isinstance(arrival := await arrivals.get(), Exception):
-                        raise arrival
-                    is_last = bool(arrival.finish_reason)
-                    yield arrival
-                    if is_last:
-                        break
-
-        for index, handle in enumerate(order.handles):
-            handle.on_token = Choice(order, index, send)
+        job = Job(order, send)
+        self._jobs.add(job)
         request.state.watcher = asyncio.create_task(watch())
-        choose = partial(_choose, order, send) if order.labels else None
-        self.worker.submit(Job(order.served.host, order.handles, partial(_failed, end), choose))
-        return pieces()
+        self.worker.submit(job)
+        return _pieces(arrivals, order.rows)
+
+    def _refuse_if_stopping(self) -> None:
+        if self._is_stopping:
+            raise _stopping()
+
+    async def _events(self, order: Order, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
+        reply = Reply(order)
+        options = order.request.stream_options
+        try:
+            async for piece in pieces:
+                yield f"data: {json.dumps(reply.chunk(piece))}\n\n"
+            if options and options.include_usage:
+                yield f"data: {json.dumps(reply.chunk(None))}\n\n"
+        except Exception as error:
+            yield f"data: {json.dumps(self._explained(error).body)}\n\n"
+        yield "data: [DONE]\n\n"
+
+    def _explained(self, error: Exception) -> ApiError:
+        """An unforeseen error may name this machine's files, so only the log has it."""
+        match error:
+            case ApiError():
+                return error
+            case HTTPException():
+                return ApiError(error.status_code, f"{error.detail}.")
+            case ClientDisconnect():
+                return ApiError(400, "The client has gone.")
+        self.worker.report(Notice(f"A request failed ({brief(error)})."))
+        return ApiError(500, "This request failed. The server's log has the cause.")
 
 
-def _choose(order: Order, send: Callable[[Piece], None], generator: Generator) -> None:
-    found = generator.choose(list(zip(order.prompts, order.labels, strict=True)), order.served.adapter)
-    for index, chosen in enumerate(found):
-        send(Piece.of_label(order, index, chosen))
+def make_app(routes: Routes, access: Access) -> FastAPI:
+    async def check_access(request: Request) -> None:
+        access.check(request.headers)
+
+    app = FastAPI(openapi_url=None, dependencies=[Depends(check_access)])
+    app.get("/v1/models")(routes.list_models)
+    app.get("/v1/models/{name:path}")(routes.one_model)
+    app.post("/v1/chat/completions")(routes.chat)
+    app.post("/v1/completions")(routes.completions)
+    for kind in (ApiError, HTTPException):
+        app.add_exception_handler(kind, routes.refusal)
+    return app
 
 
-def _failed(end: Any, cause: str) -> None:
-    end(ApiError(500, f"The engine failed ({cause})."))
+def _stopping() -> ApiError:
+    return ApiError(503, "The server is stopping.")
 
 
-async def _events(pieces: AsyncIterator[Piece], reply: Reply, *, with_usage: bool) -> AsyncIterator[str]:
-    try:
-        async for piece in pieces:
-            yield f"data: {json.dumps(reply.chunk(piece))}\n\n"
-        if with_usage:
-            yield f"data: {json.dumps(reply.chunk(None))}\n\n"
-    except ApiError as error:
-        yield f"data: {json.dumps(error.body)}\n\n"
-    except ClientDisconnect:
-        return
-    yield "data: [DONE]\n\n"
+async def _pieces(arrivals: asyncio.Queue[Arrival], rows: int) -> AsyncIterator[Piece]:
+    while rows:
+        if isinstance(arrival := await arrivals.get(), Exception):
+            raise arrival
+        rows -= bool(arrival.finish_reason)
+        yield arrival
 
 
 async def _body(request: Request, limit: int) -> bytes:
@@ -168,15 +200,10 @@ async def _body(request: Request, limit: int) -> bytes:
         raise too_large
     body = bytearray()
     async for part in request.stream():
-        if len(body := body + part) > limit:
+        body += part
+        if len(body) > limit:
             raise too_large
     return bytes(body)
-
-
-async def _refusal(request: Request, error: Exception) -> Response:
-    if not isinstance(error, ApiError):
-        error = ApiError(getattr(error, "status_code", 400), f"{getattr(error, 'detail', 'The client has gone')}.")
-    return _json(error.body, error.status)
 
 
 def _json(value: Any, status: int = 200) -> Response:

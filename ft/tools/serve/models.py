@@ -1,9 +1,10 @@
 """The models that a server offers. Runs on one base share its weights, and their rows one batch where they can."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
+from itertools import chain, count
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from ft.engine.model.model import Model
 from ft.engine.model.row_adapters import RowAdapters, plain_adapter
 from ft.engine.model.score import score
 from ft.errors import UserError
+from ft.recipes.shareable import without_folders
 from ft.tools.generator import Generator, generating, plan_room
 from ft.tools.stored import Named, short_name
 from ft.tools.trained import Trained
@@ -59,17 +61,32 @@ class Served:
     host: Host
     adapter: int = 0
 
+    @property
+    def place(self) -> str:
+        """Its folder or Hub name, which no client is told."""
+        trained = self.trained
+        return str(trained.run.path if trained.run else trained.spec.saved_adapter or trained.spec.weights.name)
+
 
 def open_all(models: Sequence[Named], report: Report) -> dict[str, Trained]:
-    """Each model once, by its short name; or by its place, where several have one name."""
-    by_place = {each if isinstance(each, str) else str(each.path): each for each in models}
-    names = list(map(short_name, by_place.values()))
-    opened = {}
-    for name, (place, model) in zip(names, by_place.items(), strict=True):
+    """Each model once, by its short name."""
+    opened: dict[str, Trained] = {}
+    for model in {each if isinstance(each, str) else str(each.path): each for each in models}.values():
         trained = Trained.open(model, report)
         trained.require_text("`ft serve`")
-        opened[name if names.count(name) == 1 else place] = trained if trained.run else _with_offered_media(trained)
+        opened[_free_name(short_name(model), opened)] = trained if trained.run else _with_offered_media(trained)
     return opened
+
+
+def start_all(models: Sequence[Served], named: int) -> None:
+    """Starts the first `named` models, and each base that shares their weights, so that no request waits for it."""
+    for number, served in enumerate(models):
+        if number < named or not served.host.may_join:
+            served.host.start()
+
+
+def _free_name(name: str, taken: Container[str]) -> str:
+    return next(each for each in chain([name], (f"{name}-{number}" for number in count(2))) if each not in taken)
 
 
 def _with_offered_media(trained: Trained) -> Trained:
@@ -89,8 +106,13 @@ def offer(runs: dict[str, Trained]) -> list[Served]:
         shared = (run.dtype, run.base.auto_class, run.base.quantizes_experts) if _shares_a_base(run) else (name,)
         groups.setdefault((*weights, run.spec.media, *shared), {})[name] = run
     found = [each for group in sorted(groups.values(), key=_has_no_adapter) for each in _on_one_base(group)]
-    by_name = {each.name: each for each in reversed(found)}
-    served = [by_name[name] for name in dict.fromkeys([*runs, *(each.name for each in found)])]
+    offered = {each.name: each for each in found if each.trained is runs.get(each.name)}
+    offered = {name: offered[name] for name in runs}
+    for base in found:
+        if base.place not in (each.place for each in offered.values()):
+            name = _free_name(without_folders(base.name), offered)
+            offered[name] = replace(base, name=name)
+    served = list(offered.values())
     for host in (hosts := {each.host for each in served}):
         host.room = plan_room(host.trained, engines=len(hosts))
     return served

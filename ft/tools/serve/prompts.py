@@ -1,7 +1,9 @@
 """From a request to its prompts' tokens and its settings, or to a refusal."""
 
 import secrets
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from ft.engine.data.formats import Chat, Completion, without_marks
 from ft.engine.data.functions import Tool, read_tools
-from ft.engine.data.media import attachments_of
+from ft.engine.data.media import Attachment, attachments_of
 from ft.engine.data.messages import read_messages
 from ft.engine.data.read.record import BadRow, check_nesting
 from ft.engine.data.reading import Reading
@@ -19,7 +21,11 @@ from ft.engine.generation.requests import Handle, Request, Sampling
 from ft.tools.serve.models import Served
 from ft.tools.serve.protocol import (
     MOST_ATTACHMENTS,
+    MOST_CHARS_OF_A_TOKEN,
     MOST_CHOICES,
+    MOST_MESSAGES,
+    MOST_PIXELS,
+    MOST_PIXELS_IN_ALL,
     USUAL_NEW_TOKENS,
     ApiError,
     ChatRequest,
@@ -27,6 +33,7 @@ from ft.tools.serve.protocol import (
 )
 
 _USUAL_COMPLETION_TOKENS = 16  # as in OpenAI's `completions`
+Questions = Sequence[Question | np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -36,52 +43,83 @@ class Order:
     request: ChatRequest | CompletionRequest
     served: Served
     prompts: list[np.ndarray]
-    handles: list[Handle]
-    tools: list[Tool] | None
-    with_log_probs: bool
-    labels: list[Choices]  # for each prompt the tokens of each label, in place of handles
+    handles: list[Handle] = field(default_factory=list)
+    tools: list[Tool] | None = None
+    with_log_probs: bool = False
+    labels: list[Choices] = field(default_factory=list)  # for each prompt the tokens of each label, in place of handles
+    decoded: list[object] = field(default_factory=list)  # its attachments, as the engine takes them
+
+    @property
+    def rows(self) -> int:
+        return len(self.handles or self.labels)
 
 
-def read_order(request: ChatRequest | CompletionRequest, served: Served) -> Order:
-    renderer = served.trained.renderer
-    is_chat = isinstance(request, ChatRequest)
-    tools = None
-    questions: list[Question | np.ndarray]
-    try:
+def read_questions(request: ChatRequest | CompletionRequest, served: Served) -> Questions:
+    """The quick half of reading. It refuses what is too large for the slow half, which is `read_order`."""
+    with _as_refusal(request):
         if isinstance(request, ChatRequest):
-            question = _chat_question(request, served)
-            questions = [question]
-            tools = question.tools if isinstance(question, Chat) else None
-            limit = request.max_completion_tokens or request.max_tokens
-            alternatives = (request.top_logprobs or 0) if request.logprobs else None
-        else:
-            questions = _text_questions(request, served)
-            limit = request.max_tokens
-            alternatives = request.logprobs
+            return [_chat_question(request, served)]
+        return _text_questions(request, served)
+
+
+def attachments_in(questions: Questions) -> list[Attachment]:
+    return [own for each in questions if isinstance(each, Chat) for own in attachments_of(each.messages)]
+
+
+def read_order(request: ChatRequest | CompletionRequest, served: Served, questions: Questions) -> Order:
+    renderer = served.trained.renderer
+    with _as_refusal(request):
         prompts = [each if isinstance(each, np.ndarray) else renderer.prompt(each) for each in questions]
-        if request.labels:
-            if (request.n or 1) > 1 or alternatives is not None:
-                raise ApiError(400, "The likeliest label is taken, so `n` and `logprobs` do not apply.", "labels")
-            return Order(
-                request, served, prompts, [], None, False, list(map(partial(_labels, served), questions, prompts))
-            )
+        order = Order(request, served, prompts)
+        order = _for_labels(order, questions) if request.labels else _for_sampling(order, questions[0])
+        return replace(order, decoded=renderer.media.decode_now(prompts))
+
+
+@contextmanager
+def _as_refusal(request: ChatRequest | CompletionRequest) -> Iterator[None]:
+    try:
+        yield
     except BadRow as problem:
-        raise ApiError(400, f"{problem.cause}.", "messages" if is_chat else "prompt") from None
+        raise ApiError(400, f"{problem.cause}.", "messages" if isinstance(request, ChatRequest) else "prompt") from None
+
+
+def _for_labels(order: Order, questions: Questions) -> Order:
+    if (order.request.n or 1) > 1 or _alternatives(order.request) is not None:
+        raise ApiError(400, "The likeliest label is taken, so `n` and `logprobs` do not apply.", "labels")
+    return replace(order, labels=list(map(partial(_labels, order.served), questions, order.prompts)))
+
+
+def _alternatives(request: ChatRequest | CompletionRequest) -> int | None:
+    if isinstance(request, ChatRequest):
+        return (request.top_logprobs or 0) if request.logprobs else None
+    return request.logprobs
+
+
+def _for_sampling(order: Order, first: Question | np.ndarray) -> Order:
+    request = order.request
+    served = order.served
+    is_chat = isinstance(request, ChatRequest)
+    limit = (isinstance(request, ChatRequest) and request.max_completion_tokens) or request.max_tokens
+    alternatives = _alternatives(request)
+    stop_tokens = frozenset(served.trained.renderer.stop_tokens)
     seed = secrets.randbits(63) if request.seed is None else request.seed % (1 << 64)
     temperature = 1.0 if request.temperature is None else request.temperature
     top_p = 1.0 if request.top_p is None else request.top_p
     handles = []
-    for prompt in prompts:
+    for prompt in order.prompts:
         new_tokens = _fitting(len(prompt), limit, USUAL_NEW_TOKENS if is_chat else _USUAL_COMPLETION_TOKENS, served)
-        sampling = Sampling(new_tokens, frozenset(renderer.stop_tokens), temperature, top_p, False, alternatives or 0)
+        sampling = Sampling(new_tokens, stop_tokens, temperature, top_p, False, alternatives or 0)
         own = Request(prompt, request.n or 1, (seed,), served.adapter)
         handles += [Handle(own, sampling, index) for index in range(own.count)]
-    return Order(request, served, prompts, handles, tools, alternatives is not None, [])
+    tools = first.tools if is_chat and isinstance(first, Chat) else None
+    return replace(order, handles=handles, tools=tools, with_log_probs=alternatives is not None)
 
 
 def _chat_question(request: ChatRequest, served: Served) -> Question:
     trained = served.trained
     renderer = trained.renderer
+    if sum(1 + sum(len(x) for x in each.values() if isinstance(x, list)) for each in request.messages) > MOST_MESSAGES:
+        raise BadRow(f"a request may hold {MOST_MESSAGES:,} messages, parts and calls in all")
     check_nesting([request.messages, request.tools])
     # Earlier answers are only context, so they may be empty.
     given = [each | {"weight": 0} if each.get("role") == "assistant" else each for each in request.messages]
@@ -93,6 +131,10 @@ def _chat_question(request: ChatRequest, served: Served) -> Question:
             raise BadRow(f"this model was trained on text, and takes no {attachments[0].kind}")
         if len(attachments) > MOST_ATTACHMENTS:
             raise BadRow(f"a request may hold {MOST_ATTACHMENTS} {attachments[0].kind}")
+        pixels = [each.pixels() for each in attachments]
+        if max(pixels) > MOST_PIXELS or sum(pixels) > MOST_PIXELS_IN_ALL:
+            raise BadRow(f"a picture may have {MOST_PIXELS:,} pixels, and a request {MOST_PIXELS_IN_ALL:,}")
+    _check_length(sum(len(each["content"] or "") for each in messages), served)
     tools = None if request.tool_choice == "none" else read_tools(request.tools, "tools")
     question = renderer.framed(messages, tools=tools or (renderer.task.tools if request.labels else None))
     if isinstance(question, Chat) and not renderer.task.is_chat:
@@ -112,6 +154,7 @@ def _text_questions(request: CompletionRequest, served: Served) -> list[Question
     questions: list[Question | np.ndarray] = []
     for each in given:
         if isinstance(each, str):
+            _check_length(len(each), served)
             is_raw = renderer.task.is_chat and not request.labels  # the client has applied the template
             questions.append(Completion(each, None) if is_raw else renderer.framed(each, tools=renderer.task.tools))
         elif all(0 <= token < vocabulary for token in each):
@@ -132,6 +175,13 @@ def _labels(served: Served, question: Question | np.ndarray, prompt: np.ndarray)
     if len(prompt) + Branch.of(choices).size > served.host.room.slots:
         raise ApiError(400, "The prompt and all its labels do not fit in memory.", None, "context_length_exceeded")
     return choices
+
+
+def _check_length(characters: int, served: Served) -> None:
+    longest = served.host.room.longest
+    if characters > MOST_CHARS_OF_A_TOKEN * longest:
+        message = f"The prompt has {characters:,} characters. This model takes {longest:,} tokens in all."
+        raise ApiError(400, message, None, "context_length_exceeded")
 
 
 def _fitting(prompt: int, limit: int | None, usual: int, served: Served) -> int:

@@ -1,18 +1,25 @@
 """The requests of OpenAI's API that ft takes, its limits, and its errors."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
 
 MOST_BODY_BYTES = 2 << 20
 MOST_BODY_BYTES_WITH_MEDIA = 20 << 20  # if some model takes attachments
 MOST_ATTACHMENTS = 16
+MOST_PIXELS = 25_000_000  # of one picture
+MOST_PIXELS_IN_ALL = 100_000_000
+MOST_MESSAGES = 2048  # with their parts and calls
+MOST_TOOLS = 128
+MOST_CHARS_OF_A_TOKEN = 32  # on average. A longer text is refused without being tokenized
 MOST_ROWS = 256  # that run or wait, over all requests
 MOST_CHOICES = 16  # of one request
 USUAL_NEW_TOKENS = 1024
 
 Stop = Annotated[str, Field(min_length=1, max_length=200)]
 Positive = Annotated[int, Field(ge=1)]
+T = TypeVar("T")
+List = Annotated[list[T], FailFast()]  # or a long list would get an error for each entry
 
 
 class ApiError(Exception):
@@ -46,7 +53,7 @@ class Common(_Strict):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    stop: Stop | Annotated[List[Stop], Field(max_length=16)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     frequency_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
@@ -55,15 +62,22 @@ class Common(_Strict):
     user: str | None = None
     labels: bool | None = None  # ft's own: answer from the run's closed set
 
+    @classmethod
+    def of(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            raise ApiError.of(error) from None
+
 
 class TextFormat(_Strict):
     type: Literal["text"]
 
 
 class ChatRequest(Common):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[List[dict[str, Any]], Field(min_length=1, max_length=MOST_MESSAGES)]
     max_completion_tokens: Positive | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: Annotated[List[dict[str, Any]], Field(max_length=MOST_TOOLS)] | None = None
     tool_choice: Literal["auto", "none"] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
@@ -74,7 +88,7 @@ class ChatRequest(Common):
 
 
 class CompletionRequest(Common):
-    prompt: str | list[str] | list[int] | list[list[int]]
+    prompt: str | List[str] | List[int] | List[List[int]]
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     echo: Literal[False] | None = None
     best_of: Literal[1] | None = None

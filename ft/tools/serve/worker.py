@@ -1,34 +1,27 @@
-"""The one thread that runs the engines. Requests reach it through a queue."""
+"""The one thread that runs the engines. It shares its time among the jobs, and keeps one's failure from the others."""
 
 import queue
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.device.memory import free_memory
-from ft.engine.generation.choices import NoRoom
-from ft.engine.generation.requests import Handle
 from ft.errors import brief
-from ft.tools.generator import Generator
+from ft.tools.serve.job import Job
 from ft.tools.serve.models import Host
-
-
-@dataclass(eq=False)
-class Job:
-    host: Host
-    handles: Sequence[Handle]
-    on_failure: Callable[[str], None]
-    choose: Callable[[Generator], None] | None = None  # a search among labels, to run between two steps
 
 
 class Worker:
     def __init__(self, report: Report) -> None:
         self.report = report
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._jobs: list[Job] = []
+        self._jobs: list[Job] = []  # in the order in which their rows joined an engine
+        self._busy: set[Host] = set()
+        self._next_prefill_at = 0.0
         self._thread = threading.Thread(target=self._work, name="ft-engine", daemon=True)
 
     def __enter__(self) -> "Worker":
@@ -44,44 +37,66 @@ class Worker:
 
     @torch.no_grad()
     def _work(self) -> None:
-        busy: dict[Host, None] = {}
-        while True:
-            while not (busy and self._inbox.empty()):
-                if (job := self._inbox.get()) is None:
-                    return
-                self._jobs.append(job)
-                if self._attempt(job.host, job.handles):
-                    busy[job.host] = None
-            busy = dict.fromkeys(host for host in busy if self._attempt(host, ()))
-            self._jobs = [job for job in self._jobs if job.choose or not all(x.is_finished for x in job.handles)]
+        while self._receive():
+            if not self._busy or time.monotonic() >= self._next_prefill_at:
+                self._prefill()
+            for host in {*self._busy, *(job.host for job in self._jobs)}:
+                self._admit(host)
+                self._step(host)
+            self._jobs = [job for job in self._jobs if not job.is_over]
 
-    def _attempt(self, host: Host, handles: Sequence[Handle]) -> bool:
-        """Submits the rows, or without any takes a step. Returns whether the engine has more to do."""
+    def _receive(self) -> bool:
+        """Takes the new jobs, and waits for one if there is nothing to do. Returns whether to go on."""
+        while not (self._jobs or self._busy) or not self._inbox.empty():
+            if (job := self._inbox.get()) is None:
+                return False
+            self._jobs.append(job)
+        return True
+
+    def _prefill(self) -> None:
+        """Computes one chunk of a long prompt. The running rows then get as much time as that took."""
+        if job := next((each for each in self._jobs if each.prefixes), None):
+            started = time.monotonic()
+            self._move_last(job)
+            with self._isolating(job.host, job):
+                job.prefill(job.host.start())
+            ended = time.monotonic()
+            self._next_prefill_at = ended + (ended - started)
+
+    def _admit(self, host: Host) -> None:
+        """A job that is tried again joins alone, so that another failure shows whose it is."""
+        ready = [job for job in self._jobs if job.host is host and not job.prefixes and not job.is_over]
+        retried = [job for job in ready if job.is_retried and not job.has_joined]
+        for job in retried[:1] or ready:
+            with self._isolating(host, job):
+                if job.advance(host.start()):
+                    self._move_last(job)
+
+    def _step(self, host: Host) -> None:
+        self._busy.discard(host)
+        with self._isolating(host, None):
+            if host.generator and host.generator.engine.is_busy:
+                host.generator.engine.step()
+                self._busy.add(host)
+
+    def _move_last(self, job: Job) -> None:
+        self._jobs.remove(job)
+        self._jobs.append(job)
+
+    @contextmanager
+    def _isolating(self, host: Host, culprit: Job | None) -> Iterator[None]:
+        """After a failure the engine starts anew, and all jobs but the one that caused it go on where they were."""
         try:
-            generator = host.start()
-            for handle in handles:
-                generator.engine.submit(handle)
-            if not handles:
-                generator.engine.step()
-            self._choose(host, generator)
-            return generator.engine.is_busy
-        except Exception as error:  # its rows fail, and the next request gets a new engine
-            self.report(Notice(f"Warning: the engine failed, and its rows with it ({brief(error)})."))
-            for job in (job for job in self._jobs if job.host is host):
-                job.on_failure(brief(error))
-            self._jobs = [job for job in self._jobs if job.host is not host]
-            host.stop()
+            yield
+            return
+        except Exception as error:
+            self.report(Notice(f"The engine failed ({brief(error)}), and starts anew."))
+        joined = [job for job in self._jobs if job.host is host and job.has_joined]
+        if not culprit and joined and (len(joined) == 1 or joined[-1].is_retried):
+            culprit = joined[-1]
+        for job in joined:
+            job.retry()
+        if culprit:
+            culprit.fail()
+        host.stop()
         free_memory(torch.device(host.trained.hardware.device))
-        return False
-
-    def _choose(self, host: Host, generator: Generator) -> None:
-        """A search that finds no room in the cache waits for running rows to end."""
-        for job in self._jobs:
-            if job.choose and job.host is host:
-                try:
-                    job.choose(generator)
-                except NoRoom:
-                    if generator.engine.is_busy:
-                        return
-                    raise
-                job.choose = None

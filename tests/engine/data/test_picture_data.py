@@ -13,7 +13,16 @@ from ft import UserError
 from ft.engine.data.pictures.picture import decode, encoded, measure
 from ft.engine.data.read.record import BadRow
 from ft.engine.model.vision import without_torchvision
-from tests.pictures import FAMILIES, Plain, draw, noise, picture_rows, save_vision_model, write_pictures
+from tests.pictures import (
+    FAMILIES,
+    Plain,
+    broken_pictures,
+    draw,
+    noise,
+    picture_rows,
+    save_vision_model,
+    write_pictures,
+)
 from tests.properties import given, st
 from tests.shipping import command, write_csv
 from tests.support import job_for, write_jsonl
@@ -122,6 +131,14 @@ def test_a_bad_picture_is_found_with_its_row(base, row, message):
     good = {"image": draw(1), "prompt": "What?", "completion": "Red."}
     with pytest.raises(UserError, match=f"rows.jsonl:2: .*{message}"):
         read(base, [good, good | row])
+
+
+@pytest.mark.parametrize("name", broken_pictures())
+def test_a_picture_that_would_stop_a_run_is_found_before_it(base, name):
+    Path(name).write_bytes(broken_pictures()[name])
+    rows = write_jsonl("rows.jsonl", [{"images": [name], "prompt": "Q", "completion": "A"}])
+    with pytest.raises(UserError, match=f"rows.jsonl:1: {name} is damaged"):
+        job_for(base, data={"train": rows})
 
 
 def test_a_mended_or_replaced_picture_is_read_again(base):

@@ -43,6 +43,10 @@ class Picture(Attachment):
     def decoded(self, data: bytes | None = None) -> Image.Image:
         return decode(self.read() if data is None else data, self.name)
 
+    def pixels(self) -> int:
+        with _opened(self.read(), self.name) as image:
+            return image.width * image.height
+
     def preview(self) -> str:
         image = self.decoded()
         image.thumbnail(_THUMBNAIL)
@@ -64,27 +68,31 @@ class Picture(Attachment):
 
 
 def measure(data: bytes, name: str) -> tuple[int, int]:
-    """The upright width and height. It decodes the whole picture, so that one which is cut off shows."""
+    """The upright width and height. It takes every step of `decode`, so that any fault of the picture shows."""
     with warnings.catch_warnings(action="ignore"), _opened(data, name) as image:
         size = image.size
         image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
         is_turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        image.load()
+        _as_seen(image)
     return size[::-1] if is_turned else size
 
 
 def decode(data: bytes, name: str) -> Image.Image:
     """The picture in RGB, upright, and on white where it is transparent."""
     with _opened(data, name) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith(("I", "F")):
-            image = _in_eight_bits(image)
-        elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-            own, screen = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, own, screen, outputMode="RGB") or image
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return _as_seen(stored)
+
+
+def _as_seen(stored: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith(("I", "F")):
+        image = _in_eight_bits(image)
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        image = ImageCms.profileToProfile(image, own, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def data_url(image: Image.Image, kind: str) -> str:
@@ -112,13 +120,17 @@ def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
     except Image.UnidentifiedImageError:
         fix = "save it as JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF; HEIC, PDF and SVG have to be converted"
         raise BadRow(f"{name} is not a picture in a known format", fix) from None
-    except (OSError, ValueError, SyntaxError, EOFError, ImageCms.PyCMSError) as error:
+    except (BadRow, MemoryError):
+        raise
+    except Exception as error:  # Pillow passes on whatever its parsers raise
         raise BadRow(f"{name} is damaged or cut off ({brief(error)})", "copy or save it again") from None
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow would clip 16-bit values at 255, which leaves nearly everything white."""
     values = np.asarray(image, np.float32)
+    if not np.isfinite(values).all():
+        raise ValueError("some of its values are not finite")
     highest = 65535 if image.mode.startswith("I;16") else next(x for x in (1, 255, 65535, np.inf) if values.max() <= x)
     white = values.max() if highest == np.inf else highest
     return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))

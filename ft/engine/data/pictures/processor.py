@@ -6,16 +6,22 @@ import threading
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from PIL import Image
 
-from ft.engine.data.media import PROCESSOR_FILES, Footprint
+from ft.engine.data.media import PROCESSOR_FILES, Entry, Footprint
 from ft.engine.data.read.record import BadRow
 from ft.errors import brief
 
 TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")  # 1 at a picture's tokens
+_TEXT_INPUTS = ("input_ids", "attention_mask", *TYPE_INPUTS)
 _SOFT_TOKENS = (70, 140, 280, 560, 1120)  # the sizes that Gemma 4 takes
 _MOST_SIZES = 100_000
+
+
+class TowerInputs(dict[str, Any]):
+    """Unlike a plain dict, it can be held weakly."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Processor:
     max_pixels: int | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _footprints: dict[tuple[int | None, ...], Footprint] = field(default_factory=dict)
+    _inputs: WeakValueDictionary[Entry, TowerInputs] = field(default_factory=WeakValueDictionary)
 
     @property
     def placeholder(self) -> str:
@@ -43,6 +50,13 @@ class Processor:
         options = {"add_special_tokens": False, "return_tensors": "pt", **self._limits}
         with self._lock:
             return dict(self.own(text=[self.placeholder * len(images)], images=[images], **options))
+
+    def tower_inputs(self, entry: Entry) -> TowerInputs:
+        """They are made again only once nobody holds them."""
+        if (inputs := self._inputs.get(entry)) is None:
+            made = self([entry.decoded()])
+            inputs = self._inputs[entry] = TowerInputs({name: made[name] for name in made if name not in _TEXT_INPUTS})
+        return inputs
 
     def footprint(self, size: tuple[int, ...]) -> Footprint:
         if found := self._footprints.get(key := (self.max_pixels, *size)):

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -75,6 +75,9 @@ class PictureTable(Media):
             found.append((entry, places[: entry.footprint.tokens]))
             places = places[entry.footprint.tokens :]
         return found
+
+    def decode_now(self, rows: Iterable[np.ndarray]) -> list[object]:
+        return [entry.processor.tower_inputs(entry) for entry in self.entries_in(rows)]
 
     def model_ids(self, tokens: np.ndarray) -> np.ndarray:
         return np.where(tokens < 0, self.processor.token_id, tokens)

@@ -16,11 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from ft.engine.core.batch import to_device
 from ft.engine.core.facts import DECODED_AHEAD_BYTES
 from ft.engine.data.media import Entry
-from ft.engine.data.pictures.processor import TYPE_INPUTS
 from ft.engine.model.vision.cache import FeatureCache, Tensors
 from ft.engine.model.vision.parts import VisionParts
 
-_TEXT_INPUTS = ("input_ids", "attention_mask", *TYPE_INPUTS)
 _ORDER = "order"
 
 
@@ -59,10 +57,10 @@ class Features:
         for entry in (each for each in needed if each not in self._decoded):
             if (room := room - 4 * entry.footprint.values) < 0:
                 return
-            self._decoded[entry] = self._decoder.submit(_decoded, entry)
+            self._decoded[entry] = self._decoder.submit(entry.processor.tower_inputs, entry)
 
     def _pixels(self, entry: Entry) -> Tensors:
-        pixels = ahead.result() if (ahead := self._decoded.pop(entry, None)) else _decoded(entry)
+        pixels = ahead.result() if (ahead := self._decoded.pop(entry, None)) else entry.processor.tower_inputs(entry)
         return {name: to_device(x, self.device) for name, x in pixels.items()}
 
     def _whole(self, pixels: Tensors) -> Tensor:
@@ -103,10 +101,6 @@ class Features:
 
 def _key(entry: Entry) -> Hashable:
     return entry.digest, entry.processor.max_pixels
-
-
-def _decoded(entry: Entry) -> Tensors:
-    return {name: x for name, x in entry.processor([entry.decoded()]).items() if name not in _TEXT_INPUTS}
 
 
 def _rows(features: Any) -> Tensor:

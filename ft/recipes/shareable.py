@@ -1,0 +1,64 @@
+"""What a model card or a report may show of a recipe: numbers, choices, and only the text that is listed here."""
+
+from pathlib import Path
+from typing import Any
+
+from ft.recipes.load import recipe_values
+from ft.recipes.schema import Recipe
+from ft.recipes.shape import Key, words_at
+
+NOT_SHOWN = "(not shown)"
+_TEXTS = {
+    *("model.revision", "model.template_args", "model.add_tokens"),
+    *("lora.targets", "lora.modules_to_save", "lora.train_tokens"),
+    *("data.columns", "data.system", "data.choices"),
+    *(f"data.{part}.{key}" for part in ("train", "eval") for key in ("columns", "system", "split", "subset", "sheet")),
+    *("data.train.encoding", "data.eval.encoding", "train.save_every", "engine.memory_limit", "grpo.timeout"),
+}
+_PATHS = {
+    *("model.name", "model.chat_template", "lora.start_from", "distill.teacher", "grpo.tools", "grpo.environment"),
+    *("data.train", "data.train.path", "data.eval", "data.eval.path"),
+}
+_REWARD_ARGS = {
+    "exact_match": ("column",),
+    "final_number": ("column",),
+    "regex": ("pattern",),
+    "length": ("target",),
+    "model": ("run", "quantize"),
+    "judge": ("model", "rubric", "reference", "retries", "concurrency"),
+}
+
+
+def shareable_values(recipe: Recipe) -> dict[str, Any]:
+    values = recipe_values(recipe)
+    del values["output"]
+    values["trl"] = {key: value for key, value in values["trl"].items() if "server" not in key}
+    return _shown(values, ())
+
+
+def without_folders(name: str) -> str:
+    """A path's last part, or a Hub name as it is. A run's `model/` has the run's name."""
+    path = Path(name)
+    return name if not path.is_absolute() else path.parent.name if path.name == "model" else path.name
+
+
+def _shown(value: Any, key: Key) -> Any:
+    name = ".".join(part for part in key if isinstance(part, str))
+    if name in _TEXTS or value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, list):
+        return [_shown(entry, (*key, index)) for index, entry in enumerate(value)]
+    if name == "grpo.rewards":
+        return _reward(**value)
+    if isinstance(value, dict):
+        return {part: _shown(entry, (*key, part)) for part, entry in value.items()}
+    if name in _PATHS:
+        return without_folders(value)
+    return value if value in words_at(key) else NOT_SHOWN
+
+
+def _reward(name: str, weight: float, args: dict[str, Any]) -> dict[str, Any]:
+    shown = {key: value if key in _REWARD_ARGS.get(name, ()) else NOT_SHOWN for key, value in args.items()}
+    if "run" in shown:
+        shown["run"] = without_folders(shown["run"])
+    return {"name": without_folders(name), "weight": weight, "args": shown}
