@@ -289,7 +289,7 @@ def test_a_client_that_leaves_frees_its_row(served, monkeypatch, stream):
 
 
 def sampled(served, number, **options):
-    options = {"temperature": 2, "seed": number, "n": 2, "max_tokens": 30} | options
+    options = {"temperature": 2, "seed": number, "n": 2, "max_tokens": 10} | options
     return [each.message.content for each in chat(served, f"why {number}", "wide", **options).choices]
 
 
@@ -366,7 +366,7 @@ def test_one_request_takes_at_most_half_of_the_cache(served, monkeypatch):
     host = served.models["wide"].host
     counts = []
     advance = CachedEngine._advance
-    monkeypatch.setattr(host, "room", replace(host.room, slots=200))
+    monkeypatch.setattr(host, "room", replace(host.room, slots=100))
     monkeypatch.setattr(CachedEngine, "_advance", lambda own: counts.append(len(own._running)) or advance(own))
     assert sampled(served, 1, n=6) == together and max(counts) == 2
 

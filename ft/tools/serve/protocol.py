@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 MOST_BODY_BYTES = 2 << 20
 MOST_BODY_BYTES_WITH_MEDIA = 20 << 20  # if some model takes attachments
@@ -19,7 +19,7 @@ USUAL_NEW_TOKENS = 1024
 Stop = Annotated[str, Field(min_length=1, max_length=200)]
 Positive = Annotated[int, Field(ge=1)]
 T = TypeVar("T")
-List = Annotated[list[T], FailFast()]  # or a long list would get an error for each entry
+List = Annotated[list[T], Field(fail_fast=True)]  # or a long list would get an error for each entry
 
 
 class ApiError(Exception):
