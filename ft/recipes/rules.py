@@ -5,6 +5,7 @@ from typing import Any
 from ft.errors import quoted
 from ft.recipes.draft import Draft
 from ft.recipes.methods import ANSWERS, METHODS, MethodBlocks
+from ft.recipes.patterns import pattern_problem
 from ft.recipes.schema import Recipe, Trl, learning_rate
 from ft.recipes.shape import Key, dotted
 from ft.recipes.split import Split
@@ -107,11 +108,24 @@ def refuse_conflicts(draft: Draft) -> None:
         if len(set(labels) - {""}) < len(labels):
             draft.refuse(("data", "choices"), "an answer is blank, or is listed twice", "list each answer once")
     _refuse_method_conflicts(draft)
+    _refuse_bad_selection(draft)
     for part in ("train", "eval"):
         sources = draft.get("data", part)
         for index, source in enumerate(sources if isinstance(sources, list) else [sources]):
             if isinstance(source, dict):
                 _refuse_source_conflicts(draft, ("data", part, index), source)
+
+
+def _refuse_bad_selection(draft: Draft) -> None:
+    for name, instead in (("only_layers", "lora.layers"), ("only_modules", "lora.targets")):
+        if draft.get("train", name) not in (None, []) and draft.get("lora") is not False:
+            draft.refuse(("train", name), "this needs `lora: false`", f"add that, or use `{instead}`")
+    for key in (("lora", "targets"), ("lora", "exclude"), ("train", "only_modules")):
+        names = draft.get(*key)
+        for name in names if isinstance(names, list) else [names]:
+            if isinstance(name, str) and (problem := pattern_problem(name)):
+                cause = f"{quoted(name)} is neither a name nor a regular expression ({problem})"
+                draft.refuse(key, cause, "write it like `q_proj` or `'.*_proj'`")
 
 
 def _refuse_source_conflicts(draft: Draft, at: Key, source: dict[str, Any]) -> None:

@@ -29,6 +29,7 @@ def _listed(value: Any) -> Any:
 
 
 Names = Annotated[list[Name], BeforeValidator(_listed)]
+Indices = Annotated[list[int], Field(min_length=1), BeforeValidator(lambda x: [x] if isinstance(x, int) else x)]
 
 
 class Model(Block):
@@ -50,6 +51,10 @@ class Model(Block):
     """The most pixels that a [picture](pictures.md) is scaled to. `null` is the processor's own setting."""
     add_tokens: Names = []
     """New tokens. Their embeddings are trained and saved."""
+    add_special_tokens: Names = []
+    """The same, marked as special, so that decoding can leave them out."""
+    special_tokens: dict[Literal["bos_token", "eos_token", "pad_token", "unk_token"], Name] = {}
+    """Gives one of the tokenizer's roles to another token, such as `{eos_token: <|im_end|>}`. A new one is added."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
 
@@ -147,7 +152,14 @@ class Lora(Block):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on the adapter's input. Its masks depend on how a step is split, so `engine` keys then change them."""
     targets: Literal["all-linear"] | Annotated[Names, Field(min_length=1)] = "all-linear"
-    """The layers to adapt, by the end of their names. `all-linear` has experts, but no head, router or vision tower."""
+    """[What to adapt](models.md#what-is-trained), by the end of a name or by a regular expression. `all-linear` has
+    experts, but no head, router or vision tower."""
+    exclude: Names = []
+    """Modules to leave out, with all that is in them. They are named as `targets` are."""
+    experts: bool = True
+    """`false` leaves the routed experts' fused weights frozen, whatever `targets` says."""
+    layers: Indices | None = None
+    """Adapt only these decoder layers. The first is 0, and the last -1."""
     dora: bool = False
     """Also learn a magnitude for each output (DoRA)."""
     rslora: bool = False
@@ -184,6 +196,10 @@ class Train(Block):
     """Decoupled weight decay, on all but biases and norms."""
     max_grad_norm: NotNegative | None = 1.0
     """The gradient is clipped to this norm. 0 or `null` turns clipping off."""
+    only_layers: Indices | None = None
+    """With `lora: false`: train only these decoder layers. The first is 0, and the last -1."""
+    only_modules: Names = []
+    """With `lora: false`: train [only these](models.md#what-is-trained) modules or weights."""
     vision: Literal["frozen", "projector", "all"] = "frozen"
     """What is trained of the parts that read [pictures](pictures.md#what-is-trained)."""
     router_loss: NotNegative = 0.0

@@ -86,7 +86,8 @@ def _phrases(shape: Shape) -> list[str]:
         case "string":
             return ["text"]
         case "array":
-            entries = shape["items"].get("$ref", "name").rpartition("/")[2].lower()
+            plain = "whole number" if shape["items"].get("type") == "integer" else "name"
+            entries = shape["items"].get("$ref", plain).rpartition("/")[2].lower()
             return ["a path"] * (entries == "source") + [f"a list of {entries}s"]
         case "integer" | "number" as kind:
             bounds = {

@@ -68,7 +68,7 @@ class Trained:
         weights = checked_spec(self.run, self.report, loads_base=True).weights
         spec = ModelSpec(weights, media=self.spec.media, layout=self.spec.layout)
         arguments = {} if weights.chat_template else weights.template_args
-        spec = spec.with_weights(chat_template=None, add_tokens=[], template_args=arguments, dtype=self.dtype)
+        spec = spec.with_plain_tokenizer().with_weights(template_args=arguments, dtype=self.dtype)
         base = Trained(spec, self.report)
         base.hardware = self.hardware
         return base

@@ -16,6 +16,7 @@ FLOAT32 = {"dtype": "float32"}
         ("sft", "lfm2_moe", {"engine": {"micro_batch_tokens": 128, "recompute": "all"}}),  # convolutions and experts
         ("dpo", "gemma3", {}),  # windows
         ("kto", "qwen2", {"lora": False}),
+        ("sft", "llama", {"lora": False, "train": {"only_layers": [-1]}}),
         ("grpo", "qwen3", {}),  # its reference's graphs are captured after the sampler's, and drop the first ones
         ("grpo", "qwen3_5", {"engine": {"recompute": "all"}}),  # the gated delta rule
         ("kto", "nemotron_h", {"lora": False}),  # Mamba-2
@@ -26,7 +27,7 @@ FLOAT32 = {"dtype": "float32"}
 )
 def test_in_float32_a_run_keeps_every_fast_path_and_equals_the_cpus(tiny, method, family, blocks):
     blocks = {"model": FLOAT32, **method_blocks(method, tiny("llama")), **blocks}
-    if method in ("sft", "dpo", "grpo"):
+    if method in ("sft", "dpo", "grpo") and "lora" not in blocks:
         blocks["lora"] = {"start_from": save_own_adapter(tiny(family))}
     run = CardRun(tiny(family), **blocks)
     run.assert_fast()

@@ -95,6 +95,7 @@ class ModelFacts:
     vocabulary: int
     embedding_parameters: int  # with the head's, unless the two are tied, and with the tower's
     adapter_parameters: int = 0
+    frozen_parameters: int = 0  # of the text model, where it has no adapter
     stored_width: int = 2  # bytes per weight in the model's files
     rope_switches_above: int | None = None
     has_router: bool = False

@@ -12,19 +12,31 @@ from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from ft.engine.core.events import Notice, Report
 from ft.engine.model.adapter_files import read_adapter, with_checkpoint_names
 from ft.engine.model.base import Base
+from ft.engine.model.freezing import layer_paths
 from ft.engine.model.heads.lookup import head_on, output_layer
 from ft.engine.model.quantize import experts_as_parameters
 from ft.engine.model.start_from import fill, with_all_token_rows
-from ft.engine.model.targets import ALL_LINEAR, Targets, counted, embedding_names, expert_weights, matching
+from ft.engine.model.targets import Targets, counted, embedding_names, expert_weights, matching
 from ft.engine.store.adapter import PREFIX, Outline
 from ft.errors import Problem, UserError, brief, suggest
+from ft.recipes.patterns import ALL_LINEAR, is_pattern
 from ft.recipes.schema import Lora
 
 
 def targets_of(lora: Lora, base: Base) -> Targets:
     model = base.skeleton
     saved = [*lora.modules_to_save, *base.modality.whole_layers(model)]
-    return Targets(model, lora.targets, saved, lora.dora, base.modality.adapted_layers(model))
+    return Targets(
+        model,
+        lora.targets,
+        saved,
+        lora.dora,
+        base.modality.adapted_layers(model),
+        excluded=lora.exclude,
+        has_experts=lora.experts,
+        within=layer_paths(model, lora.layers, "lora.layers") if lora.layers else ("",),
+        own_paths=base.own_paths,
+    )
 
 
 def check_adapter(lora: Lora, base: Base, report: Report) -> None:
@@ -35,6 +47,7 @@ def check_adapter(lora: Lora, base: Base, report: Report) -> None:
     if not lora.start_from:
         targets = targets_of(lora, base)
         problems += _name_problems(lora, targets) + _token_problems(lora, base) + _expert_problems(lora, targets)
+        problems += _tower_problems(targets) if base.media else []
     else:
         stored = Outline.of(Path(lora.start_from))
         problems += base.modality.stored_adapter_problems(base.skeleton, stored.shapes, stored.adapted)
@@ -45,7 +58,7 @@ def check_adapter(lora: Lora, base: Base, report: Report) -> None:
     else:
         adapts_experts = bool(targets.experts)
         _report_half_named(targets, report)
-        if lora.dora and lora.targets == ALL_LINEAR and expert_weights(base.skeleton):
+        if lora.dora and lora.experts and ALL_LINEAR in targets.asked and expert_weights(base.skeleton):
             report(Notice("The routed experts stay frozen, because PEFT has no `lora.dora` for their fused weights."))
     if lora.dropout and adapts_experts:
         report(Notice("`lora.dropout` applies to all but the routed experts, for whose fused weights PEFT has none."))
@@ -73,8 +86,11 @@ def _given_outline(lora: Lora, base: Base) -> Outline | None:
     return Outline.of(Path(lora.start_from)) if lora.start_from else base.spec.layout.outline
 
 
-def adapts_embeddings(lora: Lora, model: Any) -> bool:
-    return lora.targets != ALL_LINEAR and bool(matching(embedding_names(model), lora.targets))
+def adapts_embeddings(lora: Lora, base: Base) -> bool:
+    if lora.targets == ALL_LINEAR:
+        return False
+    ends = set(embedding_names(base.skeleton))
+    return any(ends.intersection(names) for names in targets_of(lora, base).by_target.values())
 
 
 def brings_embeddings(lora: Lora, base: Base) -> bool:
@@ -130,7 +146,8 @@ def lora_arguments(lora: Lora) -> dict[str, Any]:
 def _name_problems(lora: Lora, targets: Targets) -> list[Problem]:
     modules = targets.model.named_modules()
     weighted = [name for name, module in modules if name and next(module.parameters(), None) is not None]
-    unmatched = [("targets", name, list(targets.adaptable)) for name, found in targets.by_target.items() if not found]
+    unmatched = [("targets", name, list(targets.adaptable)) for name in targets.asked if not targets.matched(name)]
+    unmatched += [("exclude", name, list(targets.adaptable)) for name in lora.exclude if not targets.inside(name)]
     unmatched += [
         ("modules_to_save", name, weighted) for name in lora.modules_to_save if not matching(weighted, [name])
     ]
@@ -138,6 +155,9 @@ def _name_problems(lora: Lora, targets: Targets) -> list[Problem]:
     for key, name, names in unmatched:
         endings = dict.fromkeys(each.rpartition(".")[2] for each in names if not each[-1].isdecimal())
         problems.append(Problem(f"lora.{key}", f"`{name}` matches no layer of this model", suggest(name, endings)))
+    if not (problems or any(targets.by_target.values())):
+        cause = "`lora.exclude`, `lora.experts` or `lora.layers` leaves out all that these match"
+        problems.append(Problem("lora.targets", cause, "change one of the keys"))
     for name, found in targets.by_target.items():
         if set(found) & set(targets.read_by_mamba):
             cause = f"Mamba's kernels read the weight of `{name}` directly, so an adapter on it would be passed over"
@@ -148,11 +168,17 @@ def _name_problems(lora: Lora, targets: Targets) -> list[Problem]:
     return problems
 
 
+def _tower_problems(targets: Targets) -> list[Problem]:
+    reached = [(pattern, targets.in_towers(pattern)) for pattern in filter(is_pattern, targets.asked)]
+    fix = "keep it to the text model; `train.vision: all` adapts the tower"
+    return [Problem("lora.targets", f"`{pattern}` also matches {names[0]}", fix) for pattern, names in reached if names]
+
+
 def _token_problems(lora: Lora, base: Base) -> list[Problem]:
     tokens = [] if lora.train_tokens == "auto" else lora.train_tokens
     vocabulary, fix = base.tokenizer.get_vocab() if tokens else {}, "list it under `model.add_tokens`"
     problems = [Problem("lora.train_tokens", f"`{x}` is not a token", fix) for x in tokens if x not in vocabulary]
-    if adapts_embeddings(lora, base.skeleton) and (base.added_token_ids or tokens):
+    if adapts_embeddings(lora, base) and (base.added_token_ids or tokens):
         cause = "an adapter on the embeddings or the head cannot be combined with trained tokens"
         problems.append(Problem("lora.targets", cause, "list those layers under `lora.modules_to_save` instead"))
     return problems
@@ -176,7 +202,7 @@ def _report_half_named(targets: Targets, report: Report) -> None:
     """Says so if a target names the gate or the up projection alone, where the two are one weight."""
     fused = set(matching(targets.experts, ["gate_up_proj"]))
     naming = [target for target, names in targets.by_target.items() if fused & set(names)]
-    if len(naming) == 1 and not naming[0].endswith((ALL_LINEAR, "gate_up_proj")):
+    if len(naming) == 1 and not (naming[0].endswith((ALL_LINEAR, "gate_up_proj")) or is_pattern(naming[0])):
         report(Notice(f"The experts' gate and up projections are one weight, so `{naming[0]}` adapts both."))
 
 

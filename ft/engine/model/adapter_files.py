@@ -14,9 +14,10 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from ft.engine.model.targets import ALL_LINEAR, matching
+from ft.engine.model.targets import matching
 from ft.engine.model.towers import OwnClass, renamed
 from ft.engine.store.adapter import ADAPTER_WEIGHTS, PREFIX
+from ft.recipes.patterns import ALL_LINEAR
 
 
 def read_adapter(folder: Path, own: OwnClass | None) -> tuple[LoraConfig, dict[str, Tensor]]:

@@ -101,6 +101,11 @@ class Base:
         self.media.save(folder)
 
     @property
+    def own_paths(self) -> dict[str, str]:
+        """From paths in the loaded model to those in the checkpoint's own class, which other tools' patterns name."""
+        return self.own_class.to_whole if self.own_class else {}
+
+    @property
     def head(self) -> Head:
         return head_on(self.skeleton)
 
@@ -190,7 +195,7 @@ def inspect_base(spec: ModelSpec) -> Base:
         _customise(tokenizer, settings, modality.media)
     head.prepare_tokenizer(tokenizer, settings.template_args)
     if adapter and len(tokenizer) > inherited:
-        fix = "remove `model.add_tokens` or `model.chat_template`, or start a new adapter"
+        fix = "remove the new tokens under `model`, or `model.chat_template`; or start a new adapter"
         cause = "new tokens need trained embeddings, which this adapter has no place for"
         raise UserError("lora.start_from", cause, fix)
     # A tokenizer may already reach past the embeddings. Those rows are made with the new ones, so they count as new.
@@ -231,6 +236,15 @@ def decoder_layers(model: Any) -> list[torch.nn.Module]:
     return list(max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=[]))
 
 
+def _set_roles(tokenizer: Any, tokens: dict[str, str]) -> None:
+    """A tokenizer that opened each text with its BOS opens it with the new one."""
+    before = tokenizer.bos_token_id
+    opens_with_bos = before is not None and tokenizer("a")["input_ids"][:1] == [before]
+    tokenizer.add_special_tokens(tokens)
+    if opens_with_bos and tokenizer.bos_token_id != before:
+        tokenizer.add_bos_token = True  # which makes the rule anew
+
+
 def _customise(tokenizer: Any, settings: Model, media: Media) -> None:
     if settings.chat_template in BUILT_IN_TEMPLATES:
         file = resources.files("ft.engine.data") / "templates" / f"{settings.chat_template}.jinja"
@@ -246,6 +260,9 @@ def _customise(tokenizer: Any, settings: Model, media: Media) -> None:
             raise UserError("model.chat_template", cause, fix) from None
     vocabulary = tokenizer.get_vocab() if settings.add_tokens else {}
     tokenizer.add_tokens([token for token in settings.add_tokens if token not in vocabulary])
+    tokenizer.add_tokens(settings.add_special_tokens, special_tokens=True)
+    if settings.special_tokens:
+        _set_roles(tokenizer, dict(settings.special_tokens.items()))
     source = str(tokenizer.chat_template or "")
     for name in settings.template_args:
         if not re.search(rf"\b{re.escape(name)}\b", source):

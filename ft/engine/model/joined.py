@@ -96,6 +96,8 @@ class JoinedBlocks:
             weights = [layer.weight for layer in layers]
             span = self.flat.span(weights)
             return span.stop - span.start == sum(x.numel() for x in weights) and len(self.flat.runs(weights)) == 1
+        if any(type(layer) is nn.Linear and layer.weight.dtype != self.dtype for layer in layers):
+            return False  # it is frozen beside trained ones, and is saved with them: joining would round it
         projections = list(map(as_projection, layers))
         return all(each and (each.down is None or each.down in self.flat.starts) for each in projections)
 

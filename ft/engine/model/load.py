@@ -14,6 +14,7 @@ from ft.engine.model.adapter import adapts_embeddings, add_adapter, brings_embed
 from ft.engine.model.base import Base
 from ft.engine.model.dequantize import PlainWeights
 from ft.engine.model.flat import FlatWeights
+from ft.engine.model.freezing import frozen_weights
 from ft.engine.model.heads.lookup import output_layer
 from ft.engine.model.hub import explaining_load_errors, hub_options
 from ft.engine.model.libraries import bound_product_caches, keep_bitsandbytes_off_the_hub, keep_cudnn_for_picks
@@ -57,6 +58,8 @@ def adapted(
         module = add_adapter(module, lora, base, tokens)
     elif base.spec.layout.freezes_towers:
         freeze_towers(module, base.modality.trained_weights(module))
+    for weight in frozen_weights(module, base.spec.unfrozen, base.own_paths):
+        weight.requires_grad_(False)
     for parameter in module.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -141,7 +144,7 @@ def _add_stop_tokens(module: Any, *tokens: int | None) -> None:
 
 
 def _tokens_to_train(lora: Lora, base: Base, module: Any) -> list[int]:
-    if lora.start_from or adapts_embeddings(lora, module):
+    if lora.start_from or adapts_embeddings(lora, base):
         return []
     if lora.train_tokens != "auto":
         named = base.tokenizer.convert_tokens_to_ids(lora.train_tokens)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,9 +12,9 @@ from torch.func import functional_call
 from transformers.pytorch_utils import Conv1D
 
 from ft.engine.model.heads.lookup import output_layer
-from ft.engine.model.towers import text_modules
+from ft.engine.model.towers import renamed, text_modules
+from ft.recipes.patterns import ALL_LINEAR, is_named, is_pattern, with_owners
 
-ALL_LINEAR = "all-linear"
 _LINEAR = (nn.Linear, Conv1D)
 _ADAPTABLE = (*_LINEAR, nn.Embedding, nn.Conv1d)
 # What the parts of a fused weight are called in an expert of its own.
@@ -58,18 +58,44 @@ class Targets:
     saved: Sequence[str] = ()
     is_dora: bool = False  # PEFT has none for fused experts, so `all-linear` leaves them out
     tower: Sequence[str] = ()  # the layers of a tower that are adapted as well
+    excluded: Sequence[str] = ()
+    has_experts: bool = True  # `lora.experts`
+    within: tuple[str, ...] = ("",)  # what a name in the text model has to start with
+    own_paths: dict[str, str] = field(default_factory=dict)  # as `Base.own_paths`
+
+    @property
+    def asked(self) -> Sequence[str]:
+        return [self.wanted] if isinstance(self.wanted, str) else self.wanted
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `wanted` alone says what is adapted, in words that PEFT has too."""
+        is_narrowed = self.excluded or not self.has_experts or self.within != ("",)
+        is_listed = all(target != ALL_LINEAR and not is_pattern(target) for target in self.asked)
+        return not is_narrowed and (self.wanted == ALL_LINEAR or is_listed)
 
     @cached_property
     def by_target(self) -> dict[str, list[str]]:
         """The names of the layers and expert weights that each target matches."""
         tower = {"the tower": list(self.tower)} if self.tower else {}
-        if self.wanted != ALL_LINEAR:
-            return {target: self._named(target) for target in self.wanted} | tower
-        left_out = {*self.routers, *self.read_by_mamba, *self.irregular}
-        head = output_layer(self.model)
-        layers = (name for name, module in self.adaptable.items() if isinstance(module, _LINEAR) and module is not head)
-        experts = () if self.is_dora else self._experts
-        return {ALL_LINEAR: [*(name for name in layers if name not in left_out), *experts]} | tower
+        return {target: list(filter(self._is_allowed, self.matched(target))) for target in self.asked} | tower
+
+    def matched(self, target: str) -> list[str]:
+        """What the target names, before any other key leaves some out. A router only if it can mean nothing else."""
+        if target == ALL_LINEAR:
+            return self._all_linear()
+        found = [name for name in (*self.adaptable, *self._experts) if is_named(self._names_of(name), target)]
+        return [name for name in found if name not in self.routers] or found
+
+    def inside(self, module: str) -> list[str]:
+        """What an entry of `excluded` names."""
+        return [name for name in (*self.adaptable, *self._experts) if self._lies_in(name, module)]
+
+    def in_towers(self, pattern: str) -> list[str]:
+        """The linear layers beside the text model that a pattern names, and that are not adapted."""
+        layers = (name for name, module in self.model.named_modules() if isinstance(module, nn.Linear))
+        others = (name for name in layers if name not in self.adaptable and name not in self.tower)
+        return [name for name in others if is_named([name], pattern)]
 
     @cached_property
     def names(self) -> list[str]:
@@ -125,7 +151,8 @@ class Targets:
         On some families it widens `all-linear` to the router, and a bare `gate_proj` to the experts at twice the rank.
         """
         is_multimodal = self.model.config.get_text_config() is not self.model.config
-        if not (self._experts or self.routers or self.read_by_mamba or self.irregular or is_multimodal):
+        is_unusual = self._experts or self.routers or self.read_by_mamba or self.irregular or is_multimodal
+        if self.is_plain and not is_unusual:
             return {"target_modules": self.wanted}
         modules = [name for name, _ in self.model.named_modules()]
         parts = [each for name in self._experts for each in _spellings(name)]
@@ -140,11 +167,23 @@ class Targets:
         text, weights = text_modules(self.model), expert_weights(self.model)
         return {name: x for name, x in weights.items() if self.model.get_submodule(name.rpartition(".")[0]) in text}
 
-    def _named(self, target: str) -> list[str]:
-        """A router is adapted only if the target can mean nothing else."""
-        found = matching(self.adaptable, [target])
-        found += [name for name in self._experts if matching(_spellings(name), [target])]
-        return [name for name in found if name not in self.routers] or found
+    def _all_linear(self) -> list[str]:
+        left_out = {*self.routers, *self.read_by_mamba, *self.irregular}
+        head = output_layer(self.model)
+        layers = (name for name, module in self.adaptable.items() if isinstance(module, _LINEAR) and module is not head)
+        experts = () if self.is_dora else self._experts
+        return [*(name for name in layers if name not in left_out), *experts]
+
+    def _is_allowed(self, name: str) -> bool:
+        is_excluded = any(self._lies_in(name, module) for module in self.excluded)
+        return name.startswith(self.within) and not is_excluded and (self.has_experts or name not in self._experts)
+
+    def _lies_in(self, name: str, module: str) -> bool:
+        return is_named((owner for each in self._names_of(name) for owner in with_owners(each)), module)
+
+    def _names_of(self, name: str) -> list[str]:
+        own = _spellings(name) if name in self._experts else [name]
+        return own + [renamed(each, self.own_paths) for each in own if self.own_paths]
 
 
 def _is_plain_product(layer: nn.Linear) -> bool:

@@ -103,6 +103,7 @@ class Estimator:
     @property
     def _trained(self) -> int:
         frozen = tower.parameters - tower.trained if (tower := self.model.tower) else 0
+        frozen += self.model.frozen_parameters
         return self.model.adapter_parameters if self.recipe.lora else self.model.parameters - frozen
 
     def _weights(self, route: Route) -> float:

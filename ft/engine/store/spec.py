@@ -22,12 +22,32 @@ class WeightLayout:
 
 
 @dataclass(frozen=True)
+class Unfrozen:
+    """What is trained of the text model, where it has no adapter."""
+
+    layers: list[int] | None = None
+    modules: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Unfrozen":
+        return cls(recipe.train.only_layers, recipe.train.only_modules)
+
+    def __str__(self) -> str:
+        return "every weight" if self.is_everything else "some of its weights"
+
+    @property
+    def is_everything(self) -> bool:
+        return self.layers is None and not self.modules
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     weights: Model
     adapter: Lora | None = None  # a new one, unless it has `start_from`
     head: str | None = None  # None: the one that the files were saved with
     media: tuple[str, ...] = ()
     vision: str = "frozen"  # `train.vision`
+    unfrozen: Unfrozen = field(default_factory=Unfrozen)
     tokenizer: str | None = None  # a folder whose tokenizer and processor replace the model's own
     layout: WeightLayout = WeightLayout()
     task: Task = field(default_factory=lambda: Task(is_chat=True))
@@ -44,7 +64,8 @@ class ModelSpec:
             control_tokens=data.control_tokens,
             json_as_text=data.json_as_text,
         )
-        return cls(recipe.model, recipe.lora or None, method_of(recipe).head, vision=recipe.train.vision, task=task)
+        spec = cls(recipe.model, recipe.lora or None, method_of(recipe).head, task=task)
+        return replace(spec, vision=recipe.train.vision, unfrozen=Unfrozen.of(recipe))
 
     @classmethod
     def from_json(cls, values: Any) -> "ModelSpec":
@@ -60,11 +81,15 @@ class ModelSpec:
     def with_weights(self, **settings: Any) -> "ModelSpec":
         return replace(self, weights=self.weights.model_copy(update=settings))
 
+    def with_plain_tokenizer(self) -> "ModelSpec":
+        """Without the recipe's changes to the tokenizer."""
+        return self.with_weights(chat_template=None, add_tokens=[], add_special_tokens=[], special_tokens={})
+
     def before_training(self, folder: Path) -> "ModelSpec":
         """The model as a run found it, with the tokenizer that the run saved in `folder`."""
         adapter = Lora(start_from=str(self.saved_adapter)) if self.saved_adapter else None
-        spec = replace(self, adapter=adapter, tokenizer=str(folder), vision="frozen")
-        return spec.with_weights(chat_template=None, add_tokens=[])  # that tokenizer has them
+        spec = replace(self, adapter=adapter, tokenizer=str(folder), vision="frozen", unfrozen=Unfrozen())
+        return spec.with_plain_tokenizer()  # the saved one has the changes
 
     def after_training(self, folder: Path) -> "ModelSpec":
         """The model that a run saved in `folder`."""

@@ -12,7 +12,8 @@ _SMALL_FILES = 10e6  # the tokenizer, the metrics and the rest
 def check_disk(job: Job, folder: RunFolder) -> None:
     recipe, model, train = job.recipe, job.planner.model, job.recipe.train
     trained = model.adapter_parameters if recipe.lora else model.parameters
-    checkpoint = trained * (4 + 4 * bool(recipe.lora) + OPTIMIZER_BYTES[train.optimizer])
+    optimizer = (trained - model.frozen_parameters) * OPTIMIZER_BYTES[train.optimizer]
+    checkpoint = trained * (4 + 4 * bool(recipe.lora)) + optimizer
     steps = len(job.schedule)
     saves = -(-steps // train.save_every) if isinstance(train.save_every, int) and not train.eval_every else steps
     kept = min(saves, train.keep_checkpoints + bool(train.eval_every))

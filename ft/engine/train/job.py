@@ -25,6 +25,7 @@ from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.methods.user_code import UserCode
 from ft.engine.model.adapter import adapter_size, check_adapter, target_counts
 from ft.engine.model.base import Base, inspect_recipe
+from ft.engine.model.freezing import frozen_size
 from ft.engine.model.hub import cached_commit
 from ft.engine.model.lineage import origin_of
 from ft.engine.model.modalities import media_settings
@@ -38,7 +39,7 @@ from ft.engine.plan.probe import ChildProbe
 from ft.engine.store.folder import RunFolder, StartFlags
 from ft.engine.store.identity import learned
 from ft.engine.store.run import StoredRun
-from ft.engine.store.spec import WeightLayout
+from ft.engine.store.spec import Unfrozen, WeightLayout
 from ft.engine.train.arguments import warmup_steps
 from ft.engine.train.common import NOTHING_IN_COMMON, Common
 from ft.engine.train.requirements import check_requirements
@@ -109,6 +110,8 @@ class Job:
         train, lora, facts = recipe.train, recipe.lora, self.planner.model
         lines = {"model": f"{recipe.model.name} ({_size(self.base)})"}
         lines["method"] = f"{recipe.method}, every weight"
+        if frozen := facts.frozen_parameters:
+            lines["method"] = f"{recipe.method}, all but {frozen:,} frozen weights of {facts.parameters:,}"
         if lora:
             kind = " ".join(["rank-stabilised"] * lora.rslora + ["DoRA" if lora.dora else "LoRA"])
             origin = f", from {lora.start_from}" if lora.start_from else ""
@@ -164,6 +167,8 @@ def prepare(
     schedule, facts, probe = Schedule(corpus.train, recipe.train), base.facts(), ChildProbe(hardware)
     if recipe.lora:
         facts = replace(facts, adapter_parameters=adapter_size(recipe.lora, base))
+    else:
+        facts = replace(facts, frozen_parameters=process_group.on_each(lambda: frozen_size(base)))
     data = DataFacts(longest, _largest_step(recipe, schedule), is_whole_run=len(schedule) <= _SAMPLED_STEPS)
     data = replace(data, run_tokens=len(schedule) * (data.largest_step or _MOST_SAMPLED_TOKENS))
     if largest := max((each.footprint for each in corpus.entries), key=lambda x: x.values, default=None):
@@ -253,7 +258,7 @@ def _open_once(recipe: Recipe, layout: WeightLayout, report: Report, common: Com
 
     hardware, base, teacher, corpus, code = common.once("opened", key, open_anew)
     if not is_new:
-        base = replace(base, spec=replace(base.spec, adapter=recipe.lora or None))
+        base = replace(base, spec=replace(base.spec, adapter=recipe.lora or None, unfrozen=Unfrozen.of(recipe)))
         _check_against(recipe, hardware, base, report)
     return hardware, base, teacher, corpus, code
 

@@ -23,6 +23,7 @@ from ft.engine.device.memory import free_memory
 from ft.engine.methods.method import method_class
 from ft.engine.model.adapter import lora_arguments, targets_of
 from ft.engine.model.base import Base
+from ft.engine.model.freezing import frozen_weights
 from ft.engine.model.hub import hub_options
 from ft.engine.store.folder import RunFolder
 from ft.engine.store.spec import ModelSpec
@@ -31,7 +32,8 @@ from ft.engine.train.job import prepare
 from ft.errors import RunError, UserError
 from ft.recipes.load import dump_recipe
 from ft.recipes.methods import ANSWERS, RATED
-from ft.recipes.schema import Recipe, generation_settings, method_of
+from ft.recipes.patterns import is_pattern
+from ft.recipes.schema import Lora, Recipe, generation_settings, method_of
 from ft.tools.bench.ceiling import product_rate, step_arithmetic, tower_arithmetic
 from ft.tools.bench.child import run_child
 from ft.tools.bench.rows import even_steps, peer_rows
@@ -113,9 +115,17 @@ def other_peers(recipe: Recipe, hardware: Hardware) -> list[str]:
     """Those that are installed, and can train this recipe on this device."""
     fits = {
         "liger_kernel": hardware.device == "cuda",
-        "unsloth": hardware.device in ("cuda", "cpu") and bool(recipe.lora and not recipe.lora.start_from),
+        "unsloth": hardware.device in ("cuda", "cpu") and _has_plain_adapter(recipe),
     }
     return [name for name, can in fits.items() if can and (_own_path(name) or find_spec(name))]
+
+
+def _has_plain_adapter(recipe: Recipe) -> bool:
+    """A new one that can be described by the names of its layers alone."""
+    lora = recipe.lora
+    if not lora or lora.start_from or lora.exclude or lora.layers:
+        return False
+    return isinstance(lora.targets, str) or not any(map(is_pattern, lora.targets))
 
 
 def _tune_peers(benchmark: "_Benchmark", micro_batch: int | None) -> tuple[dict[str, Any], dict[str, str]]:
@@ -261,7 +271,8 @@ class _Benchmark:
             "device": job.planner.hardware.device,
             "dtype": job.planner.needs.dtype,
             "flash_attention": not backend_problem("flash", planner.hardware, planner.needs, planner.probe),
-            "lora": lora_arguments(recipe.lora) if recipe.lora and not recipe.lora.start_from else None,
+            "lora": _lora_task(recipe.lora, job.base) if recipe.lora and not recipe.lora.start_from else None,
+            "frozen": _frozen_names(job.base),
             "adapted": _layer_names(job.targets),
             "start_from": recipe.lora and recipe.lora.start_from,
             "rows": str(self.folder / "rows.json"),
@@ -276,6 +287,16 @@ class _Benchmark:
             "settings": settings,
             "with": peer,
         }
+
+
+def _lora_task(lora: Lora, base: Base) -> dict[str, Any]:
+    targets = targets_of(lora, base)
+    return lora_arguments(lora) | ({} if targets.is_plain else {"target_modules": targets.names})
+
+
+def _frozen_names(base: Base) -> list[str]:
+    frozen = frozen_weights(base.skeleton, base.spec.unfrozen, base.own_paths)
+    return [name for name, weight in base.skeleton.named_parameters() if weight in frozen]
 
 
 def _vision_task(recipe: Recipe, base: Base) -> dict[str, Any]:

@@ -130,6 +130,8 @@ def _model(task: dict[str, Any]) -> Any:
         model.resize_token_embeddings(task["vocabulary"])
     if vision := task.get("vision"):
         freeze_towers(model, VisionParts.of(model).weights(model, vision["trained"]))
+    for name in task.get("frozen", ()):
+        model.get_parameter(name).requires_grad_(False)
     disable_dropout_in_model(model)
     if model.can_generate():
         own = model.generation_config.eos_token_id

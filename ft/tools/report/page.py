@@ -102,7 +102,7 @@ def _about(run: StoredRun, name: str) -> dict[str, Any]:
     facts = {
         "status": run.record["status"],
         "model": run.recipe.model.name,
-        "method": run.recipe.method + (", LoRA" if run.recipe.lora else ", every weight"),
+        "method": run.recipe.method + (", LoRA" if run.recipe.lora else f", {run.spec.unfrozen}"),
         "steps": f"{len(steps):,}",
         "loss": chart.number(last["loss"]) if "loss" in last else "-",
         "eval loss": chart.number(last["eval_loss"]) if "eval_loss" in last else "-",

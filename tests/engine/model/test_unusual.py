@@ -21,7 +21,8 @@ from ft.engine.generation.requests import Sampling
 from ft.engine.generation.vllm import VllmSampler
 from ft.engine.model.context import context_length
 from ft.engine.model.load import load_model
-from ft.engine.model.targets import ALL_LINEAR, Targets
+from ft.engine.model.targets import Targets
+from ft.recipes.patterns import ALL_LINEAR
 from ft.tools.tiny import TINY_FAMILIES, save_tiny_model
 from ft.tools.vllm_advice import vllm_advice
 from tests.checkpoints import rewrite, save_with_experts, save_with_towers, tensors_of

@@ -72,6 +72,7 @@ def test_a_teacher_and_a_head_of_scores(tiny, parallel, method):
         ("ddp", 3, "llama", {"data": {"eval": 0.2}, "lora": {"dora": True}}),
         ("fsdp", 2, "gpt2", {"lora": {"dora": True, "modules_to_save": ["c_fc"], "targets": ["c_attn"]}}),
         ("fsdp", 2, "mixtral", {"lora": False, "data": {"eval": 0.2}}),
+        ("fsdp", 2, "llama", {"lora": False, "train": {"only_layers": -1, "only_modules": ["mlp", "q_proj"]}}),
         ("fsdp", 3, "qwen2", {"model": {"add_tokens": ["<x>"]}, "engine": CPU | {"recompute": "all"}}),
         # Under seed 0 one draw lies within rounding of the border between two tokens.
         ("fsdp", 2, "lfm2", lambda method: method_blocks(method) | {"train": {"seed": 1}}),
