@@ -63,7 +63,7 @@ def _print_data(console: Console, summary: dict[str, Any]) -> None:
     rows = [("rows", counts.format(**each)) for each in summary["sources"]]
     rows.append(("duplicates", f"{train['duplicate_rows']:,} rows repeat an earlier one"))
     if summary["eval"]:
-        rows.append(("leaks", f"{summary['rows_in_train_and_eval']:,} eval rows are also in train"))
+        rows.append(("leaks", f"{summary['rows_in_train_and_eval']:,} eval rows have a prompt that is trained"))
     padding, planned = (1 - saved[name] / saved["padded"] for name in ("padding_free", "planned"))
     first_steps = f"of the tokens that padded steps compute (first {saved['steps']} steps)"
     rows.append(("savings", f"no padding saves {padding:.0%}, and the plan {planned:.0%}, {first_steps}"))

@@ -111,7 +111,12 @@ class Data(Block):
     train: Sources
     """A file, glob, folder or Hub data set, or a list of sources."""
     eval: Sources | Share | None = None
-    """As `train`, or the share of `train` to hold out."""
+    """As `train`, or the share of `train` to [hold out](data.md#held-out-rows)."""
+    group_by: Name | None = None
+    """A column. Rows that agree in it are held out together, as those with equal prompts always are."""
+    marked_rows: Literal["leave_out", "train"] = "leave_out"
+    """What happens to rows that their file, folder or column [marks](data.md#rows-that-are-not-trained) as test,
+    validation or not to be trained."""
     columns: dict[Role, Name] | None = None
     """From role to a column's name, or to `"text with {column}s"`. `null` detects them."""
     system: str | None = None

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ft.engine.core.example import Example
-from ft.engine.data.corpus import Rows
 from ft.engine.data.pack import micro_batches
+from ft.engine.data.rows import Rows
 from ft.engine.store.atomic import partial_path
 from ft.engine.train.job import Job
 from ft.errors import UserError
@@ -32,9 +32,7 @@ def summarise(job: Job) -> dict[str, Any]:
         "sources": [_source(part) for part in (job.corpus.parts if has_own_eval else train.parts)],
         "train": _statistics(train),
         "eval": held_out and _statistics(held_out),
-        "rows_in_train_and_eval": int(np.isin(held_out.column("digests"), train.column("digests")).sum())
-        if held_out
-        else 0,
+        "rows_in_train_and_eval": job.corpus.trained_rows,
         "steps": len(job.schedule),
         "targets": job.targets,
         "savings": _savings(job),

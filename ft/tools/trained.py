@@ -26,9 +26,10 @@ from ft.engine.model.source import SourceModel
 from ft.engine.plan.dtype import choose_dtype
 from ft.engine.plan.frozen import inference_route
 from ft.engine.store.adapter import ADAPTER_CONFIG
+from ft.engine.store.prompts import PromptDigests
 from ft.engine.store.run import StoredRun
 from ft.engine.store.spec import ModelSpec
-from ft.engine.train.job import load_corpus
+from ft.engine.train.history import corpus_of, prompts_of_model, prompts_of_run
 from ft.errors import UserError
 from ft.tools.options import Side
 from ft.tools.stored import Named
@@ -102,7 +103,7 @@ class Trained:
             return self.base.task
         data = run.recipe.data.model_copy(update={"bad_rows": "skip"})
         try:
-            corpus = load_corpus(run.recipe.model_copy(update={"data": data}), self.base, lambda event: None)
+            corpus = corpus_of(run, self.base, lambda event: None, run.recipe.model_copy(update={"data": data}))
         except UserError:
             corpus = None
         if corpus and corpus.digest == run.record.get("data"):
@@ -110,6 +111,13 @@ class Trained:
         lost = "So a system prompt that only its rows had is not used"
         self.report(Notice(f"The data of {run.path} has changed or is gone, and run.json has no task. {lost}."))
         return self.base.task
+
+    @cached_property
+    def prompts(self) -> PromptDigests:
+        """What it was trained on, with the runs under it."""
+        if self.run:
+            return prompts_of_run(self.run, self.base, self.report)
+        return prompts_of_model(self.spec, self.base, self.report)
 
     @cached_property
     def renderer(self) -> Renderer:

@@ -8,11 +8,13 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
 
 import ft
+from ft.engine.train.job import prepare
 from ft.recipes.load import load_recipe
 from tests.checkpoints import tensors_of
 from tests.shipping import SYSTEM, asking, command, evaluation, plain_answer, write_csv
@@ -87,3 +89,14 @@ def test_the_task_is_not_guessed_from_changed_data():
     assert default_system("out") == []
     command("predict", "finished", "--data", write_csv("new.csv", ["prompt"], [["pay 1"]]), "--out", "out.jsonl")
     assert json.loads(Path("out.jsonl").read_text())["prediction"] in ("bills", "post")
+
+
+def test_a_run_on_a_released_one_holds_out_no_row_that_it_trained():
+    chats = Path("chats.jsonl")
+    appended = chats.read_text().replace("pay", "owe").replace("box", "bag")
+    chats.write_text(chats.read_text() + appended)
+    share = load_recipe("finished/recipe.yaml").data.eval
+    held_out = np.flatnonzero(np.random.RandomState(0).permutation(12) < round(share * 12)).tolist()
+    corpus = prepare(load_recipe("recipe.yaml", ["lora.start_from=finished", "output=next"]), lambda event: None).corpus
+    assert [number for number in corpus.eval.numbers.tolist() if number < 12] == held_out
+    assert corpus.prompts.is_complete

@@ -10,8 +10,10 @@ from typing import Any
 from ft.engine.core.events import Report, Working
 from ft.engine.core.example import Example
 from ft.engine.data.columns import Columns
-from ft.engine.data.formats import Chat, Row, RowFormat
-from ft.engine.data.limits import LeftOut, Limits, TooLong
+from ft.engine.data.digests import Digester
+from ft.engine.data.formats import Chat, Document, Row, RowFormat
+from ft.engine.data.limits import LeftOut, Limits, Sides, TooLong
+from ft.engine.data.marked_rows import TRAIN_THEM, column_mark
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.records import MappedRecord, mapped_records
@@ -23,6 +25,7 @@ from ft.engine.data.turns import MarkedText, ThinkingIsOff
 from ft.errors import Problem, UserError
 from ft.recipes.methods import PROMPTS
 from ft.recipes.schema import Data
+from ft.recipes.split import Split
 
 _SHOWN_PROBLEMS = 5
 _MOST_REMARKS = 20
@@ -70,6 +73,7 @@ class SourceBuilder:
     data: Data
     format: RowFormat
     limits: Limits
+    digester: Digester
     report: Report
 
     def __post_init__(self) -> None:
@@ -84,6 +88,8 @@ class SourceBuilder:
         self._left_out: dict[str, tuple[int, str]] = {}
         self._kinds: Counter[object] = Counter()  # rows of each kind
         self._checks_all = False
+        self._has_marked_rows = False
+        self._wants_train_split = (Split.parse(self.inputs[0].source.split) or Split()).name == Split.name
 
     def build(self, writer: TokenWriter) -> None:
         # The tokenizer frees the interpreter's lock, so the next batch is rendered while it works on this one.
@@ -109,19 +115,36 @@ class SourceBuilder:
         batch: list[_Pending] = []
         size = 0
         for record in mapped_records(self.inputs, self.data, self.format.method, self._note):
-            batch.append(pending := self._render(record, writer))
+            pending = self._next_row(record)
+            if self._is_marked(record, pending):
+                continue
+            batch.append(self._render(record, pending, writer))
             size += 64 + sum(len(x.text) + _ATTACHMENT_CHARS * len(x.entries) for side in pending.texts for x in side)
             if size > _BATCH_CHARS or (isinstance(pending.row, Row) and not pending.texts[0]):
                 yield batch
                 batch, size = [], 0
         yield batch
 
-    def _render(self, record: MappedRecord, writer: TokenWriter) -> _Pending:
+    def _next_row(self, record: MappedRecord) -> _Pending:
         found = self._found
         pending = _Pending(found.read, record.input_index, record.place, BadRow(""), [], record.columns)
         found.read += 1
         if found.read % (_PROGRESS_ROWS_WITH_MEDIA if self.renderer.media else _PROGRESS_ROWS) == 0:
             self.report(Working(f"Reading {self.inputs[record.input_index].name}: {found.read:,} rows"))
+        return pending
+
+    def _is_marked(self, record: MappedRecord, pending: _Pending) -> bool:
+        """Counts a row that is not to be trained. It is not read further, since a test row may have no answer."""
+        if self.data.marked_rows == "train":
+            return False
+        names = record.columns.unused if isinstance(record.columns, Columns) else record.fields
+        if reason := column_mark(record.fields, names, follows_splits=self._wants_train_split):
+            self._count(self._left_out, reason, pending)
+            self._has_marked_rows = True
+        return bool(reason)
+
+    def _render(self, record: MappedRecord, pending: _Pending, writer: TokenWriter) -> _Pending:
+        found = self._found
         if isinstance(record.columns, BadRow):
             pending.row = record.columns
             return pending
@@ -166,13 +189,18 @@ class SourceBuilder:
                 self._count(self._left_out, str(reason), pending)
             else:
                 self._found.cut += was_cut
-                assert isinstance(pending.columns, Columns)
-                self._traits.add(row, pending.columns, pending.number)
                 self._found.rebuilt += any(text.is_rebuilt for side in pending.texts for text in side)
-                for each in rows:
-                    writer.add(
-                        each, number=pending.number, input_index=pending.input_index, place=pending.place, row=row
-                    )
+                self._add(writer, row, rows, pending)
+
+    def _add(self, writer: TokenWriter, row: Row, rows: list[Sides], pending: _Pending) -> None:
+        assert isinstance(pending.columns, Columns)
+        self._traits.add(row, pending.columns, pending.number)
+        whole = self.digester(row, pending.columns, (entry for text in pending.texts[0] for entry in text.entries))
+        is_cut_up = len(rows) > 1 and isinstance(row.samples[0], Document)
+        origin = {"number": pending.number, "input_index": pending.input_index, "place": pending.place}
+        for each in rows:
+            known_by = whole.of_piece(each[0][0].tokens.tobytes()) if is_cut_up else whole
+            writer.add(each, **origin, row=row, known_by=known_by)
 
     def _check(self, row: Row, pending: _Pending) -> None:
         """Takes the first rows of each kind on the round trip, and ever fewer of the later ones. Once one has failed,
@@ -220,9 +248,12 @@ class SourceBuilder:
         ]
         if not rows:
             fix = "raise `data.max_length`, or fix the rows" if reasons else "check that the file is the right one"
+            fix = f"name other rows, or {TRAIN_THEM}" if self._has_marked_rows else fix
             raise UserError(path, " ".join(["there is no row to train on.", *reasons]), fix)
         found.left_out = sum(count for count, _ in self._left_out.values())
         found.notes += reasons
+        if self._has_marked_rows:
+            self._note(f"If a column of {path} only looks like such a mark, {TRAIN_THEM}.")
         if found.skipped:
             examples = "".join(f"\n  {each.where}: {each.cause}" for each in self._problems[True])
             self._note(f"{path}: skipped {found.skipped:,} bad rows of {found.read:,}, such as:{examples}")

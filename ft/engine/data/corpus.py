@@ -3,8 +3,8 @@
 import datetime
 import math
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,97 +13,42 @@ import numpy as np
 
 from ft.engine.core.events import Notice, Report, Working
 from ft.engine.core.task import Task
-from ft.engine.data.build import SourceBuilder, SourceReport
+from ft.engine.data.build import SourceBuilder
+from ft.engine.data.digests import Digester
 from ft.engine.data.formats import Offered, RowFormat
-from ft.engine.data.limits import Limits, Sides
+from ft.engine.data.held_out import Divider
+from ft.engine.data.limits import Limits
+from ft.engine.data.marked_rows import without_held_out_files
 from ft.engine.data.media import TEXT_ONLY, Entry, Media
 from ft.engine.data.read.hub import FIRST_STREAMED_ROWS
 from ft.engine.data.read.inputs import Input, find_inputs
 from ft.engine.data.render import Renderer
 from ft.engine.data.reread import settings_for
+from ft.engine.data.rows import Part, Rows
+from ft.engine.data.split import NO_HISTORY, History
 from ft.engine.data.template import USE_CHATML, ChatTemplate
 from ft.engine.data.token_cache import cached_tokens
-from ft.engine.data.tokens import Tokens, TokenWriter
+from ft.engine.data.tokens import TokenWriter
 from ft.engine.store.cache import digest, source_digest, versions
+from ft.engine.store.prompts import PromptDigests
+from ft.engine.store.spec import SplitBy
 from ft.errors import UserError
-from ft.recipes.schema import Recipe, Source, method_of
+from ft.recipes.schema import Data, Recipe, Source, method_of
 from ft.recipes.split import Split
 
 _STREAM_MARGIN = 1.05  # so that one more reading is usually the last
 
 
 @dataclass(frozen=True)
-class Part:
-    """The rows of one source that are in the training set, or in the evaluation set."""
-
-    source: Source
-    inputs: list[Input]
-    content: list[str]  # a digest of each input
-    tokens: Tokens
-    rows: np.ndarray
-
-    @property
-    def report(self) -> SourceReport:
-        return SourceReport(**self.tokens.report)
-
-
-class Rows:
-    """The rows of one or more sources, numbered from 0 in file order."""
-
-    def __init__(self, parts: list[Part]) -> None:
-        self.parts = parts
-        self.starts = np.cumsum([0, *(len(part.rows) for part in parts)])
-
-    def __len__(self) -> int:
-        return int(self.starts[-1])
-
-    def __iter__(self) -> Iterator[Sides]:
-        return map(self.sides, range(len(self)))
-
-    def sides(self, index: int) -> Sides:
-        part, row = self._locate(index)
-        return part.tokens.sides(row)
-
-    def original(self, index: int) -> dict[str, Any]:
-        part, row = self._locate(index)
-        return part.tokens.original(row)
-
-    def where(self, index: int) -> str:
-        part, row = self._locate(index)
-        return part.inputs[part.tokens.table["inputs"][row]].where(int(part.tokens.table["places"][row]))
-
-    @cached_property
-    def tokens(self) -> np.ndarray:
-        return np.concatenate([part.tokens.row_tokens[part.rows] for part in self.parts])
-
-    @cached_property
-    def longest(self) -> np.ndarray:
-        """Each row's longest sequence."""
-        return np.concatenate([part.tokens.row_longest[part.rows] for part in self.parts])
-
-    @cached_property
-    def supervised(self) -> np.ndarray:
-        return np.concatenate([part.tokens.row_supervised[part.rows] for part in self.parts])
-
-    @cached_property
-    def numbers(self) -> np.ndarray:
-        """Each row's index among all that were read, skipped ones included. A document's pieces share theirs."""
-        before = np.cumsum([0, *(part.report.read for part in self.parts)])
-        parts = zip(self.parts, before, strict=False)
-        return np.concatenate([part.tokens.table["numbers"][part.rows] + first for part, first in parts])
-
-    def column(self, name: str) -> np.ndarray:
-        return np.concatenate([part.tokens.table[name][part.rows] for part in self.parts])
-
-    def _locate(self, index: int) -> tuple[Part, int]:
-        at = int(np.searchsorted(self.starts, index, side="right")) - 1
-        return self.parts[at], int(self.parts[at].rows[index - self.starts[at]])
-
-
-@dataclass(frozen=True)
 class Corpus:
+    """All fields but the template are those of a `Division`."""
+
     train: Rows
     eval: Rows | None
+    prompts: PromptDigests
+    split_by: SplitBy
+    trained_rows: int
+    is_held_out: bool
     template: ChatTemplate | None  # set if some row is a chat
 
     @property
@@ -141,6 +86,7 @@ class CorpusLoader:
     offered: Offered | None = None
     media: Media = TEXT_ONLY
     stop_tokens: Sequence[int] = ()
+    history: History = NO_HISTORY
 
     def __post_init__(self) -> None:
         self.method = method_of(self.recipe)
@@ -154,43 +100,50 @@ class CorpusLoader:
 
     def load(self) -> Corpus:
         data = self.recipe.data
-        train = [self._part(source) for source in data.train]
-        held_out = [self._part(source) for source in data.eval] if isinstance(data.eval, list) else []
-        if isinstance(data.eval, float):
-            train, held_out = _hold_out(train, data.eval, self.recipe.train.seed)
-        has_chats = any(part.report.uses_template for part in train + held_out)
-        return Corpus(Rows(train), Rows(held_out) if held_out else None, self.renderer.template if has_chats else None)
+        unmarked = data.model_copy(update={"marked_rows": "train"})
+        evaluated = [self._part(source, unmarked) for source in data.eval] if isinstance(data.eval, list) else []
+        files = [each for part in evaluated for each in part.inputs]
+        train = [self._part(source, data, files) for source in data.train]
+        has_chats = any(part.report.uses_template for part in train + evaluated)
+        division = Divider(self.recipe, self.history, self._note)(Rows(train), Rows(evaluated) if evaluated else None)
+        return Corpus(*division, self.renderer.template if has_chats else None)
 
-    def _part(self, source: Source) -> Part:
-        return self._streamed_part(source) if source.stream else self._read_part(source)
+    def _note(self, text: str) -> None:
+        self.report(Notice(text))
 
-    def _streamed_part(self, source: Source) -> Part:
+    def _part(self, source: Source, data: Data, evaluated: Sequence[Input] = ()) -> Part:
+        return self._streamed_part(source, data) if source.stream else self._read_part(source, data, evaluated)
+
+    def _streamed_part(self, source: Source, data: Data) -> Part:
         """Where nothing limits the rows, reads on until no step of the run would have to repeat one."""
         split = Split.parse(source.split) or Split()
         stated = source.max_rows or self.recipe.data.max_rows or (split.stop and len(split.rows(sys.maxsize)))
         if stated:
-            return self._read_part(source.model_copy(update={"max_rows": stated}))
+            return self._read_part(source.model_copy(update={"max_rows": stated}), data)
         train = self.recipe.train
         held_out = self.recipe.data.eval if isinstance(self.recipe.data.eval, float) else 0
         needed = (train.max_steps or 1) * (train.batch_tokens or train.batch_size) / (1 - held_out)
         rows = min(FIRST_STREAMED_ROWS, math.ceil(needed / (self.max_length if train.batch_tokens else 1)))
         while True:
-            part = self._read_part(source.model_copy(update={"max_rows": rows}))
+            part = self._read_part(source.model_copy(update={"max_rows": rows}), data)
             found = int(part.tokens.row_tokens.sum()) if train.batch_tokens else len(part.tokens)
             if found >= needed or len(part.inputs[0].dataset) < rows:
                 return part
             rows = math.ceil(rows * needed / found * _STREAM_MARGIN)
 
-    def _read_part(self, source: Source) -> Part:
+    def _read_part(self, source: Source, data: Data, evaluated: Sequence[Input] = ()) -> Part:
         self.report(Working(f"Reading {source.path}"))
-        inputs = find_inputs(source, lambda text: self.report(Notice(text)))
+        inputs = find_inputs(source, self._note)
+        if data.marked_rows == "leave_out":
+            inputs = without_held_out_files(inputs, evaluated, self._note)
         content = [each.content_digest() for each in inputs]
-        data = settings_for(self.recipe.data, source)
+        data = settings_for(data, source)
+        digester = Digester(data.system, data.group_by, bool(self.recipe.grpo.environment))
         has_template = bool(self.tokenizer.chat_template)
         if data.chat is True and not has_template:
             raise UserError("data.chat", "the model has no chat template", USE_CHATML)
         settings = data.model_dump(exclude={"train", "eval", "choices"}), source.model_dump(exclude={"weight"})
-        key = digest([each.name for each in inputs], content, settings, self._rendering)
+        key = digest([each.name for each in inputs], content, settings, self._rendering, digester)
 
         def build(folder: Path) -> None:
             as_chat = has_template and bool(data.chat)
@@ -205,12 +158,12 @@ class CorpusLoader:
             )
             limits = Limits(self.renderer, self.max_length, data.overflow, self.vocabulary, data.train_on)
             with TokenWriter(folder, self.renderer.media) as writer:
-                SourceBuilder(inputs, data, row_format, limits, self.report).build(writer)
+                SourceBuilder(inputs, data, row_format, limits, digester, self.report).build(writer)
 
         tokens = cached_tokens(key, build, self.media)
         part = Part(source, inputs, content, tokens, np.arange(len(tokens)))
         for text in part.report.notes:
-            self.report(Notice(text))
+            self._note(text)
         return part
 
     @cached_property
@@ -230,16 +183,3 @@ class CorpusLoader:
 
 def _writes_the_date(template: str) -> bool:
     return "strftime_now" in template
-
-
-def _hold_out(parts: list[Part], share: float, seed: int) -> tuple[list[Part], list[Part]]:
-    starts = Rows(parts).starts
-    count = max(1, round(share * starts[-1]))
-    if count >= starts[-1]:
-        cause = f"holding out {share:g} of {starts[-1]} rows leaves none to train on"
-        raise UserError("data.eval", cause, "lower it, or add rows")
-    # RandomState, because NumPy promises never to change its numbers.
-    is_held = np.random.RandomState(seed).permutation(starts[-1]) < count
-    by_part = list(zip(parts, np.split(is_held, starts[1:-1]), strict=True))
-    train = [replace(part, rows=part.rows[~held]) for part, held in by_part if not held.all()]
-    return train, [replace(part, rows=part.rows[held]) for part, held in by_part if held.any()]

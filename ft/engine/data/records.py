@@ -1,11 +1,13 @@
 """A source's records, up to `data.max_rows`, each with the roles of its columns."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 from ft.engine.data.columns import Columns, map_columns, named_in
+from ft.engine.data.names import fold
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow, Note
 from ft.engine.data.selection import Selection
@@ -46,7 +48,7 @@ def _of_input(
             return fields
         if (found := known.get(names := tuple(fields))) is None:
             try:
-                found = map_columns(fields, given, method, each.source.path)
+                found = _roles(fields, data, method, each.source.path)
             except BadRow as problem:
                 found = problem
             if len(known) < _MAX_COLUMN_SETS:
@@ -69,3 +71,15 @@ def _of_input(
     for record in chain(head, records):
         fields = record.fields if isinstance(record.fields, dict) else {}
         yield MappedRecord(index, record.number, fields, columns(record.fields))
+
+
+def _roles(fields: dict[str, Any], data: Data, method: MethodSpec, path: str) -> Columns:
+    """The column of `data.group_by` may have a role too, but is no reason to doubt those of the others."""
+    try:
+        return map_columns(fields, data.columns, method, path)
+    except BadRow:
+        others = {name: value for name, value in fields.items() if fold(name) != fold(data.group_by or "")}
+        if data.group_by and len(others) < len(fields):
+            with suppress(BadRow):
+                return map_columns(others, data.columns, method, path)
+        raise

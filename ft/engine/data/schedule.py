@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ft.engine.core.batch import Step, StepRow
-from ft.engine.data.corpus import Rows
+from ft.engine.data.rows import Rows
 from ft.recipes.schema import Train
 
 

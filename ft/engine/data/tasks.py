@@ -8,8 +8,9 @@ from typing import Any
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.core.task import Task
-from ft.engine.data.corpus import Corpus, Rows
+from ft.engine.data.corpus import Corpus
 from ft.engine.data.reread import settings_for
+from ft.engine.data.rows import Rows
 from ft.engine.data.traits import MOST_ANSWERS, Traits
 from ft.errors import quoted
 from ft.recipes.schema import Recipe, method_of

@@ -11,14 +11,19 @@ from typing import Any
 import numpy as np
 
 from ft.engine.core.example import Example
+from ft.engine.data.digests import Digests
 from ft.engine.data.formats import Row
 from ft.engine.data.limits import Sides
 from ft.engine.data.media import TEXT_ONLY, Attachment, Media, filled
 from ft.engine.data.media_cache import BYTES_FILE, AttachmentWriter, stored_entries
+from ft.engine.data.split import RowDigests
 
 _PER_TOKEN = {"tokens": np.int32, "supervised": np.bool_}
 # Per sequence: where it ends, its side, and its supervised tokens. The rest are per row.
-_TABLES = ("ends", "sides", "counts", "row_ends", "numbers", "inputs", "places", "labels", "digests", "original_ends")
+_TABLES = (
+    *("ends", "sides", "counts", "row_ends", "numbers", "inputs", "places", "labels", "digests", "original_ends"),
+    *RowDigests._fields,
+)
 _FILES = (*_PER_TOKEN, "originals", BYTES_FILE)
 
 
@@ -42,7 +47,7 @@ class TokenWriter:
     def rows(self) -> int:
         return len(self._tables["row_ends"])
 
-    def add(self, sides: Sides, *, number: int, input_index: int, place: int, row: Row) -> None:
+    def add(self, sides: Sides, *, number: int, input_index: int, place: int, row: Row, known_by: Digests) -> None:
         """Appends a row. `number` counts the source's rows from 0, and `place` is the line or row in its input."""
         tables, digest = self._tables, hashlib.blake2b(digest_size=8)
         for side, examples in enumerate(sides):
@@ -61,6 +66,8 @@ class TokenWriter:
         tables["inputs"].append(input_index)
         tables["places"].append(place)
         tables["labels"].append(row.label)
+        for name, value in zip(RowDigests._fields, known_by, strict=True):
+            tables[name].append(value)
         if row.original:
             self._files["originals"].write(original := json.dumps(row.original, default=_storable).encode())
             self._original_bytes += len(original)

@@ -23,7 +23,7 @@ def find_model(name: str, report: Report) -> ModelSpec:
         return tuned_spec(run, checked_spec(run, report), report)
     model, lora = _resolved(Model(name=name), Lora(), report, accept_changes=False)
     spec = ModelSpec(model, lora if lora and lora.start_from else None)
-    if is_folder and (run := _run_that_made(Path(name))):  # a checkpoint
+    if is_folder and (run := StoredRun.that_made(Path(name))):  # a checkpoint
         own = run.spec.after_training(run.folder.model) if run.folder.model.is_dir() else run.spec
         return replace(own, adapter=spec.adapter).with_weights(name=model.name, revision=model.revision)
     return spec
@@ -84,7 +84,7 @@ def _resolved(model: Model, lora: Lora | None, report: Report, accept_changes: b
         folder = _model_folder(Path(lora.start_from), "lora.start_from")
         _check_files(folder, accept_changes, report)
         lora = _with_adapter_settings(lora, folder, report)
-        if run := _run_that_made(folder):
+        if run := StoredRun.that_made(folder):
             was_its_base = run.record["origin"]["base"]["name"] == model.name
             if is_its_base or (was_its_base and not model.revision):  # else the user has chosen another
                 model = Lineage(run.path, run.record, accept_changes, report).checked_base(model)
@@ -101,18 +101,13 @@ def _base_of(adapter: Path) -> dict[str, Any]:
 
 def _check_files(folder: Path, accept_changes: bool, report: Report) -> None:
     """Holds a folder that ft wrote against its checksums. People do edit configs, so only the weights are refused."""
-    run = _run_that_made(folder)
+    run = StoredRun.that_made(folder)
     if not (run and run.record["has_checksums"] and (problem := damage(folder, measure=remembered_checksum))):
         return
     if not accept_changes and (in_weights := damage(folder, ".safetensors", remembered_checksum)):
         fix = "run its recipe again, which restores it from a checkpoint; or add `--accept-changes` to use it as it is"
         raise UserError(str(folder), f"this is not as the run left it: {in_weights}", fix)
     report(Notice(f"Warning: {folder} is not as the run left it: {problem}."))
-
-
-def _run_that_made(folder: Path) -> StoredRun | None:
-    run = RunFolder(folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent)
-    return StoredRun.read(run) if folder == run.model or folder.parent == run.checkpoints.path else None
 
 
 def _model_folder(path: Path, key: str) -> Path:

@@ -18,13 +18,21 @@ def partial_path(path: Path) -> Path:
 
 
 def write_text(path: Path, text: str) -> None:
+    with new_file(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which becomes `path` once the block ends without an error."""
+    partial = partial_path(path)
     try:
-        partial_path(path).unlink(missing_ok=True)  # a link there would lead the write to another file
-        partial_path(path).write_text(text, encoding="utf-8")
-        sync(partial_path(path))
-        partial_path(path).replace(path)
+        partial.unlink(missing_ok=True)  # a link there would lead the write to another file
+        yield partial
+        sync(partial)
+        partial.replace(path)
     finally:
-        partial_path(path).unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
     sync(path.parent)
 
 

@@ -20,8 +20,9 @@ FORMAT = 1
 OVERWRITE_OR_MOVE = "add `--overwrite` to replace the run, or `output=FOLDER` to keep it"
 REPORT, _REPORT_SIGNATURE = "report.html", b'<meta name="generator" content="ft report">'
 SWEEP = "sweep.json"
+PROMPTS = "prompts.npz"
 _LOGS = ("metrics.jsonl", "samples.jsonl")
-_OWN = ("model", *_LOGS, "recipe.yaml", "run.json")
+_OWN = ("model", *_LOGS, PROMPTS, "recipe.yaml", "run.json")
 # What is taken for ft's own in a model/ whose checksums.json cannot be read.
 _USUAL_MODEL_FILES = (
     *("adapter_config.json", "adapter_model.safetensors", "config.json", "generation_config.json"),

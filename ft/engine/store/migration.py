@@ -18,7 +18,11 @@ from ft.recipes.load import recipe_values
 from ft.recipes.schema import Recipe
 
 # What a key meant before it existed, where that is not today's default.
-_OLD_DEFAULTS = {("data", "control_tokens"): "note", ("grpo", "show_media"): False}
+_OLD_DEFAULTS = {
+    ("data", "control_tokens"): "note",
+    ("data", "marked_rows"): "train",
+    ("grpo", "show_media"): False,
+}
 _KNOWN_BY_CONTENT = ("model.name", "model.chat_template", "lora.start_from", "data.train", "data.eval", "grpo.rewards")
 
 
@@ -34,6 +38,7 @@ def migrate(folder: RunFolder, record: dict[str, Any], values: dict[str, Any]) -
         "checkpoint": record["steps"],
         "planned_steps": record["steps"],
         "tokens": None,
+        "split_by": "row",
         "has_task": "model" in record,
         "has_checksums": "id" in record,
     }

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from ft.engine.store.spec import SplitBy
+
 _STEP_FIGURES = ("loss", "grad_norm", "learning_rate", "tokens", "seconds")
 
 
@@ -31,6 +33,7 @@ class _Record(_Strict):
     plan: dict[str, _Choice]
     id: str = ""
     layout: int = 1
+    split_by: SplitBy = "prompt"
     checkpoint: int | None = None
     model_step: int | None = None
     planned_steps: int | None = None

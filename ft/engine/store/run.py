@@ -70,6 +70,12 @@ class StoredRun:
         return run and replace(run, accept_changes=accept_changes, is_for_sweep=(path / SWEEP).is_file())
 
     @classmethod
+    def that_made(cls, folder: Path) -> "StoredRun | None":
+        """The run whose `model/` or checkpoint this is."""
+        run = RunFolder(folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent)
+        return cls.read(run) if folder == run.model or folder.parent == run.checkpoints.path else None
+
+    @classmethod
     def open(cls, path: Path, *, accept_changes: bool = False) -> "StoredRun":
         if run := cls.find(path, accept_changes=accept_changes):
             return run

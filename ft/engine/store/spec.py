@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
 from ft.engine.core.task import Task
 from ft.engine.store.adapter import Outline
 from ft.recipes.schema import Lora, Model, Recipe, method_of
+
+# What a held-out share is drawn from. Under `row`, prompts are not looked at, and no row is left out of a score.
+SplitBy = Literal["prompt", "row"]
 
 
 @dataclass(frozen=True)

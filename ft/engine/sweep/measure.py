@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ft.engine.core.events import Notice, Report
-from ft.engine.data.corpus import Rows
+from ft.engine.data.rows import Rows
 from ft.engine.store.cache import digest
 from ft.engine.store.identity import learned_keys
 from ft.engine.train.job import Job

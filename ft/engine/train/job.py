@@ -1,5 +1,6 @@
 """All that can be known of a job before its weights are loaded."""
 
+import zlib
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -13,8 +14,9 @@ from ft.engine.core.facts import DataFacts
 from ft.engine.core.plan import Plan
 from ft.engine.core.process_group import SINGLE_PROCESS, ProcessGroup
 from ft.engine.data import prefixes
-from ft.engine.data.corpus import Corpus, CorpusLoader
+from ft.engine.data.corpus import Corpus
 from ft.engine.data.schedule import Schedule, make_step
+from ft.engine.data.split import NO_HISTORY, History
 from ft.engine.data.tasks import find_task
 from ft.engine.data.transcript import Transcript
 from ft.engine.device.detect import detect
@@ -38,11 +40,14 @@ from ft.engine.plan.frozen import Frozen
 from ft.engine.plan.probe import ChildProbe
 from ft.engine.store.folder import RunFolder, StartFlags
 from ft.engine.store.identity import learned
+from ft.engine.store.prompts import PromptDigests
 from ft.engine.store.run import StoredRun
 from ft.engine.store.spec import Unfrozen, WeightLayout
 from ft.engine.train.arguments import warmup_steps
 from ft.engine.train.common import NOTHING_IN_COMMON, Common
+from ft.engine.train.history import history_of, prompts_of_model
 from ft.engine.train.requirements import check_requirements
+from ft.engine.train.rows import read_corpus, sampled_tokens
 from ft.engine.train.settings import with_started_values
 from ft.errors import UserError
 from ft.recipes.methods import TOKENS
@@ -52,6 +57,28 @@ _NO_FLAGS = StartFlags()
 _SAMPLED_STEPS = 100
 _MOST_SAMPLED_TOKENS = 1 << 17
 _Opened = tuple[Hardware, Base, Frozen | None, Corpus, UserCode]
+
+
+@dataclass(frozen=True)
+class _Started:
+    """What an earlier start of the run has settled, if there was one."""
+
+    run: StoredRun | None
+    prompts: PromptDigests | None
+
+    @property
+    def layout(self) -> WeightLayout:
+        return self.run.spec.layout if self.run else WeightLayout()
+
+    @property
+    def key(self) -> object:
+        held_out = zlib.crc32(self.prompts.held_out.tobytes()) if self.prompts else None
+        return asdict(self.layout), self.run and self.run.record["split_by"], held_out
+
+    def history(self, base: Base, report: Report) -> History:
+        if self.run:
+            return history_of(self.run, self.prompts, base, report)
+        return History(prompts_of_model(base.spec, base, report))
 
 
 @dataclass(frozen=True)
@@ -155,10 +182,10 @@ def prepare(
     started = None if flags.overwrite else process_group.on_main(lambda: _started_run(folder, recipe))
     recipe = process_group.on_each(lambda: resolve_origin(recipe, report, accept_changes=flags.accept_changes))
     recipe = with_started_values(recipe, started, report) if started else recipe
-    layout = started.spec.layout if started else WeightLayout()
-    opened = process_group.on_each(lambda: _open_once(recipe, layout, report, common))
+    stored = process_group.on_main(lambda: PromptDigests.read(folder.path)) if started else None
+    opened = process_group.on_each(lambda: _open_once(recipe, _Started(started, stored), report, common))
     hardware, base, teacher, corpus, code = opened
-    longest = corpus.longest(whole_rows=bool(method_of(recipe).rows.sides)) + _sampled_tokens(recipe)
+    longest = corpus.longest(whole_rows=bool(method_of(recipe).rows.sides)) + sampled_tokens(recipe)
     longest += min(reply_room(recipe.grpo)[0], max(0, base.context - longest))
     if teacher:
         process_group.on_each(lambda: _check_teachers_context(teacher, base, corpus, longest))
@@ -193,16 +220,12 @@ def prepare(
     return Job(recipe, base, corpus, schedule, planner, plan, code, process_group, teacher, common)
 
 
-def load_corpus(recipe: Recipe, base: Base, report: Report, toolbox: Toolbox | None = None) -> Corpus:
-    """Tokenizes the rows for this model. A prompt to sample from has to leave room for its completion."""
-    room = base.context - _sampled_tokens(recipe)
-    if room <= 1:
-        cause = f"this leaves no room in the model's context of {base.context:,}"
-        raise UserError(f"{recipe.method}.max_new_tokens", cause, "lower it")
-    max_length = min(recipe.data.max_length or room, room)
+def load_corpus(
+    recipe: Recipe, base: Base, report: Report, toolbox: Toolbox | None = None, history: History = NO_HISTORY
+) -> Corpus:
+    """Tokenizes the rows for this model. For a stored run's own split, see `corpus_of`."""
     offered = (toolbox or Toolbox(recipe.grpo, {})).offered if recipe.grpo.has_tools else None
-    options = offered, base.media, base.task.stop_tokens
-    return CorpusLoader(recipe, base.tokenizer, base.vocabulary, max_length, report, *options).load()
+    return read_corpus(recipe, base, report, history, offered)
 
 
 def inspect_teacher(recipe: Recipe, base: Base, report: Report) -> Frozen:
@@ -210,10 +233,6 @@ def inspect_teacher(recipe: Recipe, base: Base, report: Report) -> Frozen:
     teacher = Frozen.inspect("distill.teacher", name, recipe, report, quantize, head=TOKENS, media=base.spec.media)
     refuse_other_tokenizer(base, teacher.base, name)
     return teacher
-
-
-def _sampled_tokens(recipe: Recipe) -> int:
-    return settings.max_new_tokens if (settings := generation_settings(recipe)) else 0
 
 
 def _check_teachers_context(teacher: Frozen, base: Base, corpus: Corpus, longest: int) -> None:
@@ -244,17 +263,17 @@ def _started_run(folder: RunFolder, recipe: Recipe) -> StoredRun | None:
     return run if run and run.has_trained else None
 
 
-def _open_once(recipe: Recipe, layout: WeightLayout, report: Report, common: Common) -> _Opened:
+def _open_once(recipe: Recipe, started: _Started, report: Report, common: Common) -> _Opened:
     """Takes what an earlier trial has opened, if they differ only in keys that reading does not depend on."""
     read = [recipe.model_dump(include={"method", "data", "grpo", "distill"}), recipe.train.seed, media_settings(recipe)]
     if any(source.stream for source in recipe.data.train):
         read.append(recipe.train.model_dump(include={"max_steps", "batch_size", "batch_tokens"}))
-    key = _start_of(recipe), read, asdict(layout), recipe.engine.device, recipe.trl.use_vllm
+    key = _start_of(recipe), read, started.key, recipe.engine.device, recipe.trl.use_vllm
     is_new = []
 
     def open_anew() -> _Opened:
         is_new.append(True)
-        return _open(recipe, layout, report)
+        return _open(recipe, started, report)
 
     hardware, base, teacher, corpus, code = common.once("opened", key, open_anew)
     if not is_new:
@@ -263,13 +282,13 @@ def _open_once(recipe: Recipe, layout: WeightLayout, report: Report, common: Com
     return hardware, base, teacher, corpus, code
 
 
-def _open(recipe: Recipe, layout: WeightLayout, report: Report) -> _Opened:
+def _open(recipe: Recipe, started: _Started, report: Report) -> _Opened:
     hardware = detect(recipe.engine.device)
     report(Working(f"Reading the config and tokenizer of {recipe.model.name}"))
-    base = inspect_recipe(recipe, layout)
+    base = inspect_recipe(recipe, started.layout)
     _check_against(recipe, hardware, base, report)
     teacher = inspect_teacher(recipe, base, report) if method_of(recipe).has_teacher else None
-    corpus, code = _read(recipe, base, report)
+    corpus, code = _read(recipe, base, started.history(base, report), report)
     base.modality.check(base.skeleton, corpus.entries)
     spec = replace(base.spec, task=find_task(base.task, recipe, corpus, report))
     return hardware, replace(base, spec=spec), teacher, corpus, code
@@ -283,11 +302,11 @@ def _check_against(recipe: Recipe, hardware: Hardware, base: Base, report: Repor
         check_adapter(recipe.lora, base, report)
 
 
-def _read(recipe: Recipe, base: Base, report: Report) -> tuple[Corpus, UserCode]:
+def _read(recipe: Recipe, base: Base, history: History, report: Report) -> tuple[Corpus, UserCode]:
     code = UserCode.of(recipe, report, base.spec.media)
     if code.toolbox:
         Transcript(base.renderer).check(max(code.toolbox.offered.values(), key=len))
-    corpus = load_corpus(recipe, base, report, code.toolbox)
+    corpus = load_corpus(recipe, base, report, code.toolbox, history)
     if code.rewards:
         _check_rewards(code, code.rewards, corpus)
         if corpus.train.original(0).get("tools") and not base.renderer.parse.call_syntax:
@@ -306,7 +325,7 @@ def _largest_step(recipe: Recipe, schedule: Schedule) -> int | None:
             return None
         examples = make_step(schedule.rows, 0, indices.tolist()).examples * (1 if shares else generations)
         nodes = {node for branch in prefixes.branches([examples], shares)[0] for node in branch}
-        sampled = generations * (_sampled_tokens(recipe) + reply_room(recipe.grpo)[0]) * len(indices)
+        sampled = generations * (sampled_tokens(recipe) + reply_room(recipe.grpo)[0]) * len(indices)
         largest = max(largest, sum(node.length for node in nodes) + sampled)
     return largest
 

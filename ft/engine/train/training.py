@@ -73,6 +73,7 @@ class Training:
             if job.process_group.is_main:
                 with supervisor.explaining_failed_writes():
                     self.folder.begin(dump_recipe(job.recipe), self._record(), self.start.step)
+                    job.corpus.prompts.write(self.folder.path)
                 stack.enter_context(self.folder.recording_failure())
             self.report(Planned(self._description(), self.plan, len(job.schedule), self.start.step))
             with self.model.using(self.plan.route), suppress(NoMoreSteps):
@@ -88,10 +89,15 @@ class Training:
 
     def _record(self) -> dict[str, Any]:
         job, start = self.job, self.start
-        record = {"id": start.record["id"], "checkpoint": start.step or None, "versions": versions()}
+        record: dict[str, Any] = {"id": start.record["id"], "checkpoint": start.step or None, "versions": versions()}
         # A plan for shared passes is not the one to go on with alone.
         record |= _stored(self.plan) | {"planned_for": None if self._shares_passes else job.planner.settings()}
         record |= job.identity | {"origin": job.origin, "model": job.base.spec.as_json()}
+        corpus = job.corpus
+        record["split_by"] = corpus.split_by
+        if corpus.eval:
+            record["eval"] = {"rows": len(corpus.eval), "trained_rows": corpus.trained_rows}
+            record["eval"]["is_held_out"] = corpus.is_held_out
         return record | {"answers": job.base.task.choices or None} | dict.fromkeys(job.base.media.kinds, True)
 
     def _description(self) -> dict[str, str]:

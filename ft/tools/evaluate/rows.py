@@ -10,6 +10,7 @@ from ft.engine.core.events import Notice
 from ft.engine.core.task import Task
 from ft.engine.data.corpus import Rows
 from ft.engine.data.reread import OWN_SETTINGS, settings_for
+from ft.engine.train.history import corpus_of
 from ft.engine.train.job import load_corpus
 from ft.errors import Problem, UserError
 from ft.recipes.methods import METHODS
@@ -55,12 +56,13 @@ def select_rows(trained: Trained, wanted: EvalOptions) -> Selection:
         name, description = Path(source.path).name.partition(".")[0].strip("*? ") or "data", Path(source.path).name
     elif isinstance(recipe.data.eval, list):
         _require(recipe.data.eval)
-        rows = load_corpus(_reading(recipe, train=recipe.data.eval), base, report).train
+        rows = load_corpus(_reading(recipe, train=recipe.data.eval, marked_rows="train"), base, report).train
         name, description = "held-out", ", ".join(Path(each.path).name for each in recipe.data.eval)
     else:
         _require(recipe.data.train)
-        corpus = load_corpus(recipe, base, report)
-        if run and corpus.digest != run.record.get("data", corpus.digest):
+        assert run is not None
+        corpus = corpus_of(run, base, report, recipe, trained.new_toolbox())
+        if corpus.digest != run.record.get("data", corpus.digest):
             cause = "the data has changed since the run, so the rows that it held out cannot be found again"
             raise UserError(recipe.data.train[0].path, cause, f"restore the data, or {_GIVE_DATA}")
         assert corpus.eval is not None
@@ -85,7 +87,7 @@ def _read_as_the_run_did(recipe: Recipe, source: Source, trained: Trained) -> tu
     settings = [own | {"max_rows": None} for own in settings]
     first: Problem | None = None
     for own in [*settings, settings[0] | {"columns": None}]:
-        reading = _reading(recipe, train=[source], **own)
+        reading = _reading(recipe, train=[source], marked_rows="train", **own)
         try:
             rows = load_corpus(reading, trained.base, trained.report).train
         except UserError as error:

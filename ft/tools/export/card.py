@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from ft.engine.data.formats import Completion
 from ft.engine.model.towers import auto_class
 from ft.engine.store.run import StoredRun
-from ft.engine.train.job import load_corpus
+from ft.engine.train.history import corpus_of
 from ft.errors import UserError
 from ft.recipes.schema import learning_rate
 from ft.tools.evaluate.shown import figure_rows
@@ -105,7 +105,7 @@ class Card:
         recipe = run.recipe
         lines = [f"- Sources: {', '.join(_code(_bare(source.path)) for source in recipe.data.train)}"]
         try:
-            corpus = load_corpus(recipe, self.trained.base, lambda event: None)
+            corpus = corpus_of(run, self.trained.base, lambda event: None)
         except UserError:  # the data is gone, and the run's own counts remain
             corpus = None
         if corpus and corpus.digest == run.record.get("data"):

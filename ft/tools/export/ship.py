@@ -6,6 +6,7 @@ from pathlib import Path
 from ft.engine.core.events import Notice, Report
 from ft.engine.model.origin import checked_spec, find_model
 from ft.engine.model.source import SourceModel
+from ft.engine.store.folder import PROMPTS
 from ft.engine.store.spec import ModelSpec
 from ft.errors import UserError
 from ft.recipes.load import load_recipe
@@ -73,7 +74,9 @@ def export(order: Order, report: Report) -> Shipped:
             (made / target.modelfile).write_text(text, encoding="utf-8", newline="\n")
         card = Card(order.name, trained, step, options.checkpoint is not None, facts)
         (made / target.card).write_text(card.text(target.gguf, target.modelfile), encoding="utf-8")
-        names = target.put_in_place(made)
+        if not tools and (run or len(trained.prompts.trained)):  # for the runs and scores that stand on the export
+            trained.prompts.write(made)
+        names = [name for name in target.put_in_place(made) if name != PROMPTS]  # which is private, and not pushed
     files = {"README.md" if name == target.card else name: target.folder / name for name in names}
     ending = {"stops at": " ".join(stops) or "no token"} if trained.base.head.writes_text else {}
     return Shipped(files, facts | ending, target.gguf, bool(trained.spec.media))

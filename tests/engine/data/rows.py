@@ -8,6 +8,7 @@ import pytest
 from ft import UserError
 from ft.engine.core.events import Notice
 from ft.engine.data.corpus import CorpusLoader
+from ft.engine.data.split import NO_HISTORY
 from ft.recipes.load import load_recipe
 from ft.tools.tiny import tiny_tokenizer
 from tests.support import TOKENIZER, write_jsonl
@@ -26,7 +27,9 @@ NO_TEMPLATE = tokenizer_with(None)
 class Loaded:
     """`source` is a path, or rows to write as JSONL. `texts` has each sequence, with «supervised» runs marked."""
 
-    def __init__(self, source, tokenizer=TOKENIZER, method="sft", template_args=None, stop_tokens=(), **data):
+    def __init__(
+        self, source, tokenizer=TOKENIZER, method="sft", template_args=None, stop_tokens=(), history=NO_HISTORY, **data
+    ):
         if isinstance(source, list) and "path" not in source[0]:
             source = write_jsonl("rows.jsonl", source)
         model = {"name": "a/b", "template_args": template_args or {}}
@@ -39,6 +42,7 @@ class Loaded:
             data.get("max_length", 10**7),
             self.events.append,
             stop_tokens=stop_tokens,
+            history=history,
         ).load()
         self.rows = self.corpus.train
         self.report = self.rows.parts[0].report

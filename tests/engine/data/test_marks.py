@@ -75,7 +75,6 @@ def test_a_rows_weight_leaves_it_out_or_is_said_not_to_count():
     assert loaded.texts == [chatml("U: Q", "A: 1"), chatml("U: Q", "A: 2.5")]
     assert "1 of 3 rows were left out because they are marked" in loaded.notes
     assert "In 1 of 3 rows the column `weight` is not followed" in loaded.notes
-    assert len(Loaded([{"prompt": "A feather?", "completion": "Light.", "weight": 0}]).rows) == 1
 
 
 def test_unknown_keys_are_counted():

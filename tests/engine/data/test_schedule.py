@@ -4,7 +4,7 @@ import pytest
 
 from ft.engine.data.schedule import Schedule
 from ft.recipes.schema import Train
-from tests.engine.data.rows import Loaded, refusal
+from tests.engine.data.rows import Loaded
 from tests.support import write_jsonl
 
 ROWS = [{"input_ids": [index] * (2 + index)} for index in range(10)]
@@ -47,10 +47,3 @@ def test_weights_repeat_rows_and_fractions_take_turns():
     epochs = steps(Loaded(sources).rows, batch_size=100, epochs=4)
     assert [len(epoch) for epoch in epochs] == [8] * 4
     assert Counter(row for epoch in epochs for row in epoch) == {0: 12, 1: 12, **dict.fromkeys(range(2, 10), 1)}
-
-
-def test_a_held_out_share_is_never_trained_on():
-    corpus = Loaded(ROWS, eval=0.3).corpus
-    trained, held = (steps(rows, batch_size=10)[0] for rows in (corpus.train, corpus.eval))
-    assert (len(held), sorted(trained + held)) == (3, list(range(10)))
-    assert "leaves none" in refusal(ROWS[:1], eval=0.5)

@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -39,7 +38,6 @@ _KINDS = {
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _MAGIC = {b"PK\x03\x04": "workbook", b"PAR1": "columnar", b"ARROW1": "columnar"}
 _SUPPORTED = "JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow, .txt or .md, plain or with gzip or zstd"
-_HELD_OUT = re.compile(r"(^|[-_.])(test|val|valid|validation|eval|dev)[-_.]", re.IGNORECASE)
 _ABOUT_THE_DATA = ("state.json", "dataset_info.json", "dataset_dict.json", "readme.md")
 
 
@@ -178,9 +176,6 @@ def _data_files(path: Path, found: list[Path], note: Note) -> list[Path]:
         note(f"{path}: {len(left_out)} of its files are not data and were left out: {_listed(left_out)}")
     if 0 < len(documents := [file for file in files if _KINDS[_suffix(file)] == "document"]) < len(files):
         note(f"{path}: beside its files of rows, each of these is trained as a plain document: {_listed(documents)}")
-    held_out = [file for file in files if _HELD_OUT.search(file.name)]
-    if held_out and any("train" in file.name.lower() for file in set(files) - set(held_out)):
-        note(f"{path}: all its files are read as one set of rows, including {_listed(held_out)}")
     return files
 
 

@@ -1,0 +1,74 @@
+"""Divides rows into those to train and those to score, so that no trained prompt is scored."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ft.engine.data.read.record import Note
+from ft.engine.data.rows import Rows
+from ft.engine.data.split import NO_GROUP, History, RowDigests, held_out_rows
+from ft.engine.store.prompts import PromptDigests, distinct, is_among
+from ft.engine.store.spec import SplitBy
+from ft.errors import UserError
+from ft.recipes.schema import Recipe
+
+
+class Division(NamedTuple):
+    train: Rows
+    eval: Rows | None
+    prompts: PromptDigests  # of a model that is trained on `train`
+    split_by: SplitBy
+    trained_rows: int = 0  # among those that were given to evaluate on
+    is_held_out: bool = False  # no row of `eval` is trained
+
+
+@dataclass(frozen=True)
+class Divider:
+    recipe: Recipe
+    history: History
+    note: Note
+
+    def __call__(self, train: Rows, evaluated: Rows | None) -> Division:
+        """`evaluated` are the rows of `data.eval`'s own sources."""
+        before = self.history.digests
+        prompts = PromptDigests(is_complete=before.is_complete)
+        if isinstance(share := self.recipe.data.eval, float):
+            train, evaluated = self._split(train, share)
+            prompts = replace(prompts, held_out=distinct(evaluated.column("prompts")))
+        groups = train.column("groups")
+        trained = distinct(before.trained, train.column("prompts"), train.column("aliases"), groups[groups != NO_GROUP])
+        division = Division(train, None, replace(prompts, trained=trained), self.history.split_by)
+        return self._with_unseen(division, evaluated) if evaluated else division
+
+    def _split(self, rows: Rows, share: float) -> tuple[Rows, Rows]:
+        if name := self.recipe.data.group_by:
+            self._check_groups(rows, name)
+        digests = RowDigests(*map(rows.column, RowDigests._fields))
+        is_held = held_out_rows(digests, share, self.recipe.train.seed, self.history)
+        if not self.history.is_own and 0 < (seen := rows.trained_by(self.history.digests).sum()) < len(rows):
+            self.note(f"A run under this one trained on {seen:,} of the {len(rows):,} rows. Those are not held out.")
+        return rows.only(~is_held), rows.only(is_held)
+
+    def _check_groups(self, rows: Rows, name: str) -> None:
+        lacking = [part.source.path for part in rows.parts if (part.tokens.table["groups"] == NO_GROUP).all()]
+        if len(lacking) == len(rows.parts):
+            columns = "; ".join(rows.parts[0].report.mappings)
+            raise UserError("data.group_by", f"no row has a value for `{name}`", f"name one of the columns: {columns}")
+        for path in lacking:
+            self.note(f"{path} has no `{name}`, so its rows are held out by their prompts alone.")
+
+    def _with_unseen(self, division: Division, rows: Rows) -> Division:
+        """Trained rows are left out, unless all are."""
+        is_trained = rows.trained_by(division.prompts)
+        count = int(is_trained.sum())
+        where = "here or in a run under this one" if len(self.history.digests.trained) else "in this run"
+        found = f"{count:,} of the {len(rows):,} rows to evaluate on have a prompt that is trained {where}"
+        if count == len(rows) or (count and division.split_by == "row"):
+            self.note(f"Warning: {found}. So the eval figures are not those of unseen rows.")
+            return division._replace(eval=rows, trained_rows=count)
+        if count:
+            self.note(f"{found}, and are left out of its scores.")
+            rows = rows.only(~is_trained)
+        if related := int(is_among(rows.column("groups"), division.prompts.trained).sum()):
+            name = self.recipe.data.group_by
+            self.note(f"Warning: {related:,} rows of `data.eval` have a `{name}` that trained rows have too.")
+        return division._replace(eval=rows, trained_rows=count, is_held_out=True)
