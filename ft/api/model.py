@@ -50,7 +50,7 @@ class Model:
         return answer
 
     def predict(self, data: Any, **options: Any) -> list[dict[str, Any]]:
-        """Each row with its `prediction` and `confidence`. The options are those of `ft predict`.
+        """Each row with the columns that `ft predict` adds. The options are those of that command.
 
         `data` is a list of prompts or of dicts, a DataFrame, a Dataset, or the path of a file.
         """
@@ -66,11 +66,9 @@ class Model:
                 return list(map(_with_given_values, self._answered(path, asked), rows))
 
     def _answered(self, path: str | os.PathLike[str], options: PredictOptions) -> list[dict[str, Any]]:
-        from ft.engine.data.read.inputs import find_inputs
         from ft.tools.predict.job import answered_rows
 
-        inputs = find_inputs(given_source(path), lambda text: self._reports(Notice(text)))
-        return answered_rows(self._runner, inputs, options)
+        return answered_rows(self._runner, given_source(path), options)
 
     @contextmanager
     def _calling(self) -> Iterator[PythonCall]:

@@ -8,11 +8,9 @@ from ft.api.commands import Caller
 from ft.cli.options import AcceptChanges, ModelName
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, plain
-from ft.engine.core.events import Notice
 from ft.engine.core.imports import heavy_imports
-from ft.errors import UserError
 from ft.tools.options import PredictOptions, given_source
-from ft.tools.predict.write import WRITERS
+from ft.tools.table.output import check_output
 
 
 def predict(
@@ -29,33 +27,32 @@ def predict(
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Cut a free answer off here.")] = 512,
     temperature: Annotated[float, typer.Option(min=0, max=10, metavar="T", help="Sample free answers.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="For sampling.")] = 0,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook to answer.")] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of a text file, such as cp1250.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing output.")] = False,
     accept_changes: AcceptChanges = False,
 ) -> None:
     """Answer each row of a file. Run again, it goes on where it stopped."""
     source = given_source(data)
     options = PredictOptions.of(
-        base=base, choices=choices, system=system, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
+        base=base,
+        choices=choices,
+        system=system,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        sheet=sheet,
+        encoding=encoding,
     )
     named = commands.find(model, accept_changes=accept_changes)
-    _check_out(out, Path(source.path), overwrite=overwrite)
+    check_output(out, source, overwrite=overwrite)
     with heavy_imports():
-        from ft.engine.data.read.inputs import find_inputs
         from ft.tools.predict.job import predict_file
 
     with StatusLine() as status:
-        inputs = find_inputs(source, lambda text: status(Notice(text)))
-        made = predict_file(commands.new_runner(named, Caller(status, heavy_imports)), inputs, out, options)
-    added = " and ".join(f"`{name}`" for name in made.names)
-    among = f", each the likeliest of {len(made.reader.choices)} answers" * bool(made.reader.choices)
-    text = f"Wrote {made.columns.rows:,} rows to {near(out.absolute())}, with {added}{among}."
+        made = predict_file(commands.new_runner(named, Caller(status, heavy_imports)), source, out, options)
+    *first, last = (f"`{name}`" for name in made.added)
+    among = f", each the likeliest of {made.choices} answers" * bool(made.choices)
+    text = f"Wrote {made.rows:,} rows to {near(out.absolute())}, with {', '.join(first)} and {last}{among}."
+    text += f" {made.cut_off:,} answers were cut off; `--max-new-tokens` allows more." * bool(made.cut_off)
     new_console().print(plain(text), soft_wrap=True)
-
-
-def _check_out(out: Path, data: Path, *, overwrite: bool) -> None:
-    if out.suffix.lower() not in WRITERS or out.is_dir():
-        raise UserError("--out", "its name does not say what format to write", f"end it in {', '.join(WRITERS)}")
-    if out.exists() and data.exists() and out.samefile(data):
-        raise UserError("--out", "this is the input", "choose another file")
-    if out.exists() and not overwrite:
-        raise UserError(str(out), "this file exists", "add `--overwrite` to replace it, or choose another `--out`")

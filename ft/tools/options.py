@@ -69,6 +69,8 @@ class AnswerOptions(Options):
 class PredictOptions(AnswerOptions):
     choices: Annotated[Literal["auto", "off"] | list[str], BeforeValidator(_choices)] = "auto"
     seed: _Step = 0
+    sheet: str | None = None
+    encoding: str | None = None
 
     def model_post_init(self, context: Any) -> None:
         if not isinstance(self.choices, list):

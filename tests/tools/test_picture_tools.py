@@ -73,8 +73,10 @@ def test_predict_takes_a_table_or_a_folder_and_any_model(seer):
     Path("new").mkdir()
     for colour in COLOURS:
         Image.new("RGB", (33, 31), colour).save(f"new/{colour}.jpg")
-    write_csv("new.csv", ("photo",), [("new/red.jpg",), ("gone.png",), ("new/blue.jpg",)])
-    for data, expected in (("new.csv", ["red", "", "blue"]), ("new", ["blue", "red"])):
+    Image.new("RGB", (33, 31), "red").save("café.jpg")
+    paths = "new/red.jpg", "gone.png", '"new\\blue.jpg"', "", "cafe\u0301.jpg"
+    write_csv("new.csv", ("id", "photo"), list(enumerate(paths)))
+    for data, expected in (("new.csv", ["red", "", "blue", "", "red"]), ("new", ["blue", "red"])):
         command("predict", seer.folder, "--data", data, "--out", "out.csv", "--overwrite")
         assert [row["prediction"] for row in csv.DictReader(Path("out.csv").read_text().splitlines())] == expected
     plain, row = Plain(base := seer.folder.parent / "base"), picture_rows()[0]

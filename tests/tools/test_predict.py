@@ -14,9 +14,7 @@ import torch
 from transformers import AutoTokenizer
 
 from ft.tools.predict.progress import Progress
-from ft.tools.predict.write import WRITERS, Columns
 from tests.engine.data.rows import turns
-from tests.properties import given, st
 from tests.shipping import asking, command, load_plainly, plain_answer, refusal, write_csv
 from tests.support import Run, Stored, write_jsonl
 
@@ -105,35 +103,35 @@ def test_typed_values_keep_their_types(sorter):
     assert Path("out.jsonl").read_text().startswith(line[:-1] + ', "prediction": "bills"')
 
 
-def written(suffix, rows):
-    columns = Columns()
-    for row in rows:
-        columns.add(row)
-    WRITERS[suffix](path := Path(f"out{suffix}"), rows, columns)
-    return path
+def test_a_cut_off_answer_is_marked_and_the_rows_are_those_first_read(sorter, monkeypatch):
+    rows = [["pay 31"], [""], ["box 32"]]
+    add = Progress.add
+
+    def add_and_sort_the_input(progress, prediction):
+        write_csv("one.csv", ["ticket"], sorted(rows * 2))
+        add(progress, prediction)
+
+    monkeypatch.setattr(Progress, "add", add_and_sort_the_input)
+    whole = predicted(sorter.folder, write_csv("one.csv", ["ticket"], rows), "--choices", "off")
+    assert [(row["ticket"], row["prediction"], row["cut_off"]) for row in whole] == [
+        ("pay 31", "bills", False),
+        ("", None, None),
+        ("box 32", "post", False),
+    ]
+    result = predicted(sorter.folder, "one.csv", "--choices", "off", "--max-new-tokens", 1, out="out.csv")
+    assert "4 answers were cut off" in result.output and Path("out.csv").read_text().count(",true\n") == 4
 
 
-@pytest.mark.parametrize(("text", "in_csv"), [("=1+1", "'=1+1"), ("@x", "'@x"), (" -cmd", "' -cmd"), ("-5", "-5")])
-def test_a_models_text_stays_text_in_a_spreadsheet(text, in_csv):
-    rows = [{"own": text, "prediction": text, "confidence": 0.5}]
-    assert list(csv.reader(written(".csv", rows).open()))[1] == [text, in_csv, "0.5"]
-    cells = openpyxl.load_workbook(written(".xlsx", rows)).active[2]
-    assert [(cell.value, cell.data_type) for cell in cells] == [(text, "s"), (text, "s"), (0.5, "n")]
-
-
-_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text(), lambda x: st.lists(x, max_size=2), max_leaves=3
-)
-
-
-@given(st.lists(st.fixed_dictionaries({"a": _VALUES, "b": st.text()}), min_size=1, max_size=3))
-def test_any_json_values_come_back_from_jsonl_and_parquet(rows):
-    assert list(map(json.loads, written(".jsonl", rows).read_bytes().splitlines())) == rows
-    table = pq.read_table(written(".parquet", rows))
-    is_json = table.schema.field("a").type == pa.json_()
-    assert [
-        row | {"a": json.loads(row["a"]) if is_json and row["a"] else row["a"]} for row in table.to_pylist()
-    ] == rows
+def test_a_sheet_and_an_encoding_can_be_named(sorter):
+    book = openpyxl.Workbook()
+    for sheet, text in ((book.active, "pay 31"), (book.create_sheet("May"), "box 32")):
+        sheet.append(["ticket"])
+        sheet.append([text])
+    book.save("in.xlsx")
+    assert predicted(sorter.folder, "in.xlsx", "--sheet", "May")[0]["prediction"] == "post"
+    Path("in.csv").write_text("ticket;city\npay 31;Łódź\n", encoding="cp1250")
+    predicted(sorter.folder, "in.csv", "--encoding", "cp1250", out="out.csv")
+    assert "\npay 31;Łódź;bills;" in Path("out.csv").read_text("cp1250")
 
 
 def test_bad_input_is_refused_before_the_weights_load(sorter, monkeypatch):
@@ -147,7 +145,7 @@ def test_bad_input_is_refused_before_the_weights_load(sorter, monkeypatch):
         (good, "out.xlsx", (), "longer than a cell"),
         (good, "out.csv", (), "its prompt has 33,0"),
         (good, "out.txt", (), "end it in .csv"),
-        (good, good, ("--overwrite",), "this is the input"),
+        (good, good, ("--overwrite",), "is the input"),
         (good, wrong, (), "--overwrite"),
         (good, "out.csv", ("--choices", "a,a"), "different answers"),
         (good, "out.csv", ("--choices", "a,b", "--temperature", 1), "nothing is sampled"),

@@ -58,7 +58,11 @@ class Cells:
 
     @cached_property
     def attachments(self) -> list[Picture]:
-        return pictures_in(self.value("images"), self.reading.folder) if "images" in self else []
+        if "images" not in self:
+            return []
+        if not (pictures := pictures_in(self.value("images"), self.reading.folder)):
+            self.reading.remark(f"`{self.name('images')}` is empty, so the row is trained without a picture from it")
+        return pictures
 
     def attached(self, messages: list[Message]) -> list[Message]:
         """The messages with the row's attachments in their places."""

@@ -21,7 +21,7 @@ from ft.engine.data.names import (
     fold,
     is_metadata,
 )
-from ft.engine.data.read.record import BadRow, Formula
+from ft.engine.data.read.record import BadRow, Formula, FormulaError
 from ft.engine.data.read.structure import conversation_in, fields_of, parsed
 from ft.engine.data.values import as_label, is_empty, is_missing
 from ft.errors import quoted, suggest
@@ -44,6 +44,8 @@ class Column:
             if isinstance(fields[name], Formula):
                 cause = f"`{name}` is the formula {quoted(str(fields[name]))}, and the file holds no value for it"
                 raise BadRow(cause, "open the file in a spreadsheet program and save it; that stores the values")
+            if isinstance(fields[name], FormulaError):
+                raise BadRow(f"`{name}` holds the formula error {fields[name]}", "fix the formula")
         if self.written in self.names:
             return fields[self.names[self.written]]
         if self._asked:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ft.engine.data.read.record import BadRow
+from ft.engine.data.read.record import BadRow, Shown
 from ft.engine.data.read.structure import holds_chat
 from ft.engine.data.values import as_text, is_empty
 
@@ -32,6 +32,8 @@ class Reading:
                 raise BadRow(cause, f"give them as a column of their own, as a whole JSON list; {KEEP_AS_TEXT}")
             if isinstance(value, dict | list):
                 self.remark(f"`{name}` is a list or an object, and is trained as its JSON text")
+        if isinstance(value, Shown) and value.remark:
+            self.remark(f"`{name}` {value.remark}")
         return as_text(value, name)
 
     def unknown_keys(self, fields: Mapping[str, Any], known: Collection[str], owner: str) -> None:

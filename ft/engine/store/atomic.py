@@ -1,5 +1,6 @@
 """Writes that are whole or absent, never half done, also after a power cut."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,10 @@ from pathlib import Path
 def is_failed_write(error: Exception) -> bool:
     """safetensors and tokenizers write from Rust, and raise errors of their own."""
     return isinstance(error, OSError) or "(os error " in str(error)
+
+
+def is_out_of_room(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def partial_path(path: Path) -> Path:

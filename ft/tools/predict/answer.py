@@ -38,7 +38,10 @@ def play_all(
         openings = [Opening(x.where, x.row.original, (seed, at)) for at, x in batch if x.row and x.row.original]
         played = iter(generator.play(player, openings, sampling) if openings else ())
         for episode in (next(played) if each.row else None for _, each in batch):
-            yield (episode.answer.strip(), math.exp(sum(episode.own.log_probs))) if episode else (None, None)
+            if episode:
+                yield episode.answer.strip(), math.exp(sum(episode.own.log_probs)), episode.is_cut
+            else:
+                yield None, None, None
 
 
 @dataclass
@@ -49,7 +52,6 @@ class FreeAnswers:
     renderer: Renderer
     sampling: Sampling
     seed: int
-    cut_off: int = 0
 
     def __call__(self, prompts: Iterable[Prompt], first_number: int) -> Iterator[Prediction]:
         engine, ahead = self.generator.engine, _BATCHES_AHEAD * self.generator.room.lanes
@@ -74,8 +76,7 @@ class FreeAnswers:
 
     def _prediction(self, handle: Handle | None) -> Prediction:
         if handle is None:
-            return None, None
+            return None, None, None
         tools: list[Tool] | None = [] if self.renderer.task.uses_tools else None
         response = self.renderer.parse(handle.request.prompt, handle.completion.tokens, tools)
-        self.cut_off += not response.is_complete
-        return response.answer.strip(), math.exp(sum(handle.completion.log_probs))
+        return response.answer.strip(), math.exp(sum(handle.completion.log_probs)), not response.is_complete

@@ -1,80 +1,106 @@
 """The whole job: check the file, answer the rows that are not done yet, and write the output."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
-from functools import cached_property
-from itertools import chain, islice
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ft.engine.core.events import Counted, Notice, Working
-from ft.engine.data.read.inputs import Input
+from ft.engine.data.columns import named_in
+from ft.engine.data.read.inputs import find_inputs
 from ft.engine.data.read.record import BadRow
 from ft.engine.device.memory import is_out_of_memory
 from ft.engine.generation.choices import Branch
 from ft.engine.generation.requests import Sampling
 from ft.engine.model.modalities import media_offered
-from ft.engine.store.atomic import partial_path, sync
 from ft.engine.store.cache import digest
-from ft.errors import RunError, UserError, brief
+from ft.errors import RunError, UserError
+from ft.recipes.schema import Source
 from ft.tools.generator import plan_room
 from ft.tools.options import PredictOptions
 from ft.tools.predict.answer import FreeAnswers, choose_all, play_all
 from ft.tools.predict.columns import PromptColumns
-from ft.tools.predict.progress import Prediction, Progress, kept_progress
+from ft.tools.predict.progress import Prediction, kept_progress
 from ft.tools.predict.rows import Asked, PromptReader
 from ft.tools.predict.scores import ScoredReader
-from ft.tools.predict.write import WRITERS, Columns, check_fits_a_sheet, with_arrow_columns, write_batches
 from ft.tools.runner import Runner
+from ft.tools.table.output import write_table
+from ft.tools.table.read import read_table
+from ft.tools.table.table import Extended, Table
+from ft.tools.table.values import stored
 
 
 @dataclass
 class Survey:
-    """What a first pass over the file finds, before any weights load."""
+    """What a first pass over the rows finds, before any weights load."""
 
     reader: PromptReader
-    columns: Columns = field(default_factory=Columns)
     longest: int = 0
     choice_tokens: int = 0  # in the largest tree of choices
     attachments: str = ""  # a hash of them all
     unanswered: int = 0
     first_unanswered: Asked | None = None
 
-    @cached_property
-    def names(self) -> tuple[str, str]:
-        """Of the two columns that are added."""
-        return self.columns.free_name("prediction"), self.columns.free_name("confidence")
-
-    def added(self, predictions: Iterable[Prediction]) -> Iterator[dict[str, Any]]:
-        for answer, confidence in predictions:
-            yield dict(zip(self.names, (answer, confidence and float(f"{confidence:.6g}")), strict=True))
+    @property
+    def added(self) -> dict[str, type]:
+        """The columns that a `Prediction` fills."""
+        if isinstance(self.reader, ScoredReader):
+            return {"prediction": float, "confidence": float}
+        return {"prediction": str, "confidence": float} | ({} if self.reader.choices else {"cut_off": bool})
 
 
-def predict_file(runner: Runner, inputs: list[Input], out: Path, options: PredictOptions) -> Survey:
-    survey = survey_rows(runner, inputs, options, is_for_sheet=out.suffix.lower() == ".xlsx")
+@dataclass(frozen=True)
+class Written:
+    rows: int
+    added: list[str]  # the columns' names
+    choices: int  # 0 for free answers
+    cut_off: int
+
+
+def predict_file(runner: Runner, source: Source, out: Path, options: PredictOptions) -> Written:
     report = runner.trained.report
-    content = [survey.attachments, *(each.content_digest() for each in inputs)]
-    key = digest(runner.trained.identity, content, options.model_dump(), asdict(survey.reader.renderer.task))
-    with kept_progress(out, key, report) as progress:
-        if progress.rows < survey.columns.rows:
-            for prediction in predictions(runner, survey, options, progress.rows):
-                progress.add(prediction)
-                report(Counted("Predicting", progress.rows, survey.columns.rows))
-        report(Working(f"Writing {out.name}"))
-        _write(survey, progress, out)
-    return survey
+    with _read(runner, source, options, out) as table:
+        survey = survey_rows(runner, table, options)
+        task = asdict(survey.reader.renderer.task)
+        key = digest(runner.trained.identity, survey.attachments, table.digests, options.model_dump(), task)
+        with kept_progress(out, key, report) as progress:
+            if progress.rows < table.row_count:
+                for prediction in predictions(runner, survey, options, progress.rows):
+                    progress.add(prediction)
+                    report(Counted("Predicting", progress.rows, table.row_count))
+            report(Working(f"Writing {out.name}"))
+            names = write_table(table, out, survey.added, progress)
+            cut_off = sum(bool(dict(zip(survey.added, each, strict=True)).get("cut_off")) for each in progress)
+        return Written(len(table.rows), names, len(survey.reader.choices), cut_off)
 
 
-def answered_rows(runner: Runner, inputs: list[Input], options: PredictOptions) -> list[dict[str, Any]]:
+def answered_rows(runner: Runner, source: Source, options: PredictOptions) -> list[dict[str, Any]]:
     """The rows that `predict_file` would write."""
-    survey = survey_rows(runner, inputs, options)
-    added = survey.added(predictions(runner, survey, options))
-    return [fields | own for (_, fields, _), own in zip(survey.reader.records(), added, strict=True)]
+    with _read(runner, source, options) as table:
+        survey = survey_rows(runner, table, options)
+        made = list(predictions(runner, survey, options))
+        return list(map(stored, Extended(table, survey.added, made).objects()))
 
 
-def _new_reader(runner: Runner, inputs: list[Input], options: PredictOptions) -> PromptReader:
+def _read(
+    runner: Runner, source: Source, options: PredictOptions, out: Path | None = None
+) -> AbstractContextManager[Table]:
+    trained = runner.trained
+
+    def note(text: str) -> None:
+        trained.report(Notice(text))
+
+    trained.report(Working(f"Reading {source.path}"))
+    inputs = find_inputs(source.model_copy(update={"sheet": options.sheet, "encoding": options.encoding}), note)
+    wanted = frozenset().union(*map(named_in, trained.task.columns))
+    return read_table(inputs, wanted, note, out, of_prompts=True)
+
+
+def _new_reader(runner: Runner, table: Table, options: PredictOptions) -> PromptReader:
     trained = runner.trained
     renderer = trained.renderer
     renderer = renderer if options.system is None else renderer.with_task(system=options.system or None)
@@ -85,23 +111,18 @@ def _new_reader(runner: Runner, inputs: list[Input], options: PredictOptions) ->
     toolbox = None if choices else trained.new_toolbox()
     columns = PromptColumns(renderer.task, replaces_system=options.system is not None)
     kind = PromptReader if trained.base.head.writes_text else ScoredReader
-    return kind(trained, renderer, columns, inputs, plan_room(trained).longest, trained.report, toolbox, choices)
+    return kind(trained, renderer, columns, table, plan_room(trained).longest, trained.report, toolbox, choices)
 
 
-def survey_rows(runner: Runner, inputs: list[Input], options: PredictOptions, *, is_for_sheet: bool = False) -> Survey:
-    reader = _new_reader(runner, inputs, options)
+def survey_rows(runner: Runner, table: Table, options: PredictOptions) -> Survey:
+    reader = _new_reader(runner, table, options)
     if not reader.trained.spec.media and media_offered(reader.trained.base.config) and (media := reader.media()):
         runner.take_media(media)
-        reader = _new_reader(runner, inputs, options)
+        reader = _new_reader(runner, table, options)
     survey = Survey(reader)
-    report = reader.report
     choices = None
-    report(Working(f"Reading {reader.inputs[0].source.path}"))
-    for where, fields, folder in reader.records():
-        survey.columns.add(fields)
-        if is_for_sheet:
-            check_fits_a_sheet(where, fields, survey.columns)
-        if isinstance((asked := reader.ask(where, fields, folder)).prompt, np.ndarray):
+    for record in table.records():
+        if isinstance((asked := reader.ask(*record)).prompt, np.ndarray):
             survey.longest = max(survey.longest, len(asked.prompt))
             if asked.choices is not choices:
                 choices = asked.choices
@@ -109,21 +130,21 @@ def survey_rows(runner: Runner, inputs: list[Input], options: PredictOptions, *,
             for entry in reader.trained.base.media.entries_in([asked.prompt]):
                 survey.attachments = digest(survey.attachments, entry.digest)
         else:
-            survey.unanswered, survey.first_unanswered = survey.unanswered + 1, survey.first_unanswered or asked
+            survey.unanswered += 1
+            survey.first_unanswered = survey.first_unanswered or asked
     if (first := survey.first_unanswered) and isinstance(problem := first.prompt, BadRow):
         if not survey.longest:
             raise UserError(first.where, problem.cause, problem.fix)
-        count = f"{survey.unanswered:,} of {survey.columns.rows:,} rows"
-        report(Notice(f"{count} get no prediction, such as {first.where}: {problem.cause}."))
-    if not survey.columns.rows:
-        raise UserError(reader.inputs[0].source.path, "there are no rows here", "check that the file is the right one")
+        count = f"{survey.unanswered:,} of {table.row_count:,} rows"
+        reader.report(Notice(f"{count} get no prediction, such as {first.where}: {problem.cause}."))
     return survey
 
 
 def predictions(runner: Runner, survey: Survey, options: PredictOptions, done: int = 0) -> Iterator[Prediction]:
     """One for each row after the first `done`."""
     try:
-        yield from _predictions(runner, survey, options, done)
+        for answer, confidence, *more in _predictions(runner, survey, options, done):
+            yield answer, confidence and float(f"{confidence:.6g}"), *more
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -133,7 +154,7 @@ def predictions(runner: Runner, survey: Survey, options: PredictOptions, done: i
 def _predictions(runner: Runner, survey: Survey, options: PredictOptions, done: int) -> Iterator[Prediction]:
     reader = survey.reader
     trained = reader.trained
-    asked = (reader.ask(*record) for record in islice(reader.records(), done, None))
+    asked = (reader.ask(*record) for record in islice(reader.table.records(), done, None))
     if isinstance(reader, ScoredReader):
         yield from reader.predictions(runner.model(options.side), asked)
         return
@@ -149,28 +170,3 @@ def _predictions(runner: Runner, survey: Survey, options: PredictOptions, done: 
         else:
             answers = FreeAnswers(generator, reader.renderer, sampling, options.seed)
             yield from answers((each.prompt if isinstance(each.prompt, np.ndarray) else None for each in asked), done)
-            if answers.cut_off:
-                reader.report(Notice(f"{answers.cut_off:,} answers were cut off; `--max-new-tokens` allows more."))
-
-
-def _write(survey: Survey, progress: Progress, out: Path) -> None:
-    reader = survey.reader
-    columns = survey.columns
-    names = survey.names
-    columns.kinds |= {names[0]: {float if isinstance(reader, ScoredReader) else str}, names[1]: {float}}
-    added = survey.added(progress)
-    partial = partial_path(out)
-    try:
-        if out.suffix.lower() == ".parquet" and all(each.kind == "columnar" for each in reader.inputs):
-            batches = chain.from_iterable(each.arrow_batches() for each in reader.inputs)
-            write_batches(partial, with_arrow_columns(batches, added, {name: columns.kinds[name] for name in names}))
-        else:
-            rows = (fields | own for (_, fields, _), own in zip(reader.records(), added, strict=True))
-            WRITERS[out.suffix.lower()](partial, rows, columns)
-        sync(partial)
-        partial.replace(out)
-    except ValueError as error:
-        cause = f"the rows cannot be written ({brief(error)})"
-        raise UserError(str(out), cause, "leave the input unchanged while this runs, or write .jsonl") from None
-    finally:
-        partial.unlink(missing_ok=True)

@@ -5,21 +5,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import filelock
 
 from ft.engine.core.events import Notice, Report
 from ft.errors import UserError
 
-Prediction = tuple[str | float | None, float | None]
+Prediction = tuple[Any, ...]  # a value for each added column
 
 
 class Progress:
     """A line with a hash of the settings, then a line for each row."""
 
     def __init__(self, file: IO[bytes], settings: str, report: Report) -> None:
-        self._file, self.rows = file, 0
+        self._file = file
+        self.rows = 0
         file.seek(0)
         if (first := file.readline()) != (heading := f"{settings}\n".encode()):
             if file.readline():
@@ -33,7 +34,8 @@ class Progress:
         for line in file:
             if not _is_whole(line):
                 break
-            self.rows, whole = self.rows + 1, whole + len(line)
+            self.rows += 1
+            whole += len(line)
         file.truncate(whole)
         if self.rows:
             report(Notice(f"Going on after the {self.rows:,} rows that are done."))
@@ -54,14 +56,11 @@ def kept_progress(out: Path, settings: str, report: Report) -> Iterator[Progress
     path = out.with_name(f".{out.name}.progress")
     lock = filelock.FileLock(lock_path := path.with_suffix(".lock"), blocking=False)
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
         raise UserError(
             str(out), "another `ft predict` is writing it", "wait for it, or choose another `--out`"
         ) from None
-    except OSError as error:
-        raise UserError(str(out), f"cannot write here: {error.strerror}", "choose another `--out`") from None
     try:
         with path.open("a+b") as file:
             yield Progress(file, settings, report)
@@ -72,6 +71,6 @@ def kept_progress(out: Path, settings: str, report: Report) -> Iterator[Progress
 
 
 def _is_whole(line: bytes) -> bool:
-    with suppress(ValueError, TypeError):
-        return line.endswith(b"\n") and len(json.loads(line)) == 2
+    with suppress(ValueError):
+        return line.endswith(b"\n") and isinstance(json.loads(line), list)
     return False

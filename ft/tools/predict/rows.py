@@ -1,6 +1,5 @@
 """The rows of the file to answer, each with its prompt as the run would have made it."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from ft.engine.core.events import Notice, Report
-from ft.engine.data.columns import Columns, named_in
+from ft.engine.data.columns import Columns
 from ft.engine.data.formats import Chat, Completion, Row, RowFormat
-from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.render import Question, Renderer
 from ft.engine.generation.choices import Choices
 from ft.engine.methods.episodes.toolbox import Toolbox
-from ft.errors import UserError
 from ft.recipes.methods import PROMPTS, MethodSpec, usual_method
 from ft.tools.predict.columns import PromptColumns
+from ft.tools.table.table import Table
 from ft.tools.trained import Trained
 
 _METHOD = usual_method(PROMPTS)
@@ -39,25 +37,16 @@ class PromptReader:
     trained: Trained
     renderer: Renderer
     prompt_columns: PromptColumns
-    inputs: list[Input]
+    table: Table
     longest: int
     report: Report
     toolbox: Toolbox | None = None
     choices: list[str] = field(default_factory=list)
     _known: dict[tuple[str, ...], Columns] = field(default_factory=dict)
 
-    def records(self) -> Iterator[tuple[str, dict[str, Any], Path]]:
-        """A row that cannot even be read ends it, because the output could not hold that row."""
-        wanted = frozenset().union(*map(named_in, self.renderer.task.columns))
-        for each in self.inputs:
-            for record in each.records(wanted, lambda text: self.report(Notice(text))):
-                if isinstance(record.fields, BadRow):
-                    raise UserError(each.where(record.number), record.fields.cause, record.fields.fix)
-                yield each.where(record.number), record.fields, each.folder
-
     def media(self) -> tuple[str, ...]:
         """The kinds of the first attachments that the rows have."""
-        for _, fields, folder in self.records():
+        for _, fields, folder in self.table.records():
             with suppress(BadRow):
                 if attachments := self._read(fields, folder).attachments:
                     return tuple({each.kind for each in attachments})
@@ -65,13 +54,24 @@ class PromptReader:
 
     def ask(self, where: str, fields: dict[str, Any], folder: Path) -> Asked:
         try:
-            tokens = self._tokens(row := self._read(fields, folder))
+            row = self._read(fields, folder)
+            self._check_picture(row, self._columns(fields))
+            tokens = self._tokens(row)
             choices = self.renderer.choice_tokens(self._question(row), self.choices) if self.choices else []
             if len(tokens) > (room := self.longest - max(map(len, choices), default=1)):
                 raise BadRow(f"its prompt has {len(tokens):,} tokens, and {room:,} fit", "shorten it")
         except BadRow as problem:
             return Asked(where, fields, problem.with_traceback(None))
         return Asked(where, fields, tokens, row, choices)
+
+    def _check_picture(self, row: Row, columns: Columns) -> None:
+        if row.attachments or "images" not in columns.roles:
+            return
+        name = columns.roles["images"].written
+        layouts = self.prompt_columns.layouts
+        if layouts and all("images" in layout for layout in layouts):
+            raise BadRow(f"`{name}` is empty, and every row that the model was trained on had a picture", "fill it in")
+        self.report(Notice(f"Where `{name}` is empty, a row is asked without a picture."))
 
     def _read(self, fields: dict[str, Any], folder: Path) -> Row:
         return self._format(_METHOD).read(fields, self._columns(fields), folder)

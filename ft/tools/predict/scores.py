@@ -55,7 +55,7 @@ class ScoredReader(PromptReader):
 
     def _find_columns(self, fields: dict[str, Any]) -> Columns:
         """As a pair if it can be one. Else the answer may also stand in the column of the run's chosen side."""
-        path = self.inputs[0].name
+        path = self.table.inputs[0].name
         finder = self.prompt_columns
         own = [{role: x for role, x in each.items() if role in _GIVEN_ROLES} for each in finder.task.columns]
         prompts = [{role: x for role, x in each.items() if role not in PAIRS.sides} for each in own]

@@ -131,6 +131,9 @@ def test_random_damage_gives_rows_or_a_user_error(name, damage, cut):
             .replace("d,n", "d, n"),
         ),
         ("notes.xlsx", as_xlsx(change=lambda book: book.create_sheet("Read me", 0).append(["Exported in March"]))),
+        ("unicode.txt", as_csv(delimiter="\t").encode("utf-16")),
+        ("lines.txt", as_jsonl()),
+        ("error.xlsx", as_xlsx(change=lambda book: book.active.cell(3, 4, "#N/A"))),
         ("tabs.csv", as_csv(delimiter="\t")),
         ("case.CSV", as_csv(header=(" Prompt", "COMPLETION "))),
         ("blank.csv", "\n" + as_csv().replace("Price", ",\n\nPrice") + ",\n"),
@@ -162,16 +165,35 @@ def test_guesses_about_a_file_are_said():
     assert all(part in notes for part in ("Windows-1252", "Café", "'Export'"))
 
 
-def test_an_encoding_that_cannot_be_told_is_asked_for():
-    pairs = [("Привет", "Здравствуйте")]
-    assert "encoding: cp1251" in refusal(saved("rows.csv", as_csv(pairs).encode("cp1251")))
-    assert Loaded({"path": "rows.csv", "encoding": "cp1251"}).texts == expected(pairs)
+_ENGLISH = [(f"Where is my parcel number {number}?", "post") for number in range(600)]
 
 
-def test_a_guess_from_far_into_the_file_or_without_a_byte_order_mark_is_said():
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Привет, здравствуйте"),
+        ("cp1250", "Przesyłka nie dotarła, proszę o zwrot pieniędzy."),
+        ("cp1254", "Kargom gelmedi, lütfen paramı iade edin. Teşekkürler."),  # noqa: RUF001
+        ("mac-roman", "Où est mon colis? Remboursez la commande déjà payée."),
+        ("cp932", "荷物が届きません"),
+    ],
+)
+def test_another_encoding_than_windows_1252_is_asked_for(encoding, text):
+    assert f"encoding: {encoding}" in refusal(saved("rows.csv", as_csv([*_ENGLISH, (text, "a")]).encode(encoding)))
+    saved("rows.csv", as_csv([(text, "a")]).encode(encoding))
+    assert Loaded({"path": "rows.csv", "encoding": encoding}).texts == expected([(text, "a")])
+
+
+@pytest.mark.parametrize(
+    "text", ["The café charged me twice", "I paid £20", "It is “broken”", "Müller", "Perché è così? Città", "¿Mañana?"]
+)
+def test_western_text_is_read_unasked(text):
+    assert Loaded(saved("rows.csv", as_csv([(text, "a")]).encode("cp1252"))).texts == expected([(text, "a")])
+
+
+def test_a_guess_from_far_into_the_file_is_said():
     late = Loaded(saved("late.txt", ("word " * 300_000 + "costs £5.").encode("cp1252")), max_length=100_000)
     assert late.texts[-1].endswith("costs £5.<|im_end|>»") and "Windows-1252" in late.notes
-    assert "utf-16-be" in Loaded(saved("bare.csv", as_csv().encode("utf-16-be"))).notes
 
 
 @pytest.mark.parametrize("text", ["\x1b[31mred\x1b[0m", "BM25 ranks", "a\x00b", '<meta charset="koi8-r">é', "+AGE-"])
@@ -262,6 +284,8 @@ def test_bad_rows_are_shown_counted_and_can_be_skipped():
     [
         ("rows.csv", as_csv() + "a,b,c\n", "rows.csv:8: the row has 3 cells, but the header has 2"),
         ("rows.csv", as_csv() + 'a,"b\nc,d\n', "rows.csv:8: a quoted cell does not close"),
+        ("rows.xlsx", as_xlsx(change=lambda book: book.active.cell(3, 2, "#REF!")), "row 3: `completion` holds the"),
+        ("rows.csv", "text\na,b\nc,d\n", "rows.csv:2: the row has 2 cells, but the header has 1"),
         ("rows.csv", "prompt,prompt\na,b\n", "two columns are named `prompt`"),
         ("rows.csv", "prompt,completion\n", "no row to train on"),
         ("rows.jsonl", "", "no row to train on"),

@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -94,9 +95,15 @@ def _marked(messages: Messages, count: int) -> Messages:
 
 
 def _path(text: str, folder: Path) -> Path:
-    text = url2pathname(urlsplit(text).path) if text.lower().startswith("file://") else text
-    path = folder / os.path.expanduser(text)  # noqa: PTH111 (it does not raise for a name like ~photo.png)
-    return path if os.path.exists(path) else folder / text.replace("\\", "/")  # noqa: PTH110
+    """Windows copies a path in quotes and with backslashes, and macOS spells accents as characters of their own."""
+    is_quoted = len(text) > 2 and text[0] == text[-1] and text[0] in "\"'"
+    spellings = [text, text[1:-1]] if is_quoted else [text]
+    spellings = [url2pathname(urlsplit(x).path) if x.lower().startswith("file://") else x for x in spellings]
+    spellings += [each.replace("\\", "/") for each in spellings]
+    spellings += [unicodedata.normalize(form, each) for form in ("NFC", "NFD") for each in spellings]
+    # Unlike pathlib's, these do not raise for a name like ~photo.png, or for one that is too long.
+    paths = (folder / os.path.expanduser(each) for each in spellings)  # noqa: PTH111
+    return next(filter(os.path.exists, paths), folder / spellings[-1])
 
 
 def _is_file(text: str, folder: Path) -> bool:

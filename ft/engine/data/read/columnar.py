@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from ft.engine.data.read.arrow_sizes import declared_bytes, row_bytes
 from ft.engine.data.read.json_values import parse_json
-from ft.engine.data.read.record import MAX_ROW_CHARS, BadRow, Expansion, Record, check_nesting, too_large
+from ft.engine.data.read.record import MAX_ROW_CHARS, BadRow, Expansion, Record, WithoutNulls, check_nesting, too_large
 from ft.engine.data.read.text import expansion_error
 from ft.errors import UserError, brief
 
@@ -105,7 +105,12 @@ def _as_written(value: Any, kind: Any) -> Any:
     if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
         return parse_json(value)
     if isinstance(value, dict) and hasattr(kind, "get_field_index"):
-        return {name: _as_written(entry, kind[name].type) for name, entry in value.items() if entry is not None}
+        entries = {name: _as_written(entry, kind[name].type) for name, entry in value.items() if entry is not None}
+        if len(entries) == len(value):
+            return entries
+        sparse = WithoutNulls(entries)
+        sparse.names = tuple(value)
+        return sparse
     if isinstance(value, list) and hasattr(kind, "item_type"):
         return {str(name): _as_written(entry, kind.item_type) for name, entry in value}
     if isinstance(value, list) and hasattr(kind, "value_type"):

@@ -14,15 +14,18 @@ from typing import IO, Any
 
 from ft.engine.data.read.columnar import read_columnar, read_hub_data, stored_batches
 from ft.engine.data.read.delimited import read_delimited
+from ft.engine.data.read.documents import kind_of_text, read_document, read_lines
 from ft.engine.data.read.folders import is_picture, picture_names, read_pictures
 from ft.engine.data.read.hub import load_hub_data
 from ft.engine.data.read.json_values import parse_json
 from ft.engine.data.read.jsons import read_json
-from ft.engine.data.read.record import MAX_DOCUMENT_CHARS, MAX_ROW_CHARS, BadRow, Note, Record, too_large
+from ft.engine.data.read.record import MAX_ROW_CHARS, BadRow, Note, Record, too_large
 from ft.engine.data.read.split_files import files_of_split
-from ft.engine.data.read.text import TextFile, check_decoded, open_bytes
+from ft.engine.data.read.tables import Grid
+from ft.engine.data.read.text import TextFile, open_bytes
 from ft.engine.data.read.workbook import read_workbook
 from ft.engine.store import given_rows
+from ft.engine.store.atomic import is_out_of_room
 from ft.errors import UserError
 from ft.recipes.schema import Source
 from ft.recipes.split import Split
@@ -72,26 +75,36 @@ class Input:
 
     def records(self, wanted: frozenset[str], note: Note) -> Iterator[Record]:
         """Reads the rows. `wanted` are the columns that the recipe names, which help to find a table's header."""
+        with self.opened(wanted, note) as content:
+            yield from content.records(note) if isinstance(content, Grid) else content
+
+    @contextmanager
+    def opened(self, wanted: frozenset[str], note: Note, *, by_line: bool = False) -> Iterator[Grid | Iterator[Record]]:
+        """Its cells, or its records if it has none. `by_line` takes a .txt file for rows, and not for one document."""
         path = Path(self.name)
         with _reading(self.name):
             if self.kind == "hub":
-                yield from read_hub_data(self.dataset)
+                yield read_hub_data(self.dataset)
             elif self.kind == "pictures":
-                yield from read_pictures(self.dataset)
+                yield read_pictures(self.dataset)
             elif self.kind == "columnar":
                 with _seekable(path) as content:
-                    yield from read_columnar(path, content)
+                    yield read_columnar(path, content)
             elif self.kind == "workbook":
                 with _seekable(path) as content:
-                    yield from read_workbook(path, content, self.source.sheet, wanted, note)
+                    yield read_workbook(path, content, self.source.sheet, wanted, note)
             else:
-                file = TextFile.detect(path, self.source.encoding, note)
-                if self.kind == "json":
-                    yield from read_json(file, wanted, note)
-                elif self.kind == "document":
-                    yield from _read_document(file, note)
-                else:
-                    yield from read_delimited(file, "\t" if self.kind == "tsv" else ",", wanted, note)
+                yield self._text(wanted, note, by_line)
+
+    def _text(self, wanted: frozenset[str], note: Note, by_line: bool) -> Grid | Iterator[Record]:
+        file = TextFile.detect(Path(self.name), self.source.encoding, note)
+        is_txt = _suffix(file.path) in (".txt", ".text")
+        kind = kind_of_text(file, wanted) if is_txt else self.kind
+        if kind == "json":
+            return read_json(file, wanted, note)
+        if kind == "document":
+            return read_lines(file, wanted, note) if is_txt and by_line else read_document(file)
+        return read_delimited(file, "\t" if kind == "tsv" else ",", wanted, note)
 
     def arrow_batches(self) -> Iterator[Any]:
         """The rows of a Parquet or Arrow file with their own types."""
@@ -110,8 +123,8 @@ class GivenInput(Input):
     def where(self, number: int) -> str:
         return f"{given_rows.argument_of(Path(self.name))}, row {number}"
 
-    def records(self, wanted: frozenset[str], note: Note) -> Iterator[Record]:
-        with _reading(self.name), Path(self.name).open(encoding="utf-8", newline="\n") as file:
+    def _text(self, wanted: frozenset[str], note: Note, by_line: bool) -> Iterator[Record]:
+        with Path(self.name).open(encoding="utf-8", newline="\n") as file:
             for number, line in enumerate(file, start=1):
                 try:
                     yield Record(number, parse_json(line) if len(line) <= MAX_ROW_CHARS else too_large())
@@ -202,24 +215,6 @@ def _kind(path: Path) -> str:
     return _KINDS[_suffix(path)]
 
 
-def _read_document(file: TextFile, note: Note) -> Iterator[Record]:
-    with file.open() as stream:
-        text = stream.read(MAX_DOCUMENT_CHARS + 1)
-    if len(text) > MAX_DOCUMENT_CHARS:
-        fix = "split it into several files, and name their folder"
-        raise UserError(str(file.path), f"the document is larger than {MAX_DOCUMENT_CHARS >> 20} MB", fix)
-    first_line = text[:200].partition("\n")[0]
-    if first_line.startswith(('{"', '[{"')) or "\t" in first_line.strip():
-        note(f"{file.path} is read as one plain document. If it holds rows, rename it to .jsonl or .tsv.")
-    try:
-        check_decoded(text)
-    except BadRow as problem:
-        offset = next(index for index, character in enumerate(text) if "\udc80" <= character <= "\udcff")
-        yield Record(text.count("\n", 0, offset) + 1, problem)
-    else:
-        yield Record(1, {"text": text})
-
-
 @contextmanager
 def _seekable(path: Path) -> Iterator[IO[bytes]]:
     with open_bytes(path) as stream:
@@ -237,5 +232,7 @@ def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if is_out_of_room(error):  # for a copy, so not the file's fault
+            raise
         cause = f"cannot read it: {error.strerror or error}"
         raise UserError(name, cause, "check the path and its permissions") from None

@@ -46,11 +46,32 @@ class Formula(str):
     __slots__ = ()
 
 
+class FormulaError(str):
+    """What a spreadsheet's formula gave in place of a value, such as #N/A."""
+
+    __slots__ = ()
+
+
 class Shown(str):
-    """The text that a spreadsheet shows for a number or a date."""
+    """A cell's text for the model, where the file stores something else: a number, a date, or Windows line ends."""
 
     value: Any
     number_format: str
+    remark: str  # how the text differs from what a spreadsheet shows
+
+    @classmethod
+    def of(cls, text: str, value: Any, number_format: str = "General", remark: str = "") -> "Shown":
+        shown = cls(text)
+        shown.value = value
+        shown.number_format = number_format
+        shown.remark = remark
+        return shown
+
+
+class WithoutNulls(dict[str, Any]):
+    """An Arrow struct's entries that are not null. `names` are all that it has."""
+
+    names: tuple[str, ...]
 
 
 @dataclass

@@ -8,20 +8,25 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 import chardet
 
 from ft.engine.data.read.record import MAX_EXPANSION, MAX_ROW_CHARS, BadRow, Note, expands_too_far, too_large
-from ft.errors import UserError, brief
+from ft.errors import UserError, brief, quoted
 
 _CHUNK = 1 << 20
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_DECODED = re.compile("[\x80-\ud7ff\ue000-\U0010ffff]")
-_NOT_WESTERN = re.compile("[\udc80-\udcff]{5}")  # Western text has accents here and there, not in runs
-_SET_ENCODING = "save it as UTF-8, or name its encoding: `train: {path: FILE, encoding: cp1251}`"
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_WESTERN = "cp1252"
+# What else spreadsheets save CSV in. A file that looks like one of these is refused, because a wrong guess garbles it.
+_OTHERS = ("mac-roman", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874")
+_OTHERS_OF_ASIA = ("cp932", "cp949", "gb18030", "big5hkscs")
+_SAMPLED_PLACES = 500
+_NEAR_TIE = 0.85  # of the best confidence
+_BEYOND_ASCII = re.compile(rb"(?:[^\r\n\x80-\xff]{0,24}+[\x80-\xff]++)++[^\r\n\x80-\xff]{0,24}")
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,13 @@ class TextFile:
             raise UserError(str(path), f"there is no encoding `{encoding}`", "use a name such as cp1251") from None
         return cls(path, "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding)
 
+    @property
+    def saved_encoding(self) -> str:
+        """The one to write a file like it in: with a byte order mark only if this has one."""
+        with open_bytes(self.path) as stream:
+            lacks_mark = self.encoding == "utf-8-sig" and stream.read(3) != codecs.BOM_UTF8
+        return "utf-8" if lacks_mark else self.encoding
+
     @contextmanager
     def open(self, newline: str | None = None) -> Iterator[IO[str]]:
         """Opens the text. Bytes that do not decode become lone surrogates, so that only their row is refused."""
@@ -47,7 +59,7 @@ class TextFile:
                 yield io.TextIOWrapper(stream, self.encoding, errors="surrogateescape", newline=newline)
         except UnicodeError as error:
             cause = f"the file is not valid {self.encoding} text ({getattr(error, 'reason', error)})"
-            raise UserError(str(self.path), cause, _SET_ENCODING) from None
+            raise UserError(str(self.path), cause, _set_encoding()) from None
 
     def lines(self, newline: str | None = None) -> Iterator[str]:
         with self.open(newline) as stream:
@@ -59,7 +71,7 @@ class TextFile:
 
 def check_decoded(text: str) -> None:
     if not text.isascii() and (found := _UNDECODED.search(text)):
-        raise BadRow(f"the byte 0x{ord(found[0]) - 0xDC00:02X} is not valid in this file's encoding", _SET_ENCODING)
+        raise BadRow(f"the byte 0x{ord(found[0]) - 0xDC00:02X} is not valid in this file's encoding", _set_encoding())
 
 
 def is_compressed(head: bytes) -> bool:
@@ -110,20 +122,41 @@ def expansion_error(path: Path) -> UserError:
 
 
 def _detect_encoding(path: Path, note: Note) -> str:
-    with open_bytes(path) as stream:  # ASCII fits them all, so chardet gets the first chunk that has more
-        sample = next((x for x in iter(lambda: stream.read(_CHUNK), b"") if not x.isascii() or b"\0" in x), b"")
-    found = chardet.detect(sample, max_bytes=_CHUNK, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
-    encoding = codecs.lookup(found["encoding"] or "utf-8").name
-    if encoding == "utf-8" and sample.count(0) > len(sample) / 8:
-        raise UserError(str(path), "this is not a text file", "give a file in one of the supported formats")
-    # Any bytes are valid Windows-1252, so that answer is checked: a wrong one would garble every row.
-    if encoding == "cp1252" and _NOT_WESTERN.search(as_utf8 := sample.decode("utf-8", "surrogateescape")):
-        raise UserError(str(path), "the file is neither UTF-8 nor Windows-1252", _SET_ENCODING)
-    if encoding == "cp1252" and _DECODED.search(as_utf8):
-        return "utf-8"  # with stray bytes, which cost only their rows
-    if encoding in ("cp1252", "utf-16-le", "utf-16-be"):
-        text = sample.decode(encoding, "replace")
-        shown = example[0] if (example := re.search(r".{0,12}[^\x00-\x7f].{0,12}", text)) else text[:24]
-        guess = f"{path} is not UTF-8, so it was read as {found['encoding']}, giving {shown!r}."
-        note(f"{guess} If that is wrong, {_SET_ENCODING}.")
-    return encoding
+    if not (sample := _telling_bytes(path)):
+        return "utf-8"
+    candidates = (*_UNICODE, _WESTERN, *_OTHERS, *_OTHERS_OF_ASIA)
+    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=candidates, compat_names=False)
+    encoding = guesses[0]["encoding"] or "utf-8"
+    if encoding in _UNICODE:
+        if encoding == "utf-8" and sample.count(0) > len(sample) / 8:
+            raise UserError(str(path), "this is not a text file", "give a file in one of the supported formats")
+        return encoding
+    western = next((guess["confidence"] for guess in guesses if guess["encoding"] == _WESTERN), -1.0)
+    text = sample.decode(encoding, "replace")
+    if western < _NEAR_TIE * guesses[0]["confidence"] and text != sample.decode(_WESTERN, "replace"):
+        cause = f"the file is not UTF-8, and looks like {encoding}, in which it has {_example(sample, encoding)}"
+        cause += f"; in Windows-1252 ({_WESTERN}) that would be {_example(sample, _WESTERN)}"
+        raise UserError(str(path), cause, _set_encoding(encoding))
+    if not sample.decode("utf-8", "ignore").isascii():  # one stray byte makes chardet rule UTF-8 out
+        return "utf-8"
+    note(f"{path} is not UTF-8, so it was read as Windows-1252, giving {_example(sample, _WESTERN)}.")
+    return _WESTERN
+
+
+def _telling_bytes(path: Path) -> bytes:
+    """ASCII fits every encoding, and much of it drowns the rest. So this is the first text that has more."""
+    with open_bytes(path) as stream:
+        chunk = next((x for x in iter(lambda: stream.read(_CHUNK), b"") if not x.isascii() or b"\0" in x), b"")
+    if b"\0" in chunk or chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return chunk
+    return b"\n".join(found[0] for found in islice(_BEYOND_ASCII.finditer(chunk), _SAMPLED_PLACES))
+
+
+def _example(sample: bytes, encoding: str) -> str:
+    found = _BEYOND_ASCII.search(sample)
+    return quoted((found[0] if found else sample).decode(encoding, "replace"))
+
+
+def _set_encoding(name: str = "NAME") -> str:
+    in_recipe = f"`train: {{path: FILE, encoding: {name}}}`"
+    return f"save it as UTF-8, or name its encoding: {in_recipe} in a recipe, `--encoding {name}` when predicting"

@@ -2,54 +2,59 @@
 
 import datetime
 import re
+import shlex
 import warnings
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
 from ft.engine.data.names import KNOWN_COLUMNS, fold
-from ft.engine.data.read.record import BadRow, Expansion, Formula, Note, Record, Shown
-from ft.engine.data.read.tables import HEAD_ROWS, NumberedCells, table_records
+from ft.engine.data.read.record import Expansion, Formula, FormulaError, Note, Shown
+from ft.engine.data.read.tables import HEAD_ROWS, Grid, Line, read_grid
 from ft.engine.data.read.text import expansion_error
 from ft.errors import UserError, brief, suggest
 
 _ROWS_AHEAD = 10_000  # so that a sheet which expands too far is refused before any row is tokenized
 _PLAIN_NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
-_ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
+_ESCAPED_CHARACTER = re.compile(r"_x(00[01][0-9A-F]|005F|FFF[EF])_")
 
 
-def read_workbook(
-    path: Path, content: IO[bytes], sheet: str | None, wanted: frozenset[str], note: Note
-) -> Iterator[Record]:
-    rows = _rows(path, content, sheet, wanted, note)
-    head = list(islice(rows, _ROWS_AHEAD))
-    return table_records(chain(head, rows), str(path), wanted, note)
+def read_workbook(path: Path, content: IO[bytes], sheet_name: str | None, wanted: frozenset[str], note: Note) -> Grid:
+    expansion = Expansion(path.stat().st_size, expansion_error(path))
+    with _parsing(path):
+        expansion.check(sum(part.file_size for part in zipfile.ZipFile(content).infolist()))
+        sheet = _choose_sheet(path, _open(content, values=True), sheet_name, wanted, note)
+    lines = _lines(path, content, sheet, expansion)
+    head = list(islice(lines, _ROWS_AHEAD))
+    return read_grid(chain(head, lines), str(path), wanted, note, sheet_part=sheet._worksheet_path)
 
 
-def _rows(
-    path: Path, content: IO[bytes], sheet_name: str | None, wanted: frozenset[str], note: Note
-) -> Iterator[NumberedCells]:
+def _lines(path: Path, content: IO[bytes], sheet: Any, expansion: Expansion) -> Iterator[Line]:
     from openpyxl.cell.read_only import EMPTY_CELL
 
-    expansion = Expansion(path.stat().st_size, expansion_error(path))
-    try:
-        expansion.check(sum(part.file_size for part in zipfile.ZipFile(content).infolist()))
-        sheet, width = _choose_sheet(path, _open(content, values=True), sheet_name, wanted, note), 0
-        formulas = _formula_rows(content, sheet.title)
+    width = 0
+    formulas = _formula_rows(content, sheet.title)
+    with _parsing(path):
         for number, cells in enumerate(sheet.iter_rows(), start=1):
             width = max(width, len(cells))
             expansion.add(width + sum(len(cell.value) for cell in cells if isinstance(cell.value, str)))
-            if failed := [cell.value for cell in cells if cell.data_type == "e"]:
-                yield number, BadRow(f"a cell holds the formula error {failed[0]}", "fix the formula")
-                continue
-            shown = [_shown(cell, path, note) for cell in cells] + [""] * (width - len(cells))
+            shown = list(map(_shown, cells))
             blank = [at for at, x in enumerate(cells) if x is not EMPTY_CELL and x.value is None and x.data_type == "n"]
             written = next(row for own, row in formulas if own == number) if blank else ()
             for at in (at for at in blank if written[at].data_type == "f"):
                 shown[at] = Formula(getattr(written[at].value, "text", written[at].value))
-            yield number, shown
+            while shown and not shown[-1] and not isinstance(shown[-1], Shown):
+                shown.pop()
+            yield Line(number, shown)
+
+
+@contextmanager
+def _parsing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except Exception as error:  # a damaged workbook can fail anywhere in the zip, XML or style readers
@@ -83,7 +88,9 @@ def _choose_sheet(path: Path, book: Any, name: str | None, wanted: frozenset[str
         note(f"{path}: only the sheet `{tables[0].title}` is read, because no other has columns that ft knows.")
         return tables[0]
     if len(used) > 1:
-        fix = f"name one: `train: {{path: {path.name}, sheet: {(tables or used)[0].title}}}`"
+        title = (tables or used)[0].title
+        in_recipe = f"`train: {{path: {path.name}, sheet: {title}}}`"
+        fix = f"name one: {in_recipe} in a recipe, `--sheet {shlex.quote(title)}` when predicting"
         raise UserError(str(path), f"several sheets hold data: {', '.join(sheet.title for sheet in used)}", fix)
     return (used or book.worksheets)[0]
 
@@ -93,28 +100,29 @@ def _has_header(sheet: Any, wanted: frozenset[str]) -> bool:
     return any(fold(str(value)) in KNOWN_COLUMNS | wanted for row in head for value in row)
 
 
-def _shown(cell: Any, path: Path, note: Note) -> str:
+def _shown(cell: Any) -> str:
     value = cell.value
     if value is None:
-        return ""
+        return Shown.of("", None) if cell.data_type == "str" else ""  # a formula may give nothing
+    if cell.data_type == "e":
+        return FormulaError(value)
     if isinstance(value, str):
-        return _ESCAPED_CONTROL.sub(lambda found: chr(int(found[1], 16)), value).replace("\r\n", "\n")
-    shown = Shown(_formatted(cell, path, note))
-    shown.value, shown.number_format = value, cell.number_format
-    return shown
+        text = _ESCAPED_CHARACTER.sub(lambda found: chr(int(found[1], 16)), value)
+        return Shown.of(text.replace("\r\n", "\n"), text) if "\r\n" in text else text
+    text, remark = _formatted(value, cell.number_format)
+    return Shown.of(text, value, cell.number_format, remark)
 
 
-def _formatted(cell: Any, path: Path, note: Note) -> str:
-    if isinstance(value := cell.value, bool):
-        return str(value).upper()
+def _formatted(value: Any, number_format: str) -> tuple[str, str]:
+    """The text, and a remark if the sheet shows it another way."""
+    if isinstance(value, bool):
+        return str(value).upper(), ""
     if not isinstance(value, int | float):
-        note(f"{path}: cells that hold a date or time are read like 2031-04-09 and 14:30:00.")
         at_midnight = isinstance(value, datetime.datetime) and value.time() == datetime.time()
-        return str(value.date() if at_midnight else value)
-    if plain := _PLAIN_NUMBER_FORMAT.fullmatch(cell.number_format):
-        grouped, digits, decimals, percent = plain[1], len(plain[2]), len(plain[3] or ""), plain[4]
-        width = digits + (decimals + 1 if decimals else 0) + (value < 0)
-        return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{decimals}f}{percent}"
-    if cell.number_format not in ("General", "@"):
-        note(f"{path}: numbers in the format {cell.number_format} are read as plain numbers.")
-    return str(value) if isinstance(value, int) else f"{value:.15g}"
+        return str(value.date() if at_midnight else value), "is a date or time, and is read like 2031-04-09 14:30:00"
+    if plain := _PLAIN_NUMBER_FORMAT.fullmatch(number_format):
+        grouped, digits, decimals, percent = plain.groups("")
+        width = len(digits) + (len(decimals) + 1 if decimals else 0) + (value < 0)
+        return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}", ""
+    remark = "" if number_format in ("General", "@") else f"has the format {number_format}, and is read without it"
+    return str(value) if isinstance(value, int) else f"{value:.15g}", remark

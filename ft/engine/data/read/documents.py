@@ -1,0 +1,66 @@
+"""Plain text files: one document, a prompt on each line, or rows under the ending .txt."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ft.engine.data.names import KNOWN_COLUMNS, fold
+from ft.engine.data.read.delimited import SEPARATORS
+from ft.engine.data.read.json_values import parse_json
+from ft.engine.data.read.record import MAX_DOCUMENT_CHARS, MAX_ROW_CHARS, BadRow, Note, Record
+from ft.engine.data.read.tables import Grid, Line, read_grid
+from ft.engine.data.read.text import TextFile, check_decoded
+from ft.errors import UserError
+
+_FIRST_KEY = re.compile(r'\s*\[?\s*\{\s*"([^"]+)"\s*:')
+_LONGEST_HEADER = 2000
+
+
+def kind_of_text(file: TextFile, wanted: frozenset[str]) -> str:
+    """Excel and other programs save tables as .txt. Their first line then names columns."""
+    with file.open() as stream:
+        line = stream.readline(MAX_ROW_CHARS)
+    if first_key := _FIRST_KEY.match(line):
+        keys = [first_key[1]]
+        with suppress(BadRow):
+            row = parse_json(line)
+            keys = list(row[0] if isinstance(row, list) else row)
+        return "json" if set(map(fold, keys)) & (KNOWN_COLUMNS | wanted) else "document"
+    for separator in SEPARATORS:
+        names = {fold(cell.strip(' "\n')) for cell in line[:_LONGEST_HEADER].split(separator)}
+        needed = 1 if separator == "\t" else 2
+        if len(names) > 1 and (names & wanted or len(names & KNOWN_COLUMNS) >= needed):
+            return "tsv"
+    return "document"
+
+
+def read_document(file: TextFile) -> Iterator[Record]:
+    with file.open() as stream:
+        text = stream.read(MAX_DOCUMENT_CHARS + 1)
+    if len(text) > MAX_DOCUMENT_CHARS:
+        fix = "split it into several files, and name their folder"
+        raise UserError(str(file.path), f"the document is larger than {MAX_DOCUMENT_CHARS >> 20} MB", fix)
+    try:
+        check_decoded(text)
+    except BadRow as problem:
+        offset = next(index for index, character in enumerate(text) if "\udc80" <= character <= "\udcff")
+        yield Record(text.count("\n", 0, offset) + 1, problem)
+    else:
+        yield Record(1, {"text": text})
+
+
+def read_lines(file: TextFile, wanted: frozenset[str], note: Note) -> Grid:
+    """A table of one column, which is named `text` unless the first line is its name."""
+    first = next(file.lines(), "")
+    lines = (_line(number, text) for number, text in enumerate(file.lines(), start=1))
+    if fold(first) in wanted | {"prompt"}:
+        return read_grid(lines, str(file.path), frozenset([fold(first)]), note)
+    return Grid(str(file.path), [], Line(0, ["text"]), ["text"], lines)
+
+
+def _line(number: int, text: str) -> Line:
+    try:
+        check_decoded(text)
+    except BadRow as problem:
+        return Line(number, problem)
+    return Line(number, [text.removesuffix("\n")])
