@@ -11,20 +11,17 @@ from ft.tools.table.values import LargeInt, as_json, stored
 
 _BATCH_ROWS = 1024
 _GROUP_BYTES = 64 << 20
-_ARROW_TYPES = {
-    frozenset(kinds): name
-    for name, options in {
-        "string": [(), (str,)],
-        "bool": [(bool,)],
-        "int64": [(int,), (LargeInt,), (int, LargeInt)],
-        "double": [(float,), (int, float)],
-        "binary": [(bytes,)],
-        "timestamp[us]": [(datetime.datetime,)],
-        "date32": [(datetime.date,)],
-        "time64[us]": [(datetime.time,)],
-        "duration[us]": [(datetime.timedelta,)],
-    }.items()
-    for kinds in options
+# A column has the first type that holds all its kinds of value.
+_ARROW_TYPES: dict[str, set[type]] = {
+    "string": {str},
+    "bool": {bool},
+    "int64": {int, LargeInt},
+    "double": {int, float},
+    "binary": {bytes},
+    "timestamp[us]": {datetime.datetime},
+    "date32": {datetime.date},
+    "time64[us]": {datetime.time},
+    "duration[us]": {datetime.timedelta},
 }
 
 
@@ -70,7 +67,7 @@ def _array(values: Sequence[Any], kinds: set[type]) -> Any:
     """A column with lists, objects or values of several types becomes JSON."""
     import pyarrow
 
-    if name := _ARROW_TYPES.get(frozenset(kinds)):
+    if name := next((name for name, held in _ARROW_TYPES.items() if kinds <= held), None):
         return pyarrow.array(list(map(stored, values)), pyarrow.type_for_alias(name))
     return pyarrow.array([None if stored(value) is None else as_json(value) for value in values], pyarrow.json_())
 

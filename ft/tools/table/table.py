@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import Note
 from ft.engine.data.read.tables import Dialect, Grid
 from ft.tools.table.spool import Spool
 from ft.tools.table.values import kind_of, stored
+
+if TYPE_CHECKING:  # it imports NumPy, and `ft --help` imports this
+    from ft.engine.data.read.inputs import Input
 
 
 @dataclass(slots=True)
@@ -32,7 +34,7 @@ class Column:
 
 @dataclass
 class Table:
-    inputs: list[Input]
+    inputs: "list[Input]"
     rows: Spool[Row]
     note: Note
     digests: list[str]  # of the inputs' content
