@@ -8,6 +8,9 @@ from dataclasses import dataclass
 HIDDEN = "<hidden by ft>"
 # The tokens of well-known services, and the user and password of an address.
 _SECRET = re.compile(r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pos]_\w{20,})|(?<=://)[^/\s@]+(?=@)")
+_SECRET_QUERY = re.compile(
+    rf"(?i)([?&][\w-]*(?:key|token|secret|sig|signature|pass|password|auth)=)(?!{HIDDEN})[^&\s'\"]+"
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def brief(error: BaseException) -> str:
 
 
 def hide_secrets(text: str) -> str:
-    return _SECRET.sub(HIDDEN, text)
+    return _SECRET_QUERY.sub(rf"\1{HIDDEN}", _SECRET.sub(HIDDEN, text))
 
 
 def quoted(value: object, limit: int = 60) -> str:

@@ -2,6 +2,8 @@ import gc
 import importlib
 import os
 import signal
+import site
+import tempfile
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +22,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # A shell starts a background job with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    """Runs are trusted under the user's home, so the tests get one of their own."""
+    home = tempfile.TemporaryDirectory(prefix="ft-home-")
+    config.add_cleanup(home.cleanup)
+    os.environ |= {"HOME": home.name, "USERPROFILE": home.name, "PYTHONUSERBASE": site.getuserbase()}
+    os.environ.pop("XDG_STATE_HOME", None)
 
 
 @pytest.hookimpl(wrapper=True)

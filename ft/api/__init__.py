@@ -12,14 +12,23 @@ from ft.api.rows import recipe_with_stored_rows, stored_for_now
 from ft.engine.core.events import Summary
 from ft.recipes.load import load_recipe
 from ft.recipes.schema import Recipe
+from ft.tools.trusting import admit_recipe
 
 Name = str | os.PathLike[str]
 
 
-def run(recipe: Name | Mapping[str, Any] | Recipe, *, overwrite: bool = False, accept_changes: bool = False) -> Summary:
+def run(
+    recipe: Name | Mapping[str, Any] | Recipe,
+    *,
+    overwrite: bool = False,
+    accept_changes: bool = False,
+    trust: bool = False,
+) -> Summary:
     """Train as the recipe says, or resume. In a mapping, `data`, `data.train` and `data.eval` may be rows."""
     with python_call() as call, recipe_with_stored_rows(recipe, call.names) as stored:
-        return commands.run(load_recipe(stored), call.caller, overwrite=overwrite, accept_changes=accept_changes)
+        valid = load_recipe(stored)
+        admit_recipe(valid, recipe, trust=trust)
+        return commands.run(valid, call.caller, overwrite=overwrite, accept_changes=accept_changes)
 
 
 def load(model: Name, **options: Any) -> Model:

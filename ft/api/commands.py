@@ -45,11 +45,11 @@ def run(recipe: Recipe, caller: Caller, *, overwrite: bool, accept_changes: bool
     return run_recipe(recipe, overwrite=overwrite, accept_changes=accept_changes, report=caller.report)
 
 
-def find(model: Any, *, accept_changes: bool = False, checkpoint: int | None = None) -> Named:
+def find(model: Any, *, accept_changes: bool = False, trust: bool = False, checkpoint: int | None = None) -> Named:
     if not isinstance(model, str | os.PathLike):
         fix = "give a run's folder, such as `summary.output`, a model's folder or a Hub name"
         raise UserError("model", f"{quoted(model)} is not a path or a name", fix)
-    return open_run_or_model(model, accept_changes=accept_changes, checkpoint=checkpoint)
+    return open_run_or_model(model, accept_changes=accept_changes, trust=trust, checkpoint=checkpoint)
 
 
 def new_runner(model: Named, caller: Caller, media: tuple[str, ...] = ()) -> "Runner":
@@ -61,18 +61,22 @@ def new_runner(model: Named, caller: Caller, media: tuple[str, ...] = ()) -> "Ru
     return Runner(Trained.open(model, caller.report).with_media(media))
 
 
-def evaluate(model: Any, caller: Caller, *, accept_changes: bool = False, **values: Any) -> "Evaluation":
+def evaluate(
+    model: Any, caller: Caller, *, accept_changes: bool = False, trust: bool = False, **values: Any
+) -> "Evaluation":
     options = EvalOptions.of(**values)
-    named = find(model, accept_changes=accept_changes, checkpoint=options.checkpoint)
+    named = find(model, accept_changes=accept_changes, trust=trust, checkpoint=options.checkpoint)
+    if not isinstance(named, str):
+        named.check_rewards_can_run()
     with caller.importing():
         from ft.tools.evaluate import compare
 
     return compare.evaluate(named, options, caller.report)
 
 
-def export(model: Any, caller: Caller, *, accept_changes: bool = False, **values: Any) -> Exported:
+def export(model: Any, caller: Caller, *, accept_changes: bool = False, trust: bool = False, **values: Any) -> Exported:
     options = ExportOptions.of(**values)
-    order = Order.of(find(model, accept_changes=accept_changes, checkpoint=options.checkpoint), options)
+    order = Order.of(find(model, accept_changes=accept_changes, trust=trust, checkpoint=options.checkpoint), options)
     with caller.importing():
         from ft.tools.export import ship
 

@@ -18,13 +18,13 @@ from ft.tools.options import AnswerOptions, PredictOptions, given_source
 class Model:
     """What `ft.load` returns. Its memory is freed when nothing refers to it any more."""
 
-    def __init__(self, model: Any, *, accept_changes: bool = False, **defaults: Any) -> None:
+    def __init__(self, model: Any, *, accept_changes: bool = False, trust: bool = False, **defaults: Any) -> None:
         self._defaults = defaults
         self._name = str(model)
         self._reports = _Reports()
         with python_call() as call:
             side = AnswerOptions.of(**defaults).side
-            named = commands.find(model, accept_changes=accept_changes)
+            named = commands.find(model, accept_changes=accept_changes, trust=trust)
             self._reports.call = call
             self._runner = commands.new_runner(named, commands.Caller(self._reports, call.importing))
             self._runner.model(side)

@@ -13,6 +13,7 @@ import typer
 import ft
 from ft.cli import (
     bench,
+    cache,
     canary,
     chat,
     check,
@@ -46,6 +47,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "export": export.export,
     "report": report.report,
     "schema": schema.schema,
+    "cache": cache.cache,
     "doctor": doctor.doctor,
     "canary": canary.canary,
     "bench": bench.bench,

@@ -6,11 +6,12 @@ import typer
 from rich.console import Console
 
 from ft.cli.display import Display
-from ft.cli.options import Json, Overrides
+from ft.cli.options import Json, Overrides, Trust
 from ft.cli.terminal import only_json_on_stdout, plain, print_json, print_table
 from ft.errors import UserError, suggest
 from ft.recipes.load import load_recipe
 from ft.recipes.rules import spelled
+from ft.tools.trusting import admit_recipe
 
 _GENERATE = "generate"  # the one workload that also takes a recipe, for its model
 
@@ -30,6 +31,7 @@ def bench(
         int | None, typer.Option(min=2, metavar="N", help="Time N processes of ft beside one, and not beside TRL.")
     ] = None,
     as_json: Json = False,
+    trust: Trust = False,
 ) -> None:
     """Time ft beside tuned TRL, and Unsloth where it is installed, on the same rows."""
     if recipe and only not in (None, [], [_GENERATE]):
@@ -38,6 +40,8 @@ def bench(
         cause = "--kernels, --scaling and the contest with TRL are three different measurements"
         raise UserError("ft bench", cause, "ask for one at a time")
     workloads = {recipe.stem: load_recipe(recipe, overrides or [])} if recipe else {}
+    for workload in workloads.values():
+        admit_recipe(workload, recipe, trust=trust)
     from ft.engine.store.cache import versions
     from ft.engine.train.job import prepare
     from ft.tools.bench.benchmark import Options, run_benchmark

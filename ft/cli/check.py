@@ -7,11 +7,12 @@ from rich.console import Console
 from rich.text import Text
 
 from ft.cli.display import Display, print_plan
-from ft.cli.options import Json, Overrides, RecipePath
+from ft.cli.options import Json, Overrides, RecipePath, Trust
 from ft.cli.terminal import only_json_on_stdout, plain, print_json, print_table
 from ft.engine.core.imports import heavy_imports
 from ft.recipes.load import load_recipe
 from ft.recipes.schema import method_of
+from ft.tools.trusting import admit_recipe
 
 _REPEATED = re.compile(r"([<\[][^<>\[\]\s]{1,40}[>\]])\1{3,}")  # an attachment's tokens
 _BAR_WIDTH = 30
@@ -29,9 +30,11 @@ def check(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Let `--dump` replace another file.")] = False,
     as_json: Json = False,
+    trust: Trust = False,
 ) -> None:
     """Do all that `run` would before loading weights: the recipe, a report on the data, and the plan."""
     valid = load_recipe(recipe, overrides or [])
+    admit_recipe(valid, recipe, trust=trust)
     with heavy_imports():
         from ft.engine.train.job import prepare
         from ft.tools.check import check_dump_path, dump_rows, show_rows, summarise

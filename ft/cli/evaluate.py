@@ -6,7 +6,7 @@ from rich.console import Console
 
 from ft.api import commands
 from ft.api.commands import Caller
-from ft.cli.options import AcceptChanges, Json, LlamaCppFolder, ModelName
+from ft.cli.options import AcceptChanges, Json, LlamaCppFolder, ModelName, Trust
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, only_json_on_stdout, plain, print_json, print_table
 from ft.engine.core.imports import heavy_imports
@@ -46,6 +46,7 @@ def evaluate(
     show: Annotated[int, typer.Option(min=0, metavar="N", help="Print N answers that changed or are wrong.")] = 3,
     as_json: Json = False,
     accept_changes: AcceptChanges = False,
+    trust: Trust = False,
 ) -> None:
     """Score a model on held-out rows. A run is compared with its base."""
     with only_json_on_stdout(as_json), StatusLine() as status:
@@ -63,6 +64,7 @@ def evaluate(
             export=export,
             llama_cpp=llama_cpp,
             accept_changes=accept_changes,
+            trust=trust,
         )
     summary = found.summary
     if as_json:

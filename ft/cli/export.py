@@ -6,7 +6,7 @@ import typer
 
 from ft.api import commands
 from ft.api.commands import Caller
-from ft.cli.options import AcceptChanges, LlamaCppFolder, ModelName
+from ft.cli.options import AcceptChanges, LlamaCppFolder, ModelName, Trust
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, plain, print_table, typed
 from ft.engine.core.imports import heavy_imports
@@ -50,6 +50,7 @@ def export(
     public: Annotated[bool, typer.Option("--public", help="Let that repository be public.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
     accept_changes: AcceptChanges = False,
+    trust: Trust = False,
 ) -> None:
     """Write the tuned model in a form that runs without ft."""
     with StatusLine() as status:
@@ -68,6 +69,7 @@ def export(
             public=public,
             overwrite=overwrite,
             accept_changes=accept_changes,
+            trust=trust,
         )
     shipped = exported.shipped
     target = exported.order.target

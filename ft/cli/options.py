@@ -30,6 +30,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and n
 AcceptChanges = Annotated[
     bool, typer.Option("--accept-changes", help="Go on although the run's weights, or its base, have changed.")
 ]
+Trust = Annotated[bool, typer.Option("--trust", help="Let the run's code run, and its judge be reached, from now on.")]
 LlamaCppFolder = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Where llama.cpp is, if it is not on PATH.")
 ]

@@ -5,7 +5,7 @@ import typer
 
 from ft.api import commands
 from ft.api.commands import Caller
-from ft.cli.options import AcceptChanges, ModelName
+from ft.cli.options import AcceptChanges, ModelName, Trust
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, plain
 from ft.engine.core.imports import heavy_imports
@@ -31,6 +31,7 @@ def predict(
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of a text file, such as cp1250.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing output.")] = False,
     accept_changes: AcceptChanges = False,
+    trust: Trust = False,
 ) -> None:
     """Answer each row of a file. Run again, it goes on where it stopped."""
     source = given_source(data)
@@ -44,7 +45,7 @@ def predict(
         sheet=sheet,
         encoding=encoding,
     )
-    named = commands.find(model, accept_changes=accept_changes)
+    named = commands.find(model, accept_changes=accept_changes, trust=trust)
     check_output(out, source, overwrite=overwrite)
     with heavy_imports():
         from ft.tools.predict.job import predict_file

@@ -5,7 +5,7 @@ import typer
 from ft.api import commands
 from ft.api.commands import Caller
 from ft.cli.display import Display
-from ft.cli.options import Overrides, RecipePath
+from ft.cli.options import Overrides, RecipePath, Trust
 from ft.cli.terminal import near, plain, print_table, typed
 from ft.engine.core.events import Summary
 from ft.engine.core.imports import heavy_imports
@@ -13,6 +13,7 @@ from ft.engine.parallel.environment import exit_quietly, find_launch
 from ft.errors import UserError
 from ft.recipes.load import load_recipe
 from ft.recipes.schema import Recipe, method_of
+from ft.tools.trusting import admit_recipe
 from ft.tools.vllm_advice import vllm_advice
 
 
@@ -29,11 +30,13 @@ def run(
             help="Go on although an upgrade has changed the rows' tokens, or the run to start from has changed.",
         ),
     ] = False,
+    trust: Trust = False,
 ) -> None:
     """Train a model as the recipe says."""
     place = find_launch()
     try:
         valid = load_recipe(recipe, overrides or [])
+        admit_recipe(valid, recipe, trust=trust)
     except UserError:
         if place and place.local_rank:  # the machine's first process reads the same file
             exit_quietly(2)

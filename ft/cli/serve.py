@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ft.cli.options import MODEL_HELP, AcceptChanges
+from ft.cli.options import MODEL_HELP, AcceptChanges, Trust
 from ft.cli.status import StatusLine
 from ft.cli.terminal import new_console, print_table
 from ft.engine.core.imports import heavy_imports
@@ -24,6 +24,7 @@ def serve(
     ] = None,
     no_api_key: Annotated[bool, typer.Option("--no-api-key", help="Let anyone who can reach `--host` in.")] = False,
     accept_changes: AcceptChanges = False,
+    trust: Trust = False,
 ) -> None:
     """Offer models, and the base of each run, through OpenAI's API, for trials and small loads."""
     address = _address_of(host, port)
@@ -33,7 +34,7 @@ def serve(
     if not (is_loopback or api_key or no_api_key):
         fix = "set `--api-key KEY` or FT_API_KEY; or add `--no-api-key` if that is meant"
         raise UserError("--host", f"whoever can reach {address} could use these models", fix)
-    named = [open_run_or_model(name, accept_changes=accept_changes) for name in names]
+    named = [open_run_or_model(name, accept_changes=accept_changes, trust=trust) for name in names]
     with _listening(address, port) as listener, StatusLine() as status:
         with heavy_imports():
             from ft.tools.serve.access import Access

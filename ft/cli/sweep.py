@@ -3,12 +3,13 @@ from typing import Annotated
 
 import typer
 
-from ft.cli.options import AcceptChanges, RecipePath, complete_key
+from ft.cli.options import AcceptChanges, RecipePath, Trust, complete_key
 from ft.cli.terminal import near, plain, print_table, typed
 from ft.engine.core.imports import heavy_imports
 from ft.engine.model.libraries import use_huge_pages
 from ft.engine.store.folder import REPORT, StartFlags
 from ft.recipes.grid import load_grid
+from ft.tools.trusting import admit_recipe
 
 
 def sweep(
@@ -27,9 +28,12 @@ def sweep(
         bool, typer.Option("--overwrite", help="Replace the sweep that is in the output folder.")
     ] = False,
     accept_changes: AcceptChanges = False,
+    trust: Trust = False,
 ) -> None:
     """Train every combination of some values, and find the best."""
     grid = load_grid(recipe, overrides or [])
+    for combination in grid:
+        admit_recipe(combination.recipe, recipe, trust=trust)
     use_huge_pages()
     with heavy_imports():
         from ft.cli.standings import SweepDisplay, spelled_overrides

@@ -329,6 +329,12 @@ class Recipe(MethodBlocks):
     output: Name | None = None
     """The run folder. `null` is `runs/<recipe name>` in the working folder."""
 
+    @property
+    def other_models(self) -> list[str]:
+        """Its teacher and its reward models."""
+        names = [self.distill.teacher, *(each.args.get("run") for each in self.grpo.rewards if each.name == "model")]
+        return [name for name in names if isinstance(name, str)]
+
     @field_validator(*BARE_STRING, mode="before")
     @classmethod
     def _expand_bare_string(cls, value: Any, info: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Keeps the keys that a recipe hands to rewards and servers out of what ft stores."""
+"""Keeps the keys that a recipe hands to rewards and servers out of the recipe that a run stores.
+
+This can only guess. So what is made for sharing does not rely on it: see `shareable.py`.
+"""
 
 import re
 from typing import Any
@@ -8,38 +11,46 @@ from ft.recipes.draft import Draft
 from ft.recipes.shape import Key, dotted
 
 _SECRET_NAME = re.compile(
-    r"api_?key(?!_env$)|secret|password|authorization|(access|api|auth|bearer|hf|hub)_token$", re.IGNORECASE
+    r"api.?key|secret|passw|passphrase|authorization|credential|cookie|^headers?$"
+    r"|(^|[^a-z])(token|pass|pwd?|auth|bearer|dsn|(access|private|license|client).?key)$"
 )
+_KEY_NAME = re.compile(r"(^|[^a-z])key$")  # also that of a column, as in `key: answer`
+_PLAIN_WORD = re.compile(r"[a-z_]+")
+_CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _BLOCKS = ("grpo", "trl")  # the others hold text that is trained on, which must stay as it is
 
 
 def without_secrets(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: _hidden(block) if name in _BLOCKS else block for name, block in values.items()}
+    return {name: hidden(block) if name in _BLOCKS else block for name, block in values.items()}
 
 
 def hidden_overrides(overrides: dict[str, Any]) -> dict[str, Any]:
-    return {key: _hidden(x, key) if key.startswith(_BLOCKS) else x for key, x in overrides.items()}
+    return {key: hidden(x, key) if key.startswith(_BLOCKS) else x for key, x in overrides.items()}
 
 
 def refuse_withheld(draft: Draft) -> None:
     for block in _BLOCKS:
-        for key in _withheld(draft.get(block), (block,)):
+        for key in withheld(draft.get(block), (block,)):
             fix = f"give it again, as the override `{dotted(key)}=...`"
             draft.refuse(key, "this looked like a secret, so ft did not store it", fix)
 
 
-def _hidden(value: Any, name: object = "") -> Any:
+def hidden(value: Any, name: str = "") -> Any:
+    """The value, with `HIDDEN` for each text that is named like a secret or holds one."""
+    words = _CAMEL_HUMP.sub("_", name).lower()
+    is_secret = bool(_SECRET_NAME.search(words)) and not words.endswith("_env")
     if isinstance(value, dict):
-        return {key: _hidden(each, key) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_hidden(each, name) for each in value]
-    if isinstance(value, str):
-        return HIDDEN if _SECRET_NAME.search(str(name)) else hide_secrets(value)
-    return value
+        return {key: hidden(each, name if is_secret else str(key)) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [hidden(each, name) for each in value]
+    if not isinstance(value, str):
+        return value
+    is_key = _KEY_NAME.search(words) and not _PLAIN_WORD.fullmatch(value)
+    return HIDDEN if is_secret or is_key else hide_secrets(value)
 
 
-def _withheld(value: Any, key: Key) -> list[Key]:
+def withheld(value: Any, key: Key) -> list[Key]:
     if isinstance(value, dict | list):
         entries = value.items() if isinstance(value, dict) else enumerate(value)
-        return [found for name, each in entries for found in _withheld(each, (*key, name))]
+        return [found for name, each in entries for found in withheld(each, (*key, name))]
     return [key] if isinstance(value, str) and HIDDEN in value else []

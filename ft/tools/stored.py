@@ -7,15 +7,18 @@ from ft.engine.store.adapter import ADAPTER_CONFIG
 from ft.engine.store.run import StoredRun
 from ft.errors import UserError
 from ft.recipes.paths import HUB_NAME
+from ft.tools.trusting import trust_run
 
 Named = StoredRun | str  # a run; or else a Hub name, or the absolute path of a model's or an adapter's folder
 
 
 def open_run_or_model(
-    name: str | os.PathLike[str], *, accept_changes: bool = False, checkpoint: int | None = None
+    name: str | os.PathLike[str], *, accept_changes: bool = False, trust: bool = False, checkpoint: int | None = None
 ) -> Named:
     """A run must have its model, unless a `checkpoint` of it is wanted."""
     path = Path(name).expanduser()
+    if trust and (trusted := StoredRun.named(str(path.resolve()))):
+        trust_run(trusted)
     is_folder = any((path / file).exists() for file in ("config.json", ADAPTER_CONFIG)) and not StoredRun.find(path)
     is_on_hub = isinstance(name, str) and "/" in name and HUB_NAME.fullmatch(name) and not path.parent.exists()
     if is_folder or is_on_hub:

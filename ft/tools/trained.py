@@ -56,7 +56,9 @@ class Trained:
         if step is None:
             return cls(tuned_spec(run, started, report), report, run)
         write_as_model(run.path, step, scratch, trust_remote_code=started.weights.trust_remote_code)
-        with_tokenizer = started if run.model_damage() else started.after_training(run.folder.model)
+        if is_damaged := run.model_damage():
+            run.trust.require("template")
+        with_tokenizer = started if is_damaged else started.after_training(run.folder.model)
         inspect_base(with_tokenizer).save_preprocessing(scratch)
         return cls(started.after_training(scratch), report, run)
 
@@ -154,7 +156,10 @@ class Trained:
 
     def new_toolbox(self) -> Toolbox | None:
         """The tools that the run called in training."""
-        return Toolbox(self.run.recipe.grpo, {}) if self.run and self.run.recipe.grpo.has_tools else None
+        if not (self.run and self.run.recipe.grpo.has_tools):
+            return None
+        self.run.trust.require("tools")
+        return Toolbox(self.run.recipe.grpo, {})
 
     def player(self, toolbox: Toolbox, context: int) -> Player:
         """Plays episodes as the run did, on an engine whose rows hold `context` tokens."""

@@ -271,6 +271,7 @@ def _fitted_to_head(config: LoraConfig, tensors: dict[str, torch.Tensor], model:
 
 def _inject(model: Any, config: LoraConfig, revision: str | None) -> Any:
     config.inference_mode, config.revision = False, revision
+    config.megatron_config = None  # or PEFT would import whichever module a stored config names
     config.task_type = head_on(model).peft_task
     targets, is_spelled_out = config.target_modules, bool(config.target_parameters)
     # PEFT refuses any dropout beside fused experts, so the other layers get theirs afterwards.

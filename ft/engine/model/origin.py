@@ -53,6 +53,10 @@ def tuned_spec(run: StoredRun, started: ModelSpec, report: Report) -> ModelSpec:
 
 def resolve_origin(recipe: Recipe, report: Report, *, accept_changes: bool = False) -> Recipe:
     """The same job with `model.name` a plain model, `lora.start_from` an adapter folder, and its settings filled in."""
+    if recipe.model.trust_remote_code:
+        starts = filter(None, [recipe.model.name, recipe.lora and recipe.lora.start_from])
+        for run in filter(None, map(StoredRun.named, starts)):
+            run.trust.require("model")
     model, lora = _resolved(recipe.model, recipe.lora or None, report, accept_changes)
     output = RunFolder(Path(str(recipe.output)))
     for key, path in (("model.name", model.name), ("lora.start_from", lora and lora.start_from)):

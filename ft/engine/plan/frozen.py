@@ -22,6 +22,7 @@ from ft.engine.plan.probe import ChildProbe
 from ft.engine.plan.route import RouteChooser
 from ft.engine.plan.verify import Comparison
 from ft.engine.store.identity import content_digest
+from ft.engine.store.run import StoredRun
 from ft.errors import RunError, UserError
 from ft.recipes.schema import Engine, Recipe
 
@@ -45,13 +46,17 @@ class Frozen:
 
     @classmethod
     def inspect(cls, key: str, name: str, run: Recipe, report: Report, quantize: Any, **changes: Any) -> "Frozen":
-        """It has the run's dtype and trust in remote code. `changes` replace fields of its own spec."""
+        """It has the run's dtype. `changes` replace fields of its own spec.
+
+        The run's trust in remote code extends to a plain model, and not to another run, which has its own.
+        """
         with _blaming(key):
             found = find_model(name, report)
             spec = replace(found, **changes)
             if not found.media:
                 spec = with_media_settings(spec, run)
-            settings = run.model.model_dump(include={"dtype", "trust_remote_code"})
+            shared = {"dtype"} if StoredRun.named(name) else {"dtype", "trust_remote_code"}
+            settings = run.model.model_dump(include=shared)
             spec = spec.with_weights(quantize=quantize or spec.weights.quantize, **settings)
             return cls(key, name, inspect_base(spec))
 

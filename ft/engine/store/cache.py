@@ -45,15 +45,16 @@ def versions() -> dict[str, str]:
 def recall(*check: object) -> Any:
     """What `remember` stored for this check with the same libraries, or None. Callers store no failures."""
     with suppress(OSError, ValueError):
-        return json.loads(_verdict(check).read_text())
+        verdict = _verdict(check)
+        result = json.loads(verdict.read_text())
+        verdict.touch()  # eviction goes by the last use
+        return result
     return None
 
 
 def remember(result: object, *check: object) -> None:
     with suppress(OSError):  # without a cache, the check just runs again
-        verdict = _verdict(check)
-        verdict.parent.mkdir(parents=True, exist_ok=True)
-        verdict.write_text(json.dumps(result))
+        _verdict(check).write_text(json.dumps(result))
 
 
 def _verdict(check: object) -> Path:

@@ -7,8 +7,9 @@ from typing import Any, get_args
 
 from ft.engine.store.cache import digest
 from ft.recipes.load import recipe_values
+from ft.recipes.methods import BUILT_IN_REWARDS
 from ft.recipes.schema import Recipe
-from ft.recipes.secrets import without_secrets
+from ft.recipes.secrets import hidden, without_secrets
 
 # They may change between two starts of one run. So may the number of steps, which is judged by itself.
 _FREE = (
@@ -54,10 +55,24 @@ def learned(recipe: Recipe, commit: str | None) -> dict[str, Any]:
         reward["name"] = Path(reward["name"]).name
         if reward["name"] == "model":  # `Job.identity` has its content
             reward["args"].pop("run", None)
+        reward |= private_arguments(reward)
     if recipe.grpo.has_tools:
         keys["grpo.tools"] = [Path(name).name for name in keys["grpo.tools"]]
         keys["grpo.environment"] = keys["grpo.environment"] and Path(keys["grpo.environment"]).name
     return keys
+
+
+def private_arguments(reward: dict[str, Any]) -> dict[str, Any]:
+    """`args` as run.json has them: for the user's own reward, only a hash."""
+    args = reward["args"]
+    if reward["name"] in BUILT_IN_REWARDS:
+        return {"args": hidden(args)}
+    return {"args": args if isinstance(args, str) else arguments_digest(args)}
+
+
+def arguments_digest(args: dict[str, Any]) -> str:
+    """A secret does not count, so that it may be renewed."""
+    return digest(json.loads(json.dumps(hidden(args), default=str)))
 
 
 def changed_keys(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 from ft.engine.core.task import Task
 from ft.engine.store.adapter import Outline
 from ft.engine.store.folder import RunFolder
-from ft.engine.store.identity import learned_keys
+from ft.engine.store.identity import learned_keys, private_arguments
 from ft.engine.store.spec import ModelSpec, WeightLayout
 from ft.errors import UserError
 from ft.recipes.load import recipe_values
@@ -55,7 +55,8 @@ def _spec(folder: RunFolder, record: dict[str, Any], recipe: Recipe) -> ModelSpe
 
 def _learned(record: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     if "learned" in record:
-        return record["learned"]
+        rewards = [each | private_arguments(each) for each in record["learned"].get("grpo.rewards", [])]
+        return record["learned"] | ({"grpo.rewards": rewards} if rewards else {})
     keys = learned_keys(recipe_values(recipe))
     return {key: value for key, value in keys.items() if key not in _KNOWN_BY_CONTENT and value != "block"}
 

@@ -18,11 +18,14 @@ from ft.engine.store.folder import SWEEP, RunFolder
 from ft.engine.store.migration import migrate
 from ft.engine.store.spec import ModelSpec
 from ft.engine.store.sweep import best_trial_or_same
+from ft.engine.store.trust import Trust
 from ft.errors import UserError, brief
 from ft.recipes.draft import Draft
 from ft.recipes.load import recipe_values
 from ft.recipes.paths import follow_moved_rows
 from ft.recipes.schema import Recipe
+from ft.recipes.secrets import withheld
+from ft.recipes.shape import dotted
 
 EVALUATIONS = "eval"
 SUMMARY = ".summary.json"
@@ -82,6 +85,24 @@ class StoredRun:
         cause = "this is not an ft run folder" if path.exists() else "there is no such folder"
         raise UserError(str(path), cause, _nearby_runs(path))
 
+    @classmethod
+    def named(cls, name: str) -> "StoredRun | None":
+        """The run behind a recipe's name for a model, which may also be one of its checkpoints."""
+        path = Path(name)
+        return (cls.that_made(path) or cls.find(path)) if path.is_absolute() else None
+
+    @property
+    def trust(self) -> Trust:
+        return Trust(self.path, self.record["id"], self.recipe)
+
+    def check_rewards_can_run(self) -> None:
+        """Refuses before any of its tools or rewards is loaded."""
+        self.trust.require("tools", "rewards")
+        if missing := withheld([{"args": each.args} for each in self.recipe.grpo.rewards], ("grpo", "rewards")):
+            cause = f"{', '.join(f'`{dotted(key)}`' for key in missing)} looked secret, and ft did not store it"
+            fix = "write the value there; or have the reward read it from the environment, and remove it there"
+            raise UserError(str(self.path / "recipe.yaml"), cause, fix)
+
     @property
     def path(self) -> Path:
         return self.folder.path
@@ -93,6 +114,8 @@ class StoredRun:
     @cached_property
     def spec(self) -> ModelSpec:
         """The model that it trains."""
+        if self.recipe.model.trust_remote_code:
+            self.trust.require("model")
         try:
             spec = ModelSpec.from_json(self.record["model"])
         except ValidationError:

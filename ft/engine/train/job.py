@@ -260,6 +260,8 @@ def _start_of(recipe: Recipe) -> object:
 
 def _started_run(folder: RunFolder, recipe: Recipe) -> StoredRun | None:
     run = StoredRun.read(folder, recipe)
+    if run and run.has_trained and recipe.model.trust_remote_code:  # its checkpoints can name code
+        run.trust.require("model")
     return run if run and run.has_trained else None
 
 

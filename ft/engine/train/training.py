@@ -16,6 +16,7 @@ from ft.engine.plan.reload import refuse_unloadable_adapter
 from ft.engine.plan.verify import Comparison
 from ft.engine.store.cache import versions
 from ft.engine.store.folder import Pause, RunFolder
+from ft.engine.store.trust import Trust
 from ft.engine.train.fallback import OutOfMemoryFallback, set_allocator_limit
 from ft.engine.train.job import Job
 from ft.engine.train.load import load_for_training
@@ -74,6 +75,7 @@ class Training:
                 with supervisor.explaining_failed_writes():
                     self.folder.begin(dump_recipe(job.recipe), self._record(), self.start.step)
                     job.corpus.prompts.write(self.folder.path)
+                Trust(self.folder.path, self.start.record["id"], job.recipe).give_as_maker()
                 stack.enter_context(self.folder.recording_failure())
             self.report(Planned(self._description(), self.plan, len(job.schedule), self.start.step))
             with self.model.using(self.plan.route), suppress(NoMoreSteps):

@@ -107,7 +107,10 @@ def _keep(file: Path, kept: Path) -> None:
 
 @cache
 def library() -> ctypes.CDLL:
-    return build(compiler(), folder=cache_folder("kernels"))
+    folder = None
+    with suppress(OSError):
+        folder = cache_folder("kernels")
+    return build(compiler(), folder=folder)
 
 
 @cache

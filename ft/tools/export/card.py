@@ -1,4 +1,4 @@
-"""The model card. It may be published, so it holds no row of the data and no path of this machine."""
+"""The model card. It may be published, so it holds no row of the data, and of the recipe only what is shareable."""
 
 import re
 import shlex
@@ -14,12 +14,10 @@ from ft.engine.model.towers import auto_class
 from ft.engine.store.run import StoredRun
 from ft.engine.train.history import corpus_of
 from ft.errors import UserError
-from ft.recipes.schema import learning_rate
+from ft.recipes.shareable import shareable_values, without_folders
 from ft.tools.evaluate.shown import figure_rows
 from ft.tools.llama_cpp import PROJECTOR_PREFIX
 from ft.tools.trained import Trained
-
-_PATH_KEYS = ("name", "path", "relative_to", "chat_template", "start_from", "teacher", "run", "tools", "environment")
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Card:
         parts = [
             f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
             f"# {_code(self.name)}",
-            f"{_code(_bare(origin))}, {made} with ft: {how}. The base model's licence applies.",
+            f"{_code(without_folders(origin))}, {made} with ft: {how}. The base model's licence applies.",
             "## Use",
             _fenced(*self._usage(gguf, modelfile)),
             *(
@@ -103,7 +101,7 @@ class Card:
 
     def _data(self, run: StoredRun) -> str:
         recipe = run.recipe
-        lines = [f"- Sources: {', '.join(_code(_bare(source.path)) for source in recipe.data.train)}"]
+        lines = [f"- Sources: {', '.join(_code(without_folders(source.path)) for source in recipe.data.train)}"]
         try:
             corpus = corpus_of(run, self.trained.base, lambda event: None)
         except UserError:  # the data is gone, and the run's own counts remain
@@ -116,30 +114,10 @@ class Card:
         return "\n".join([*lines, f"- Trained on: {tokens:,} tokens, of which {supervised:,} were supervised"])
 
     def _recipe(self, run: StoredRun) -> dict[str, Any]:
-        recipe = run.recipe
-        values = recipe.model_dump(include={"model", "data"}, exclude_defaults=True)
-        values = {"model": values["model"], "method": recipe.method, "data": values["data"]}
-        values["lora"] = recipe.lora and recipe.lora.model_dump(exclude_none=True)
-        values["train"] = recipe.train.model_dump(exclude_none=True) | {"learning_rate": learning_rate(recipe)}
-        values |= recipe.model_dump(include={str(recipe.method)})
-        # The address of a server is private, and may hold a key.
-        for reward in values.get("grpo", {}).get("rewards", []):
-            reward["args"].pop("url", None)
-        trl = {key: x for key, x in recipe.trl.model_dump(exclude_defaults=True).items() if "server" not in key}
-        return _without_folders(values | ({"trl": trl} if trl else {}))
-
-
-def _without_folders(value: Any, key: str = "") -> Any:
-    if isinstance(value, dict):
-        return {name: _without_folders(entry, name) for name, entry in value.items()}
-    if isinstance(value, list):
-        return [_without_folders(entry, key) for entry in value]
-    return _bare(value) if key in _PATH_KEYS and isinstance(value, str) else value
-
-
-def _bare(name: str) -> str:
-    path = Path(name)
-    return name if not path.is_absolute() else path.parent.name if path.name == "model" else path.name
+        values = shareable_values(run.recipe)
+        stated = run.recipe.model_dump(include={"model", "data"}, exclude_defaults=True)
+        values |= {block: {key: values[block][key] for key in keys} for block, keys in stated.items()}
+        return {name: block for name, block in values.items() if name not in ("engine", "report_to") and block != {}}
 
 
 def _backticks(text: str, fewest: int) -> str:

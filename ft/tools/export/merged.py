@@ -18,6 +18,7 @@ from ft.engine.model.source import SourceModel
 from ft.errors import UserError
 from ft.recipes.units import fitting_size
 from ft.tools.export.layout import Layout
+from ft.tools.export.links import refuse_linked_files
 from ft.tools.export.merge import Merge
 from ft.tools.export.original import original_tensors
 from ft.tools.export.quantized import Dequantizer, Rounding
@@ -56,6 +57,7 @@ def write_merged(trained: Trained, dtype: str, run_dtype: str, folder: Path) -> 
         files += config.parent.glob("*.py")
     for file in filter(None, files):
         shutil.copyfile(file, folder / file.name)
+    refuse_linked_files(folder, [source.settings.name, trained.spec.tokenizer])
 
 
 def set_template_defaults(folder: Path, values: Mapping[str, Any], *, forced: bool = False) -> None:

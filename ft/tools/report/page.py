@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import yaml
 
 from ft.engine.store.atomic import write_text
 from ft.engine.store.folder import REPORT, RunFolder, is_report
 from ft.engine.store.run import ANSWERS, EVALUATIONS, StoredRun
+from ft.engine.store.spec import ModelSpec
 from ft.engine.store.sweep import SweepRecord
 from ft.errors import UserError
-from ft.recipes.rules import METHOD_BLOCKS, spelled
+from ft.recipes.rules import spelled
+from ft.recipes.shareable import shareable_value, shareable_values, without_folders
 from ft.tools.evaluate import shown
 from ft.tools.report import chart
 
@@ -59,7 +62,7 @@ def write_report(runs: list[StoredRun], out: Path, *, overwrite: bool) -> None:
 def write_sweep_report(folder: Path, record: SweepRecord) -> None:
     """Each trial's curves are named by its values."""
     trials = [each for each in record.trials if RunFolder(folder / each.folder).record()]
-    values = [", ".join(map(spelled, each.overrides.values())) for each in trials]
+    values = [", ".join(spelled(shareable_value(*x)) for x in each.overrides.items()) for each in trials]
     names = [
         f"{x.folder} ({own}){', the best' * (x.folder == record.best)}" for x, own in zip(trials, values, strict=True)
     ]
@@ -71,7 +74,7 @@ def render(runs: list[StoredRun], names: list[str] | None = None) -> str:
     options: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "undefined": jinja2.StrictUndefined}
     template = jinja2.Environment(autoescape=True, **options).from_string(source)
     counts = Counter(run.name for run in runs)
-    names = names or [run.name if counts[run.name] == 1 else str(run.path) for run in runs]
+    names = names or [run.name if counts[run.name] == 1 else f"{run.name} ({at})" for at, run in enumerate(runs, 1)]
     curves = {**_CURVES, **{name: name for run in runs for name in _parts_of_the_reward(run)}}
     charts = [chart.lay_out(title, [_series(run, name) for run in runs]) for name, title in curves.items()]
     page = template.render(
@@ -101,8 +104,8 @@ def _about(run: StoredRun, name: str) -> dict[str, Any]:
     seconds, last = sum(line["seconds"] for line in steps), {key: v for line in run.metrics for key, v in line.items()}
     facts = {
         "status": run.record["status"],
-        "model": run.recipe.model.name,
-        "method": run.recipe.method + (", LoRA" if run.recipe.lora else f", {run.spec.unfrozen}"),
+        "method": run.recipe.method + (", LoRA" if run.recipe.lora else f", {ModelSpec.of(run.recipe).unfrozen}"),
+        "model": without_folders(run.recipe.model.name),
         "steps": f"{len(steps):,}",
         "loss": chart.number(last["loss"]) if "loss" in last else "-",
         "eval loss": chart.number(last["eval_loss"]) if "eval_loss" in last else "-",
@@ -115,7 +118,7 @@ def _about(run: StoredRun, name: str) -> dict[str, Any]:
         "plan": [(key, spelled(each["choice"]), each["reason"]) for key, each in run.record["plan"].items()],
         "evaluations": [_evaluation(run, *each) for each in run.evaluations().items()],
         "samples": _samples(run),
-        "recipe": (run.path / "recipe.yaml").read_text(encoding="utf-8"),
+        "recipe": yaml.safe_dump(shareable_values(run.recipe), sort_keys=False, allow_unicode=True),
         "versions": ", ".join(f"{library} {version}" for library, version in run.record.get("versions", {}).items()),
     }
 
@@ -161,9 +164,7 @@ def _written(line: dict[str, Any], key: str) -> str | list[tuple[str, str]]:
 
 
 def _differences(runs: list[StoredRun]) -> list[tuple[str, list[str]]]:
-    recipes = [
-        _dotted(run.recipe.model_dump(exclude={"output", *(set(METHOD_BLOCKS) - {run.recipe.method})})) for run in runs
-    ]
+    recipes = [_dotted(shareable_values(run.recipe)) for run in runs]
     keys = dict.fromkeys(key for recipe in recipes for key in recipe)
     rows = [(key, [recipe.get(key, "-") for recipe in recipes]) for key in keys]
     return [(key, values) for key, values in rows if len(set(values)) > 1]

@@ -45,7 +45,7 @@ class FeatureCache:
         if limit is None:
             raise UserError(_LIMIT_VARIABLE, f"{quoted(stated)} is not a size", "give one such as `5GB`, or 0")
         with suppress(OSError):  # then they are computed each time
-            (folder := cache_folder("features")).mkdir(parents=True, exist_ok=True)
+            folder = cache_folder("features")
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
             self._room = min(limit, shutil.disk_usage(folder).free // 2) // processes
