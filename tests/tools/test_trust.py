@@ -169,7 +169,8 @@ def test_a_recipes_trust_in_remote_code_does_not_extend_to_a_run(with_remote_cod
     for blocks in ({"model": trusting | {"name": run}}, {"lora": {"start_from": run}}, {"output": run}):
         with pytest.raises(ft.UserError, match="not trusted"):
             job_for(tiny("wide"), **{"model": trusting} | blocks)
-    job_for(tiny("wide"), model=trusting, **method_blocks("distill", run))
+    with pytest.raises(ft.UserError, match="code of its own"):
+        job_for(tiny("wide"), model=trusting, **method_blocks("distill", run))
     assert not Path("ran").exists()
     command("check", write_recipe(recipe_for(run, model=trusting)), "--trust")
 
