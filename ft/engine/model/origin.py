@@ -54,7 +54,7 @@ def tuned_spec(run: StoredRun, started: ModelSpec, report: Report) -> ModelSpec:
 def resolve_origin(recipe: Recipe, report: Report, *, accept_changes: bool = False) -> Recipe:
     """The same job with `model.name` a plain model, `lora.start_from` an adapter folder, and its settings filled in."""
     if recipe.model.trust_remote_code:
-        starts = filter(None, [recipe.model.name, recipe.lora and recipe.lora.start_from])
+        starts = filter(None, [recipe.model.name, recipe.lora.start_from if recipe.lora else None])
         for run in filter(None, map(StoredRun.named, starts)):
             run.trust.require("model")
     model, lora = _resolved(recipe.model, recipe.lora or None, report, accept_changes)

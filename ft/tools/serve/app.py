@@ -26,6 +26,7 @@ from ft.tools.serve.protocol import (
     ApiError,
     ChatRequest,
     CompletionRequest,
+    parse_request,
 )
 from ft.tools.serve.replies import Piece, Reply
 from ft.tools.serve.worker import Worker
@@ -80,7 +81,8 @@ class Routes:
 
     async def _answer(self, request: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:
         try:
-            asked = await run_in_threadpool(kind.of, await _body(request, self._most_body_bytes))
+            body = await _body(request, self._most_body_bytes)
+            asked = await run_in_threadpool(parse_request, kind, body)
             order, pieces = await self._start(asked, request)
             if asked.stream:
                 return StreamingResponse(self._events(order, pieces), media_type="text/event-stream")

@@ -1,6 +1,6 @@
 """The requests of OpenAI's API that ft takes, its limits, and its errors."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -62,13 +62,6 @@ class Common(_Strict):
     user: str | None = None
     labels: bool | None = None  # ft's own: answer from the run's closed set
 
-    @classmethod
-    def of(cls, body: bytes) -> Self:
-        try:
-            return cls.model_validate_json(body)
-        except ValidationError as error:
-            raise ApiError.of(error) from None
-
 
 class TextFormat(_Strict):
     type: Literal["text"]
@@ -93,3 +86,10 @@ class CompletionRequest(Common):
     echo: Literal[False] | None = None
     best_of: Literal[1] | None = None
     suffix: None = None
+
+
+def parse_request(kind: type[ChatRequest | CompletionRequest], body: bytes) -> ChatRequest | CompletionRequest:
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as error:
+        raise ApiError.of(error) from None
