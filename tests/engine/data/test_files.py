@@ -185,7 +185,7 @@ def test_another_encoding_than_windows_1252_is_asked_for(encoding, text):
 
 
 @pytest.mark.parametrize(
-    "text", ["The café charged me twice", "I paid £20", "It is “broken”", "Müller", "Perché è così? Città", "¿Mañana?"]
+    "text", ["The café charged me twice", "I paid £20", "„Gruß“ für Sie", "Müller", "Perché è così? Città", "¿Mañana?"]
 )
 def test_western_text_is_read_unasked(text):
     assert Loaded(saved("rows.csv", as_csv([(text, "a")]).encode("cp1252"))).texts == expected([(text, "a")])
@@ -196,7 +196,9 @@ def test_a_guess_from_far_into_the_file_is_said():
     assert late.texts[-1].endswith("costs £5.<|im_end|>»") and "Windows-1252" in late.notes
 
 
-@pytest.mark.parametrize("text", ["\x1b[31mred\x1b[0m", "BM25 ranks", "a\x00b", '<meta charset="koi8-r">é', "+AGE-"])
+@pytest.mark.parametrize(
+    "text", ["\x1b[31mred\x1b[0m", "BM25 ranks", "a\x00b", '<meta charset="koi8-r">é', "+AGE-", "Input, output,"]
+)
 def test_utf_8_that_looks_like_something_else_is_read_as_it_is(text):
     loaded = Loaded(saved("note.txt", text + " and more"))
     assert (loaded.texts, loaded.notes) == ([f"{text[0]}«{text[1:]} and more<|im_end|>»"], "")
@@ -286,6 +288,8 @@ def test_bad_rows_are_shown_counted_and_can_be_skipped():
         ("rows.csv", as_csv() + 'a,"b\nc,d\n', "rows.csv:8: a quoted cell does not close"),
         ("rows.xlsx", as_xlsx(change=lambda book: book.active.cell(3, 2, "#REF!")), "row 3: `completion` holds the"),
         ("rows.csv", "text\na,b\nc,d\n", "rows.csv:2: the row has 2 cells, but the header has 1"),
+        ("rows.csv", "```csv\ntext\na\n```\n", "remove the code fence"),
+        ("rows.json", '// rows\n[{"text": "a"}]', "remove the comment"),
         ("rows.csv", "prompt,prompt\na,b\n", "two columns are named `prompt`"),
         ("rows.csv", "prompt,completion\n", "no row to train on"),
         ("rows.jsonl", "", "no row to train on"),

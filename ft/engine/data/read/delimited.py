@@ -7,9 +7,10 @@ from dataclasses import replace
 from itertools import islice
 
 from ft.engine.data.names import KNOWN_COLUMNS, fold
-from ft.engine.data.read.record import MAX_ROW_CHARS, BadRow, Note, Shown, too_large
+from ft.engine.data.read.record import CODE_FENCE, MAX_ROW_CHARS, REMOVE_FENCE, BadRow, Note, Shown, too_large
 from ft.engine.data.read.tables import HEAD_ROWS, Cells, Dialect, Grid, Line, find_header, read_grid
 from ft.engine.data.read.text import TextFile, check_decoded
+from ft.errors import UserError
 
 SEPARATORS = ",;\t|"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[\r\n]*', re.IGNORECASE)  # Excel's way to name the separator
@@ -18,6 +19,8 @@ _HEAD_LINES = 400
 
 def read_delimited(file: TextFile, usual: str, wanted: frozenset[str], note: Note) -> Grid:
     head = list(islice(file.lines(newline=""), _HEAD_LINES))
+    if head and head[0].startswith(CODE_FENCE):
+        raise UserError(f"{file.path}:1", "this line is not part of a table", REMOVE_FENCE)
     declared = _SEPARATOR_LINE.fullmatch(head[0]) if head else None
     separator = declared[1] if declared and declared[1] != '"' else _separator(head, usual, wanted)
     line_end = head[0][len(head[0].rstrip("\r\n")) :] if head else ""

@@ -20,6 +20,7 @@ def kind_of_text(file: TextFile, wanted: frozenset[str]) -> str:
     """Excel and other programs save tables as .txt. Their first line then names columns."""
     with file.open() as stream:
         line = stream.readline(MAX_ROW_CHARS)
+        second = stream.readline(MAX_ROW_CHARS)
     if first_key := _FIRST_KEY.match(line):
         keys = [first_key[1]]
         with suppress(BadRow):
@@ -27,9 +28,10 @@ def kind_of_text(file: TextFile, wanted: frozenset[str]) -> str:
             keys = list(row[0] if isinstance(row, list) else row)
         return "json" if set(map(fold, keys)) & (KNOWN_COLUMNS | wanted) else "document"
     for separator in SEPARATORS:
-        names = {fold(cell.strip(' "\n')) for cell in line[:_LONGEST_HEADER].split(separator)}
+        names = {fold(cell.strip(' "\n')) for cell in line[:_LONGEST_HEADER].split(separator)} - {""}
         needed = 1 if separator == "\t" else 2
-        if len(names) > 1 and (names & wanted or len(names & KNOWN_COLUMNS) >= needed):
+        is_header = len(names) > 1 and (names & wanted or len(names & KNOWN_COLUMNS) >= needed)
+        if is_header and (second.count(separator) >= line.count(separator) or '"' in second):
             return "tsv"
     return "document"
 

@@ -4,7 +4,15 @@ import json
 from collections import Counter
 from typing import Any
 
-from ft.engine.data.read.record import MAX_NESTING, BadRow, WrittenFloat, check_nesting, too_deep
+from ft.engine.data.read.record import (
+    CODE_FENCE,
+    MAX_NESTING,
+    REMOVE_FENCE,
+    BadRow,
+    WrittenFloat,
+    check_nesting,
+    too_deep,
+)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -31,7 +39,11 @@ def parse_json(text: str) -> Any:
 
 
 def invalid_json(error: ValueError) -> BadRow:
-    detail = (
-        f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-    )
-    return BadRow(f"this is not valid JSON ({detail})", "check its quotes, commas and brackets")
+    fix = "check its quotes, commas and brackets"
+    if not isinstance(error, json.JSONDecodeError):
+        return BadRow(f"this is not valid JSON ({error})", fix)
+    if error.doc.startswith(("//", "/*", "#"), error.pos):
+        fix = "remove the comment, because JSON has none"
+    elif error.doc.startswith(CODE_FENCE, error.pos):
+        fix = REMOVE_FENCE
+    return BadRow(f"this is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})", fix)

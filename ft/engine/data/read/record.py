@@ -9,6 +9,8 @@ MAX_DOCUMENT_CHARS = 256 << 20
 MAX_NESTING = 100
 MAX_EXPANSION = 1000
 EXPANSION_ALLOWANCE = 64 << 20  # bytes that any compressed file may hold, however small it is
+CODE_FENCE = "```"
+REMOVE_FENCE = "remove the code fence, which Markdown puts on a line before and after the data"
 
 Note = Callable[[str], None]
 

@@ -131,14 +131,15 @@ def _detect_encoding(path: Path, note: Note) -> str:
         if encoding == "utf-8" and sample.count(0) > len(sample) / 8:
             raise UserError(str(path), "this is not a text file", "give a file in one of the supported formats")
         return encoding
+    as_utf8 = sample.decode("utf-8", "replace")
+    if len(re.findall("[^\0-\x7f]", as_utf8)) >= 2 * as_utf8.count("\ufffd"):
+        return "utf-8"  # which chardet rules out for one stray byte. That costs its row, and garbles no other
     western = next((guess["confidence"] for guess in guesses if guess["encoding"] == _WESTERN), -1.0)
-    text = sample.decode(encoding, "replace")
-    if western < _NEAR_TIE * guesses[0]["confidence"] and text != sample.decode(_WESTERN, "replace"):
+    reads_alike = sample.decode(encoding, "replace") == sample.decode(_WESTERN, "replace")
+    if western < _NEAR_TIE * guesses[0]["confidence"] and not reads_alike:
         cause = f"the file is not UTF-8, and looks like {encoding}, in which it has {_example(sample, encoding)}"
         cause += f"; in Windows-1252 ({_WESTERN}) that would be {_example(sample, _WESTERN)}"
         raise UserError(str(path), cause, _set_encoding(encoding))
-    if not sample.decode("utf-8", "ignore").isascii():  # one stray byte makes chardet rule UTF-8 out
-        return "utf-8"
     note(f"{path} is not UTF-8, so it was read as Windows-1252, giving {_example(sample, _WESTERN)}.")
     return _WESTERN
 
