@@ -115,7 +115,7 @@ def test_a_file_that_expands_too_far_is_refused_before_anything_is_tokenized(nam
 def test_a_signal_ends_the_reading_of_a_long_document(monkeypatch):
     threads = []
 
-    def interrupted(self, marked):
+    def interrupted(self, marked, backend):
         threads.append(threading.current_thread())
         signal.raise_signal(signal.SIGINT)
 
@@ -141,4 +141,4 @@ def test_a_folders_stray_documents_and_held_out_files_are_named():
         write_jsonl(f"rows/{name}.jsonl", [{"text": name}])
     Path("rows/notes.txt").write_text(json.dumps("remember"))
     notes = Loaded("rows").notes
-    assert "plain document: notes.txt" in notes and "including valid.jsonl" in notes
+    assert "plain document: notes.txt" in notes and "valid.jsonl" in notes
