@@ -60,9 +60,17 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"did you mean `{match}`?" if match else "use one of: " + ", ".join(choices)
 
 
+def message_of(error: BaseException) -> str:
+    """Empty if the exception's own `__str__` fails."""
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
 def brief(error: BaseException) -> str:
     """An exception from another library, as one line."""
-    lines = hide_secrets(str(error)).strip().splitlines()
+    lines = hide_secrets(message_of(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 

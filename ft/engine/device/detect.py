@@ -37,7 +37,7 @@ def is_present(device: str) -> bool:
 def describe(device: str) -> Hardware:
     import torch
 
-    total, free = _host_memory()
+    total, free = host_memory()
     facts: dict = {"name": _processor_name(), "fast_bf16": device == "cpu" and _cpu_has_bf16()}
     if device == "mps":  # it shares the host's memory, but only up to a bound
         total, free = (min(each, torch.mps.recommended_max_memory()) for each in (total, free))
@@ -90,7 +90,7 @@ def _cpu_info(field: str) -> str:
     return ""
 
 
-def _host_memory() -> tuple[int, int]:
+def host_memory() -> tuple[int, int]:
     """Total and free bytes, within the limits of a container or a Slurm job."""
     memory, limit = psutil.virtual_memory(), group_limit(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))
     if limit is None:

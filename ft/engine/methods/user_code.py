@@ -36,6 +36,10 @@ class UserCode:
         scorers = self.rewards.scorers.values() if self.rewards else ()
         return [each for each in scorers if isinstance(each, ModelReward)]
 
+    def end_processes(self) -> None:
+        if self.toolbox:
+            self.toolbox.end_processes()
+
     def wait_with(self, patience: Patience) -> None:
         for part in (self.rewards, self.toolbox):
             if part:

@@ -71,6 +71,7 @@ class Training:
         """Yields the Trainer to take the steps with, and records how they end. Signals must be deferred."""
         job, supervisor = self.job, self.supervisor
         with ExitStack() as stack:
+            stack.callback(job.code.end_processes)
             if job.process_group.is_main:
                 with supervisor.explaining_failed_writes():
                     self.folder.begin(dump_recipe(job.recipe), self._record(), self.start.step)

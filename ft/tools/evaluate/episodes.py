@@ -23,7 +23,7 @@ def play_all(
     for start in range(0, len(questions), size):
         trained.report(Counted("Playing episodes", start, len(questions)))
         batch = questions[start : start + size]
-        openings = [Opening(each.where, each.original, (number,)) for number, each in enumerate(batch)]
+        openings = [Opening(each.where, each.original, (number,)) for number, each in enumerate(batch, start)]
         episodes = generator.play(player, openings, sampling)
         rollouts = [episode.rollout(each.where, each.original) for each, episode in zip(batch, episodes, strict=True)]
         rewards = reward_marks(code.rewards, rollouts, step) if code.rewards else [{}] * len(batch)

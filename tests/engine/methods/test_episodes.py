@@ -1,12 +1,11 @@
 import json
-import sqlite3
-import threading
-from importlib import import_module
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from transformers.utils import get_json_schema
 from trl import GRPOConfig, GRPOTrainer
 
 from ft import UserError
@@ -201,12 +200,13 @@ def run_code(code: str) -> str:
     Args:
         code: An expression.
     """
-    return eval(code, globals() | {name: import_module(name) for name in ("asyncio", "signal", "sys")})
+    return eval(code, {"wait_for": wait_for})
 
 
-def spin():
-    while True:
-        pass
+def wait_for(file):
+    while not Path(file).exists():
+        time.sleep(0.01)
+    return "open"
 
 
 @pytest.mark.parametrize(
@@ -215,10 +215,8 @@ def spin():
         ('<tool_call>\n{"name": "run_code", "arguments": {"code"', "This call cannot be read", "malformed"),
         (call("other"), "There is no tool other. The tools are: run_code.", "unknown"),
         (call("run_code", code="1 / 0"), "{'error': 'division by zero'}", "raised"),
-        (call("run_code", code="sys.exit(3)"), "{'error': '3'}", "raised"),
         (call("run_code", text="1"), "unexpected keyword argument 'text'", "raised"),
-        (call("run_code", code="spin()"), "gave no answer in 0.2 seconds", "timed_out"),
-        (call("run_code", code="asyncio.sleep(99)"), "gave no answer in 0.2 seconds", "timed_out"),
+        (call("run_code", code="wait_for('never')"), "gave no answer in 0.2 seconds", "timed_out"),
         (call("run_code", code="'ab' * 10**6"), "ab" * 50 + "\n[cut: the reply has 2,000,000 characters]", "overlong"),
     ],
     ids=lambda value: value[:12],
@@ -247,20 +245,9 @@ def test_rewards_get_the_conversation_and_a_reply_cannot_end_its_turn():
 
 
 def test_while_one_episodes_tool_runs_the_others_go_on():
-    globals()["gate"] = gate = threading.Event()
-    slow = [call("run_code", code="gate.wait(20)"), "Done."]
-    quick = [call("run_code", code="1"), call("run_code", code="2"), lambda: gate.set() or "Done."]
-    assert list(map(replies, play(slow, quick, tools=[run_code]))) == [["True"], ["1", "2"]]
-
-
-@pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="needs the main thread")
-@pytest.mark.parametrize(
-    "code",
-    ["signal.signal(signal.SIGALRM, signal.getsignal(14)) and 1 or 1", "database.execute('select 1').fetchone()[0]"],
-)
-def test_a_tool_that_needs_the_main_thread_gets_it(code):
-    globals()["database"] = sqlite3.connect(":memory:")
-    assert replies(play([call("run_code", code=code), "Done."], tools=[run_code])[0]) == ["1"]
+    slow = [call("run_code", code="wait_for('gate')"), "Done."]
+    quick = [call("run_code", code="1"), call("run_code", code="2"), lambda: Path("gate").touch() or "Done."]
+    assert list(map(replies, play(slow, quick, tools=[run_code]))) == [["open"], ["1", "2"]]
 
 
 def test_limits_on_turns_own_tokens_and_context_end_an_episode_as_cut_off():
@@ -307,7 +294,7 @@ def test_several_environments_are_chosen_by_a_column():
 )
 def test_a_reply_follows_a_call_as_real_templates_write_it(name):
     renderer = renderer_for(name)
-    tools = Toolbox(Grpo(tools=[run_code]), {}).offered[None]
+    tools = [get_json_schema(run_code)]
     transcript = Transcript(renderer)
     transcript.check(tools)
     replies = [{"role": "tool", "name": "run_code", "content": "Seven"}]
@@ -331,6 +318,7 @@ def test_a_template_that_would_drop_earlier_reasoning_does_not():
         ("class Counter: pass", {}, "`Counter` has no `reset`"),
         ("", {"tools": ["code.py:double"] * 2}, "two tools are called `double`"),
         ("Counter.reset = lambda self: 1 / 0", {}, r"rows.jsonl:1: `Counter.reset` raised ZeroDivisionError"),
+        ("import os; Counter.reset = lambda self: os._exit(0)", {}, "`Counter.reset` ended its process"),
         ("del Counter.get_reward", {"rewards": []}, "needs at least one reward"),
     ],
 )

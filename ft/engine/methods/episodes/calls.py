@@ -1,26 +1,24 @@
-"""Runs the calls of many episodes side by side. Whatever goes wrong becomes the call's reply."""
+"""Runs the calls of many episodes side by side, in worker processes. Whatever goes wrong becomes the call's reply."""
 
-import ctypes
-import inspect
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
-from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ft.engine.methods.episodes.toolbox import Session, text_of
-from ft.engine.methods.rewards import event_loop
-from ft.engine.methods.rewards.watchdog import Interrupted, interruptible
+from ft.engine.methods.episodes.environment import Environment
+from ft.engine.methods.episodes.processes.messages import Result
+from ft.engine.methods.episodes.processes.pool import Pool
+from ft.engine.methods.episodes.processes.worker import Worker
+from ft.engine.methods.episodes.toolbox import Session
 
 FAILURES = ("malformed", "unknown", "raised", "timed_out")
 # Quick calls are waited for, so that with such tools every run of a step has the same batches, and so the same bits.
 _QUICK_SECONDS = 0.05
+_SECONDS_FOR_A_WORKER = 5.0  # that are waited on top of that
 _TICK_SECONDS = 0.25
-_NEEDS_ITS_THREAD = ("only works in main thread", "only be used in that same thread")  # signal's words, and sqlite3's
+_LOST = "An earlier call ended the environment, so its tools no longer work."
 
 
 class Reply(NamedTuple):
@@ -33,41 +31,21 @@ class Reply(NamedTuple):
         return cls(name, str({"error": text}), failure)  # as TRL spells it
 
 
-class _Attempt:
-    """One call, on a thread of its own."""
+@dataclass
+class _Call:
+    """`since` is when it began to wait for a worker, and then when it began to run."""
 
-    def __init__(self, name: str, work: Callable[[], Any], seconds: float) -> None:
-        self.name, self.work, self.deadline = name, work, time.monotonic() + seconds
-        self.outcome: Future[str] = Future()
-        self._awaited: Future[Any] | None = None
-        self._thread = threading.Thread(target=self.run, name="ft-tool", daemon=True)
+    name: str
+    arguments: dict[str, Any]
+    environment: Environment | None  # if it is one of its methods
+    since: float = field(default_factory=time.monotonic)
+    worker: Worker | None = None
+    result: Future[Result] | None = None
 
-    @property
-    def is_threaded(self) -> bool:
-        return self._thread.ident is not None
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def run(self) -> None:
-        try:
-            if inspect.isawaitable(result := self.work()):
-                self._awaited = event_loop.submit(result)
-                result = self._awaited.result()
-            self.outcome.set_result(text_of(result) or str(result))
-        except BaseException as error:  # `sys.exit` too
-            if isinstance(error, KeyboardInterrupt) and not self.is_threaded:
-                raise
-            self.outcome.set_exception(error)
-
-    def abandon(self) -> None:
-        """A thread cannot be ended, but Python code in it can be interrupted."""
-        if self._awaited:
-            self._awaited.cancel()
-        elif self._thread.is_alive():
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(Interrupted)
-            )
+    def start(self, worker: Worker, request: str, *more: Any) -> None:
+        self.worker = worker
+        self.since = time.monotonic()
+        self.result = worker.ask(request, self.name, self.arguments, *more)
 
 
 @dataclass
@@ -77,17 +55,17 @@ class _Turn:
     session: Session
     waiting: deque[dict[str, Any]]
     replies: list[Reply] = field(default_factory=list)
-    attempt: _Attempt | None = None
+    call: _Call | None = None
 
 
 class Caller:
-    """A tool that only works on the main thread, such as one that sets an alarm, is found out and then run there."""
+    """A method runs in its environment's worker, and a function in any spare one."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, pool: Pool, seconds: float) -> None:
+        self.pool = pool
         self.seconds = seconds
         self._turns: dict[int, _Turn] = {}
         self._slow: set[str] = set()
-        self._on_this_thread: set[str] = set()
 
     def exchange(
         self, new: Mapping[int, tuple[Session, list[dict[str, Any]]]], *, is_idle: bool
@@ -96,68 +74,96 @@ class Caller:
         and none is, it waits a little for one."""
         self._turns |= {number: _Turn(session, deque(calls)) for number, (session, calls) in new.items()}
         self._advance()
-        until = time.monotonic() + _QUICK_SECONDS
-        while quick := [x for number in new if (x := self._turns[number].attempt) and x.name not in self._slow]:
-            if not wait([each.outcome for each in quick], until - time.monotonic(), FIRST_COMPLETED).done:
-                self._slow |= {each.name for each in quick}
-            self._advance()
-        running = [turn.attempt for turn in self._turns.values() if turn.attempt]
-        if is_idle and len(running) == len(self._turns) > 0:
-            seconds = min(_TICK_SECONDS, *(each.deadline - time.monotonic() for each in running))
-            wait([each.outcome for each in running], seconds, FIRST_COMPLETED)
-            self._advance()
+        while quick := [x for number in new if (x := self._turns[number].call) and self._is_quick(x)]:
+            self._wait(min(each.since + _quick_seconds(each) for each in quick))
+        if is_idle and len(self._calls) == len(self._turns) > 0:
+            self._wait(time.monotonic() + _TICK_SECONDS)
         return {
-            number: self._turns.pop(number).replies for number in sorted(self._turns) if not self._turns[number].attempt
+            number: self._turns.pop(number).replies for number in sorted(self._turns) if not self._turns[number].call
         }
 
     def abandon_all(self) -> None:
-        for turn in self._turns.values():
-            if turn.attempt:
-                turn.attempt.abandon()
-                turn.session.is_stuck = True
+        for call in self._calls:
+            if call.worker:
+                call.worker.kill()
         self._turns.clear()
+
+    @property
+    def _calls(self) -> list[_Call]:
+        return [turn.call for turn in self._turns.values() if turn.call]
+
+    def _is_quick(self, call: _Call) -> bool:
+        is_late = time.monotonic() >= call.since + _quick_seconds(call)
+        if is_late and call.result and not call.result.done():
+            self._slow.add(call.name)
+        return call.name not in self._slow and (not is_late or call.result is not None)
+
+    def _wait(self, until: float) -> None:
+        """Waits at most until a call or a worker is done, or something is due, and then advances."""
+        calls = self._calls
+        now = time.monotonic()
+        due = [each.since + (self.seconds if each.result else self.pool.start_seconds) for each in calls]
+        seconds = min(each - now for each in [until, *(x for x in due if x > now)])
+        results = [each.result for each in calls if each.result]
+        starting = self.pool.starting if len(results) < len(calls) else []
+        wait(results + starting, min(seconds, _TICK_SECONDS), FIRST_COMPLETED)
+        self._advance()
 
     def _advance(self) -> None:
         for turn in self._turns.values():
-            while turn.attempt or turn.waiting:
-                if not turn.attempt:
-                    self._begin(turn, turn.waiting.popleft()["function"])
-                elif reply := self._reply(turn, turn.attempt):
-                    turn.attempt = None
-                    turn.replies.append(reply)
-                else:
-                    break
+            if turn.call and (reply := self._reply(turn.call)):
+                turn.replies.append(reply)
+                turn.call = None
+            while turn.waiting and not turn.call:
+                self._begin(turn, turn.waiting.popleft()["function"])
+        self._assign_workers()
 
-    def _begin(self, turn: _Turn, call: dict[str, Any]) -> None:
-        name, tools = call["name"], turn.session.tools
-        if name not in tools:
-            turn.replies.append(
-                Reply.error(name, "unknown", f"There is no tool {name}. The tools are: {', '.join(tools)}.")
-            )
-            return
-        turn.attempt = self._started(name, lambda: tools[name](**deepcopy(call["arguments"])))
+    def _begin(self, turn: _Turn, function: dict[str, Any]) -> None:
+        name = function["name"]
+        session = turn.session
+        environment = session.environment
+        if name in session.functions:
+            turn.call = _Call(name, function["arguments"], None)
+        elif name not in session.methods or environment is None:
+            names = ", ".join([*session.functions, *session.methods])
+            turn.replies.append(Reply.error(name, "unknown", f"There is no tool {name}. The tools are: {names}."))
+        elif environment.is_lost:
+            turn.replies.append(Reply.error(name, "raised", _LOST))
+        else:
+            turn.call = _Call(name, function["arguments"], environment)
+            turn.call.start(environment.worker, "call_method")
 
-    def _started(self, name: str, work: Callable[[], Any]) -> _Attempt:
-        attempt = _Attempt(name, work, self.seconds)
-        if name not in self._on_this_thread:
-            attempt.start()
-            return attempt
-        with suppress(Interrupted):
-            interruptible(attempt.run, lambda: time.monotonic() > attempt.deadline, lambda: None)
-        return attempt
+    def _assign_workers(self) -> None:
+        """A call gets a new worker once it has waited for as long as one takes to start, and if memory allows."""
+        queued = deque((x.call, x.session) for x in self._turns.values() if x.call and not x.call.worker)
+        while queued and (worker := self.pool.take()):
+            call, session = queued.popleft()
+            call.start(worker, "call_function", session.next_seed())
+        overdue = sum(time.monotonic() >= call.since + self.pool.start_seconds for call, _ in queued)
+        if overdue > len(self.pool.starting):
+            self.pool.reserve(min(overdue, self.pool.room() // 2))
+        if queued and not any(each.worker and not each.environment for each in self._calls):
+            self.pool.reserve(1)
 
-    def _reply(self, turn: _Turn, attempt: _Attempt) -> Reply | None:
-        error = attempt.outcome.exception() if attempt.outcome.done() else None
-        if attempt.outcome.done() and error is None:
-            return Reply(attempt.name, attempt.outcome.result())
-        if error is None or isinstance(error, Interrupted):
-            if time.monotonic() <= attempt.deadline:
+    def _reply(self, call: _Call) -> Reply | None:
+        if not (call.worker and call.result):
+            return None
+        if not call.result.done():
+            if time.monotonic() < call.since + self.seconds:
                 return None
-            attempt.abandon()
-            turn.session.is_stuck = True
-            return Reply.error(attempt.name, "timed_out", f"The tool gave no answer in {self.seconds:g} seconds.")
-        if attempt.is_threaded and any(words in str(error) for words in _NEEDS_ITS_THREAD):
-            self._on_this_thread.add(attempt.name)
-            turn.attempt = self._started(attempt.name, attempt.work)
-            return self._reply(turn, turn.attempt)
-        return Reply.error(attempt.name, "raised", str(error) or type(error).__name__)
+            call.worker.kill()
+            return Reply.error(call.name, "timed_out", f"The tool gave no answer in {self.seconds:g} seconds.")
+        result = call.result.result()
+        if call.environment:
+            call.environment.record(result)
+        elif result.has_stray_threads:
+            call.worker.kill()
+        else:
+            self.pool.give_back(call.worker)
+        return (
+            Reply.error(call.name, "raised", result.failure.text) if result.failure else Reply(call.name, result.value)
+        )
+
+
+def _quick_seconds(call: _Call) -> float:
+    return _QUICK_SECONDS if call.result else _SECONDS_FOR_A_WORKER

@@ -11,6 +11,7 @@ from ft.engine.core.example import Example
 from ft.engine.data.messages import Message
 from ft.engine.generation.requests import Completion
 from ft.engine.methods.episodes.calls import FAILURES
+from ft.engine.methods.episodes.environment import Environment
 from ft.engine.methods.rewards.rollout import Rollout
 
 
@@ -26,7 +27,7 @@ class Episode:
     messages: list[Message] = field(default_factory=list)
     observation: str = ""
     counts: Counter[str] = field(default_factory=Counter)
-    environment: Any = None  # only in the process that played it
+    environment: Environment | None = None  # only in the process that played it
 
     @classmethod
     def of(cls, prompt: np.ndarray, completion: Completion, stops: Collection[int]) -> "Episode":
@@ -58,7 +59,9 @@ class Episode:
 
     def rollout(self, where: str, row: Mapping[str, Any]) -> Rollout:
         seen = {key: observed(row[key], self.observation) for key in ("prompt", "chat")}
-        blank = Rollout.blank(where, {**row, **seen}, self.environment)
+        blank = Rollout.blank(where, {**row, **seen})
+        if self.environment:
+            blank = replace(blank, environment=self.environment.remote, is_environment_lost=self.environment.is_lost)
         return replace(blank, text=self.answer, tokens=self.tokens, messages=self.messages)
 
 

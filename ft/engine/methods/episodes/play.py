@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from ft.engine.core.process_group import SINGLE_PROCESS, ProcessGroup
@@ -49,6 +50,12 @@ def reply_room(settings: Grpo) -> tuple[int, int]:
     return one * (settings.max_turns > 1), one * (settings.max_turns - 1)
 
 
+def _restore_lost_environments(games: Sequence[_Game]) -> None:
+    for game in games:
+        if game.episode.environment:
+            game.episode.environment.restore_if_lost()
+
+
 class Player:
     """`lockstep` has the processes that compute every row together. Only its first one runs the user's code."""
 
@@ -61,7 +68,8 @@ class Player:
         lockstep: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         self.toolbox, self.transcript, self.settings, self.context = toolbox, transcript, settings, context
-        self.lockstep, self._caller = lockstep, Caller(settings.tool_seconds)
+        self.lockstep = lockstep
+        self._caller = Caller(toolbox.pool, settings.tool_seconds)
         self.on_message: Callable[[Message], None] = lambda message: None
 
     def play(self, engine_for: EngineFor, openings: Sequence[Opening], sampling: Sampling) -> list[Episode]:
@@ -85,6 +93,7 @@ class Player:
                         writing[games[number].handle] = number
         finally:
             self._caller.abandon_all()
+        self._agreed(partial(_restore_lost_environments, games))
         return [game.episode for game in games]
 
     def _games(self, openings: Sequence[Opening], sampling: Sampling) -> list[_Game]:
@@ -93,7 +102,8 @@ class Player:
         def open_all() -> list[str]:
             if not any(each.session for each in openings):
                 self.toolbox.close_all()
-            sessions.extend(each.session or self.toolbox.open(each.where, each.row) for each in openings)
+                self.toolbox.reserve([each.row for each in openings])
+            sessions.extend(x.session or self.toolbox.open(x.where, x.row, (*x.key, x.index)) for x in openings)
             return ["" if each.session else own.observation for each, own in zip(openings, sessions, strict=True)]
 
         games, requests = [], dict[Any, Request]()
@@ -106,7 +116,8 @@ class Player:
             handle = Handle(
                 request, replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room)), opening.index
             )
-            episode = Episode(request.prompt, observation=observation, environment=session and session.environment)
+            environment = session.environment if session else None
+            episode = Episode(request.prompt, observation=observation, environment=environment)
             games.append(_Game(episode, tools, session, limit, handle))
         return games
 

@@ -5,7 +5,7 @@ import math
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import replace
@@ -87,7 +87,11 @@ class Rewards:
             for each in results.values():
                 if isinstance(each, Future):
                     each.cancel()
-        return np.array([_numbers(each, name, rollouts) for name, each in zip(self.names, values, strict=True)]).T
+        scores = np.array([_numbers(each, name, rollouts) for name, each in zip(self.names, values, strict=True)]).T
+        # Its other scores alone would count that one as 0, which may be more than it deserves.
+        is_unscored = np.isnan(scores[:, [name in self.functions for name in self.names]]).any(axis=1)
+        scores[is_unscored & [each.is_environment_lost for each in rollouts]] = np.nan
+        return scores
 
     def total(self, scores: np.ndarray) -> np.ndarray:
         """The weighted sum for each rollout. It is NaN if no reward scored it, or if a scorer failed to, because
@@ -128,17 +132,33 @@ class Rewards:
         except (RewardUnavailable, KeyboardInterrupt):
             raise
         except BaseException as error:  # `sys.exit` too
+            if name in self.functions and any(each.is_environment_lost for each in rollouts):
+                return self._without_lost(name, rollouts, hooks)
             where = next((each.where for each in rollouts if self._fails(name, each, hooks)), rollouts[0].where)
             place = _place(error, self.functions[name]) if name in self.functions else ""
             did = f"called `exit({error.code!r})`" if isinstance(error, SystemExit) else f"raised {brief(error)}"
             raise UserError(where, f"the reward `{name}` {did}{place}", "fix the reward, or the row") from None
 
-    def _fails(self, name: str, rollout: Rollout, hooks: Mapping[str, Any]) -> bool:
-        def call() -> Any:
-            return result.result() if isinstance(result := self._start(name, [rollout], hooks), Future) else result
+    def _finish(self, name: str, rollouts: Sequence[Rollout], hooks: Mapping[str, Any]) -> Any:
+        result = self._start(name, rollouts, hooks)
+        return result.result() if isinstance(result, Future) else result
 
+    def _without_lost(self, name: str, rollouts: Sequence[Rollout], hooks: Mapping[str, Any]) -> list[Any]:
+        """A reward may need more of an environment than was saved of it. Such episodes get no score."""
+        kept = [each for each in rollouts if not each.is_environment_lost]
+
+        def spread(values: Iterable[Any]) -> list[Any]:
+            remaining = iter(values)
+            return [None if each.is_environment_lost else next(remaining, None) for each in rollouts]
+
+        if not kept:
+            return spread([])
+        own = {**hooks, "log_extra": lambda column, values: hooks["log_extra"](column, spread(values))}
+        return spread(_numbers(self._attempt(name, kept, own, partial(self._finish, name, kept, own)), name, kept))
+
+    def _fails(self, name: str, rollout: Rollout, hooks: Mapping[str, Any]) -> bool:
         try:
-            TimedCall(f"the reward `{name}`", self.patience).run(call)
+            TimedCall(f"the reward `{name}`", self.patience).run(partial(self._finish, name, [rollout], hooks))
         except KeyboardInterrupt:
             raise
         except BaseException:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ft.engine.core.events import Notice, Report
+from ft.engine.core.events import Report
 from ft.engine.core.example import Example
 from ft.engine.data.formats import Sample
 from ft.engine.data.limits import Limits
@@ -48,14 +48,15 @@ class ModelReward:
             raise UserError("grpo.rewards", f"{run} is not a reward model", "give a run of `method: reward`")
         # Every spelling stays text, so that a completion cannot forge a turn for its scorer.
         self._renderer = self.frozen.base.renderer.with_task(control_tokens="text")
-        self._report = report
         self.counts = {"unscored": 0}
 
     def check(self, rows: Sequence[Rollout]) -> None:
         if not self.frozen.base.media and (unseen := [each for row in rows for each in attachments_of(row.attached)]):
-            self._report(
-                Notice(f"The reward model {self.frozen.name} takes only text, so it sees no {unseen[0].kind}.")
+            cause = (
+                f"the reward model {self.frozen.name} takes only text, so it would score without the {unseen[0].kind}"
             )
+            fix = "use one that was trained with them, or set `grpo.show_media: false` to score the text alone"
+            raise UserError("grpo.rewards", cause, fix)
         for row in rows:
             try:
                 self._example(row)

@@ -26,6 +26,7 @@ class Rollout:
     environment: Any = None
     tools: list[dict[str, Any]] | None = None
     attached: list[Message] = field(default_factory=list)  # the prompt with its attachments, if it has any
+    is_environment_lost: bool = False  # then `environment` has only the attributes that could be saved
 
     @classmethod
     def of(
@@ -69,7 +70,8 @@ class Rollout:
 class Scorer(Protocol):
     """A built-in reward that asks another model. `counts` has what went wrong in its last call, by kind."""
 
-    counts: dict[str, int]
+    @property
+    def counts(self) -> dict[str, int]: ...
 
     def check(self, rows: Sequence[Rollout]) -> None: ...
 
