@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Annotated, NoReturn
@@ -30,7 +29,7 @@ from ft.cli import (
 )
 from ft.cli.terminal import print_error
 from ft.engine.core.output import surviving_closed_output
-from ft.engine.core.stop import stop_signals
+from ft.engine.core.stop import exit_despite_threads, stop_signals
 from ft.engine.model.libraries import keep_bitsandbytes_off_the_hub
 from ft.errors import RunError, UserError
 
@@ -53,7 +52,6 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "bench": bench.bench,
 }
 _LONG_WORK = ("run", "sweep", "eval", "predict", "serve", "export")
-_SECONDS_TO_LEAVE = 10
 for name, command in _COMMANDS.items():
     app.command(name)(surviving_closed_output()(command) if name in _LONG_WORK else command)
 
@@ -89,8 +87,9 @@ def main() -> None:
         _leave(str(error), 2 if isinstance(error, UserError) else 1)
     except OSError as error:
         _leave(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
-    except (SystemExit, KeyboardInterrupt):
+    except (SystemExit, KeyboardInterrupt) as leaving:
         if not stopped_by:
+            exit_despite_threads(leaving.code if isinstance(leaving, SystemExit) and type(leaving.code) is int else 1)
             raise
         _leave("stopped before the end", 128 + stopped_by[0])
 
@@ -98,10 +97,7 @@ def main() -> None:
 def _leave(message: str, status: int) -> NoReturn:
     with surviving_closed_output():
         print_error(message)
-    if sum(not thread.daemon for thread in threading.enumerate()) > 1:  # Python would wait for a reward's for ever
-        deadline = threading.Timer(_SECONDS_TO_LEAVE, os._exit, [status])
-        deadline.daemon = True
-        deadline.start()
+    exit_despite_threads(status)
     sys.exit(status)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from ft import UserError
+from ft.engine.core import stop
 from ft.engine.core.events import Stepped
 from ft.engine.core.task import Task
 from ft.engine.data.render import Renderer
@@ -58,7 +59,7 @@ def close_the_output():
 def be_impatient():
     from ft.engine.methods.rewards import watchdog
 
-    watchdog._STUCK_SECONDS = patience._SECONDS_AFTER_A_STOP = 0.3
+    stop._SECONDS_FOR_THREADS = watchdog._STUCK_SECONDS = patience._SECONDS_AFTER_A_STOP = 0.3
 
 
 @pytest.mark.parametrize(("number", "before"), [(signal.SIGHUP, None), (signal.SIGINT, close_the_output)])
@@ -79,6 +80,7 @@ def test_a_closed_output_costs_no_work(tiny):
     ("fault", "message"),
     [
         ("raise KeyError('x')", "`odd` raised KeyError"),
+        ("raise type('Mute', (Exception,), {'__str__': None})", "`odd` raised Mute"),
         ("sys.exit(0)", r"`odd` called `exit\(0\)`"),
         ("time.sleep(600)", "`odd` gave no answer"),
         ("re.match('(a+)+$', 'a' * 60 + 'b')", "`odd` gave no answer"),
@@ -102,6 +104,12 @@ def test_a_signal_is_heard_while_a_reward_hangs(tiny, fault):
     process.signal(signal.SIGTERM)
     assert process.wait(60) == 143
     assert ending() == ("stopped", [2])
+
+
+def test_a_thread_that_a_reward_leaves_running_does_not_keep_ft(tiny):
+    blocks = grpo_with("import threading; threading.Thread(target=time.sleep, args=[600]).start()")
+    assert Ft("run", write_recipe(recipe_for(tiny(), **blocks)), before=be_impatient).wait(60) == 0
+    assert (Path("reached").exists(), Stored().record["status"]) == (True, "finished")
 
 
 def test_all_processes_save_when_a_reward_fails(tiny):

@@ -1,6 +1,9 @@
-"""Turns Ctrl-C, SIGTERM and their kin into a request to stop at the end of the step."""
+"""Turns Ctrl-C, SIGTERM and their kin into a request to stop at the end of the step, and makes sure of the exit."""
 
+import atexit
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,12 +14,33 @@ from ft.engine.core.events import Notice, Report
 
 # SIGHUP comes when a terminal closes, and job schedulers warn with the three after it. SIGBREAK is Windows'.
 _NAMES = ("SIGINT", "SIGTERM", "SIGQUIT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
+_SECONDS_FOR_THREADS = 5.0
 
 
 def stop_signals() -> list[int]:
     """The signals that ask a process to end, without those that it was told to ignore, as by `nohup`."""
     numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
     return [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+
+
+def exit_despite_threads(status: int) -> None:
+    """Call before exiting. Python would wait for ever for a thread that a reward or a metric has left running."""
+
+    def leave() -> None:
+        if _has_lasting_threads():
+            atexit._run_exitfuncs()
+            with suppress(OSError):
+                sys.stdout.flush()
+            os._exit(status)
+
+    if _has_lasting_threads():
+        deadline = threading.Timer(_SECONDS_FOR_THREADS, leave)
+        deadline.daemon = True
+        deadline.start()
+
+
+def _has_lasting_threads() -> bool:
+    return any(not each.daemon for each in threading.enumerate() if each is not threading.main_thread())
 
 
 class StopRequest:

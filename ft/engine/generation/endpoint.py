@@ -99,7 +99,7 @@ class Endpoint:
     def _client(self) -> Any:
         import openai
 
-        hooks = {"request": [self._on_request], "response": [self._on_response]}
+        hooks: Any = {"request": [self._on_request], "response": [self._on_response]}
         return openai.AsyncOpenAI(
             base_url=self.url,
             api_key="set by the hook",

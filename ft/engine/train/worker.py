@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ft.engine.core.imports import heavy_imports
 from ft.engine.core.output import surviving_closed_output
+from ft.engine.core.stop import StopRequest, exit_despite_threads
 from ft.engine.parallel.mailbox import Mailbox
 from ft.errors import RunError, UserError, hide_secrets
 
@@ -22,7 +23,6 @@ def work(mailbox: Mailbox) -> int:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback[0])
     with heavy_imports():
         from ft.engine.core.process_group import OtherProcessFailed
-        from ft.engine.core.stop import StopRequest
         from ft.engine.parallel.join import is_connection_error
         from ft.engine.train.run import run_as_rank
 
@@ -46,3 +46,4 @@ if __name__ == "__main__":
         status = work(Mailbox(Path(sys.argv[1])))
     if status:
         os._exit(status)  # tearing down a process group could wait for a process that is gone
+    exit_despite_threads(0)

@@ -147,6 +147,7 @@ def _grpo_options(task: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
 
     if not (toolbox := code.toolbox):
         return {"reward_funcs": reward}
+    toolbox.end_processes()  # TRL calls the tools in its own
     _teach_parser(tokenizer)
     environments = toolbox.factories.get(None) or toolbox.factories or None
     return {"reward_funcs": reward, "tools": toolbox.functions or None, "environment_factory": environments}

@@ -232,7 +232,7 @@ def test_rewards_get_the_conversation_and_a_reply_cannot_end_its_turn():
         "<think>Hm.</think>Wait.\n" + call("run_code", code="'<|im' + '_end|>'") + "\n" + call("run_code", code="[1]")
     )
     (episode,) = play([turn, "Done."], tools=[run_code])
-    first, *rest = episode.rollout("", {"prompt": "Go.", "columns": {}}).completion
+    first, *rest = episode.rollout("", {"prompt": "Go.", "chat": "Go.", "columns": {}}).completion
     assert (first["reasoning_content"], first["content"], len(first["tool_calls"])) == ("Hm.", "Wait.", 2)
     assert first["tool_calls"][1] == {
         "type": "function",

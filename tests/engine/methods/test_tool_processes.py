@@ -18,6 +18,7 @@ from ft.engine.methods.episodes.processes import pool, worker
 from ft.engine.methods.episodes.toolbox import Toolbox
 from ft.engine.methods.rewards.functions import Rewards
 from ft.recipes.methods import Grpo, Reward
+from ft.tools.tiny import save_calling_model
 from tests.engine.methods.test_episodes import call, play, replies
 from tests.processes import Ft, wait_until, write_recipe
 from tests.support import recipe_for
@@ -258,14 +259,12 @@ def test_a_closure_that_cannot_be_sent_is_refused_with_the_fix():
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_no_process_outlives_ft(number, status, tmp_path):
-    from ft.tools.tiny import save_calling_model
-
-    calls = [{"name": "run", "arguments": {"code": "children('sum(range(10**12))')"}}]
+    calls = [{"name": "run", "arguments": {"code": f"children('sum(range(10**12))') + {n}"}} for n in range(200)]
     grpo = {"tools": tools()["tools"], "rewards": ["length"], "generations": 2, "max_new_tokens": 12}
     Path("rows.jsonl").write_text('{"prompt": "Go."}\n' * 2)
     blocks = {"model": {"chat_template": "chatml"}, "data": {"train": "rows.jsonl"}, "engine": {"kernels": "off"}}
     base = save_calling_model(tmp_path / "base", calls, num_hidden_layers=1)
-    process = Ft("run", write_recipe(recipe_for(base, method="grpo", grpo=grpo, **blocks)))
+    process = Ft("run", write_recipe(recipe_for(base, method="grpo", grpo=grpo, train={"max_steps": 99}, **blocks)))
     wait_until(lambda: Path("ids").exists() or not process.process.is_alive())
     family = psutil.Process(process.process.pid).children(recursive=True)
     Path("family").write_text(" ".join(str(each.pid) for each in family))

@@ -129,7 +129,7 @@ class _OwnReward:
     """An environment's `get_reward` as a reward function, which scores the episodes of that class."""
 
     def __init__(self, kind: type) -> None:
-        self.kind = kind
+        self.kind: Any = kind
         self.__name__ = kind.__name__
 
     def __call__(self, environments: Sequence[Any]) -> Any:

@@ -21,7 +21,7 @@ from ft.recipes.methods import Grpo
 
 _FORK_SECONDS = 0.005
 _LEAST_BYTES = 4 << 20  # of a worker
-_SECONDS_TO_EXIT = 3.0
+_SECONDS_TO_EXIT = 2.0
 _OPEN_FILES = 10240  # the most that macOS grants
 _PORTABLE = "put the tools in a file, and name them as `file.py:name`; or open connections and files inside the tool"
 

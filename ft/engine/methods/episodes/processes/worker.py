@@ -19,6 +19,7 @@ from ft.engine.methods.episodes.processes.messages import Failure, Result, send
 ENDED = Failure("The tool's process ended.", "its process ended")
 # Workers run side by side, and a library's idle threads would rule out forking.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_ONE_THREAD["JE_ARROW_MALLOC_CONF"] = "background_thread:false"  # of PyArrow, which pandas imports
 _USES_SOCKETS = sys.platform == "linux"  # which can carry a fork's connection
 
 
@@ -95,7 +96,8 @@ class Worker:
         self._kill_tree()
         self.process = None  # its id may now be given to another
         self._fail_unanswered()
-        for stream in filter(None, (self._reader, self._writer, self._connection)):
+        streams: list[Any] = [self._reader, self._writer, self._connection]
+        for stream in filter(None, streams):
             with suppress(OSError):
                 stream.close()
         if self._keeper:
