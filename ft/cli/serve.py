@@ -2,7 +2,7 @@ import ipaddress
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,9 @@ from ft.engine.core.imports import heavy_imports
 from ft.engine.core.stop import StopRequest
 from ft.errors import UserError
 from ft.tools.stored import open_run_or_model
+
+if TYPE_CHECKING:
+    from ft.tools.serve.models import Served
 
 
 def serve(
@@ -49,11 +52,18 @@ def serve(
         status.clear()
         stop = StopRequest(status, announces=False)
         with Worker(status) as worker, stop.deferred():
-            rows = [(each.name, f"up to {each.host.room.longest:,} tokens", each.place) for each in models]
             url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
-            print_table(new_console(), f"Serving at {url}", rows)
+            print_table(new_console(), f"Serving at {url}", map(_row, models))
             Server(Routes(models, worker), Access(api_key, host, is_loopback), lambda: stop.number > 0).run([listener])
     raise typer.Exit(128 + stop.number)
+
+
+def _row(served: "Served") -> tuple[str, str, str]:
+    return (
+        served.name,
+        f"up to {served.host.room.longest:,} tokens",
+        "" if served.place == served.name else served.place,
+    )
 
 
 def _address_of(host: str, port: int) -> str:

@@ -141,7 +141,9 @@ class Trained:
         started = checked_spec(self.run, self.report, loads_base=True, loads_adapter=True)
         spec = replace(started.before_training(Path(str(self.spec.tokenizer))), media=self.spec.media)
         if (adapter := spec.saved_adapter) and not (adapter / ADAPTER_CONFIG).exists():
-            self.report(Notice(f"The run started from {adapter}, which is gone, so `base` is the model without it."))
+            if not self.run.accept_changes:
+                fix = "put it back; or add `--accept-changes` to take the model without it for the base"
+                raise UserError(str(adapter), "the adapter that this run started from is gone", fix)
             return replace(spec, adapter=None)
         return spec
 

@@ -61,6 +61,9 @@ def test_the_adapter_under_a_run_is_held_to_its_checksum(tiny):
     assert "this adapter has changed" in refusal("eval", "b", *EVAL)
     assert "this adapter has changed" in refusal("chat", "b", "--base", *CHAT)
     assert "this adapter has changed" in command("chat", "b", *CHAT).output  # its answer does not depend on it
+    shutil.rmtree("a")
+    assert "started from is gone" in refusal("chat", "b", "--base", *CHAT)
+    command("chat", "b", "--base", "--accept-changes", *CHAT)
 
 
 def test_a_remembered_checksum_sees_a_write_that_kept_the_size_and_the_date(monkeypatch):

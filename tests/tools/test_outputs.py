@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from ft import UserError
+from ft.engine.data.read.inputs import find_inputs
 from ft.engine.store.atomic import partial_path, write_text
 from ft.tools.options import given_source
 from ft.tools.outputs import refuse_among_inputs
@@ -40,3 +41,21 @@ def test_a_link_in_a_folder_cannot_lead_a_write_elsewhere():
         link.symlink_to("private")
     write_text(Path("report.html"), "page")
     assert (Path("private").read_text(), Path("report.html").read_text()) == ("mine", "page")
+
+
+def test_a_run_or_an_export_inside_a_folder_of_data_is_not_read_as_data():
+    for name in (
+        "a.jsonl",
+        "more/run.json",
+        "run/run.json",
+        "run/recipe.yaml",
+        "run/model/x.json",
+        "out/ft-export.json",
+    ):
+        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("data", name).write_text("{}")
+    inputs = find_inputs(given_source("data"), print)
+    assert [Path(each.name).relative_to(Path("data").absolute()).as_posix() for each in inputs] == [
+        "a.jsonl",
+        "more/run.json",
+    ]

@@ -153,9 +153,15 @@ class ChatTemplate:
         is_usual = not self.closing or self.closing[-1] in self._before_question
         return "".join(self.closing[-1:] if is_usual else self._before_question[:1])
 
+    @cached_property
+    def added_end(self) -> str:
+        """What is trained after an answer if the template has no token between turns, so that the model stops."""
+        has_own = self.closing or any(piece in self._added or TAG.match(piece) for piece in self._before_question[:1])
+        return "" if has_own else self.tokenizer.eos_token or ""
+
     @property
     def ends_turns(self) -> bool:
-        return bool(self.closing or self.missing_stop("", {}))
+        return bool(self.closing or self.added_end or self.missing_stop("", {}))
 
     def missing_stop(self, text: str, turn: Message) -> str:
         """What a text that ends with this turn lacks for the model to stop there.

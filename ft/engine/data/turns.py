@@ -65,6 +65,8 @@ def mark_turns(template: ChatTemplate, chat: Chat, turns: list[int], *, everythi
         is_rebuilt = template.opens_turns and not is_held and not text.startswith(prompt)
         text = _after_prompt(template, chat, index, prompt, text) if is_rebuilt else text
         text += template.missing_stop(text, chat.messages[index])
+        if is_last or not everything:
+            text += template.added_end
         end = _turn_end(template, text)
         span = (_turn_start(template, chat, index, prompt, text), end)
         if span[0] >= end:

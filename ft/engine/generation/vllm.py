@@ -9,14 +9,12 @@ from typing import Any
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from ft.engine.core.events import Notice, Report
 from ft.engine.generation.requests import Completion, Request, Sampling
 from ft.engine.model.model import Model
 from ft.errors import UserError
 from ft.recipes.schema import Recipe
 
 _PROCESSED = "processed_logprobs"
-_BIASED = f"The vLLM server's log-probabilities bias the loss. Start it with `--logprobs-mode {_PROCESSED}`."
 
 
 def untransferable_tokens() -> UserError:
@@ -39,7 +37,6 @@ class VllmSampler:
     tokenizer: Any
     recipe: Recipe
     sampling: Sampling
-    report: Report
     _synced_version: int = -1
 
     def __post_init__(self) -> None:
@@ -84,6 +81,11 @@ class VllmSampler:
             **options,
         )
         is_corrected_server = trl.vllm_importance_sampling_correction and trl.vllm_mode == "server"
-        if is_corrected_server and client.vllm_client.get_server_info()["model_config"]["logprobs_mode"] != _PROCESSED:
-            self.report(Notice(_BIASED))
+        if is_corrected_server and self.sampling.temperature != 1 and _logprobs_mode(client) != _PROCESSED:
+            cause = "the vLLM server's log-probabilities ignore the temperature, which would bias the loss"
+            raise UserError("trl.vllm_mode", cause, f"start the server with `--logprobs-mode {_PROCESSED}`")
         return client
+
+
+def _logprobs_mode(client: Any) -> str:
+    return str(client.vllm_client.get_server_info()["model_config"]["logprobs_mode"])

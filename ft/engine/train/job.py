@@ -314,7 +314,8 @@ def _read(recipe: Recipe, base: Base, history: History, report: Report) -> tuple
         if corpus.train.original(0).get("tools") and not base.renderer.parse.call_syntax:
             report(Notice("ft cannot read this chat template's tool calls, so rewards get them only as text."))
     if corpus.template and not corpus.template.ends_turns and base.head.writes_text:
-        report(Notice("This chat template writes no end-of-turn token, so training does not teach the model to stop."))
+        text = "This chat template ends a turn only by opening the next, and the model does not stop at that token."
+        report(Notice(f"{text} Add it to `eos_token_id` in the model's generation_config.json."))
     return corpus, code
 
 

@@ -40,7 +40,7 @@ def build_method(
         longest = min(job.base.context, prompt + settings.max_new_tokens + usual + most)
         sampler, plan = select_sampler(model, plan, recipe, sampling, min(prompt + usual, longest), longest)
         if recipe.trl.use_vllm:
-            sampler = VllmSampler(model, job.base.tokenizer, recipe, sampling, report)
+            sampler = VllmSampler(model, job.base.tokenizer, recipe, sampling)
     method = method_class(recipe.method)(model, recipe, job.base, job.code.rewards, sampler, save_sample)
     method.teacher = job.process_group.on_each(lambda: _load_others(job, model, report))
     if toolbox := job.code.toolbox:

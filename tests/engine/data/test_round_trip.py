@@ -310,3 +310,14 @@ def test_ever_fewer_rows_make_the_round_trip_but_each_new_kind_does(monkeypatch)
     monkeypatch.setattr(build, "check_round_trip", lambda renderer, sample, train_on: checked.append(sample))
     Loaded([{"prompt": "Q", "completion": "A"}] * 1023 + [_calling("a")], CHATML)
     assert (len(checked), checked[-1].tools) == (15 + 6 * 8 + 1, TOOLS)
+
+
+def test_a_template_that_writes_no_end_still_teaches_the_model_to_stop():
+    plain = "{% for x in messages %}{{ x.role }}: {{ x.content }}\n{% endfor %}"
+    plain += "{% if add_generation_prompt %}assistant: {% endif %}"
+    renderer = Renderer(tokenizer := tokenizer_with(plain), Task(is_chat=True))
+    roles = ["user", "assistant"] * 2
+    chat = Chat([{"role": role, "content": text} for role, text in zip(roles, "QAWB", strict=True)], None, 0)
+    check_round_trip(renderer, chat, "assistant")
+    learned = [tokenizer.decode(each.tokens[each.supervised]) for each in renderer.example(chat)]
+    assert learned == [f"{answer}\n{tokenizer.eos_token}" for answer in "AB"]

@@ -242,5 +242,7 @@ def test_vllm_mode_goes_through_trl_and_equals_it(base, mode, monkeypatch):
     )
     run = train(base, [first_token], trl=trl | {"vllm_mode": "server"}, lora={"start_from": adapter})
     assert (run.plan["sampler"], events) == ("vllm", [(1.0, 10), "sync", "sync", "sync"])
-    assert "--logprobs-mode processed_logprobs" in run.notices
     assert_equal_steps(run, replayed_in_trl(base, adapter, completions, -6.0, **trl)[0])
+    if mode == "token_mask":
+        with pytest.raises(ft.UserError, match="--logprobs-mode processed_logprobs"):
+            train(base, [first_token], grpo={"temperature": 0.7}, trl=trl | {"vllm_mode": "server"})

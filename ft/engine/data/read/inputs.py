@@ -41,6 +41,7 @@ _KINDS = {
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _MAGIC = {b"PK\x03\x04": "workbook", b"PAR1": "columnar", b"ARROW1": "columnar"}
 _SUPPORTED = "JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow, .txt or .md, plain or with gzip or zstd"
+_MARKS_AN_OUTPUT = ("ft-export.json", "sweep.json")
 _ABOUT_THE_DATA = ("state.json", "dataset_info.json", "dataset_dict.json", "readme.md")
 
 
@@ -167,6 +168,7 @@ def _local_inputs(path: Path, source: Source, note: Note) -> list[Input]:
     pattern = str(Path(glob.escape(str(path)), "**", "*")) if path.is_dir() else str(path)
     found = sorted(Path(name) for name in glob.glob(pattern, recursive=True))  # noqa: PTH207 (it skips hidden files)
     found = [file for file in found if file.is_file() and not file.name.startswith("~$")]  # Excel's lock files
+    found = _without_outputs(path, found) if path.is_dir() else found
     has_rows = any(_suffix(file) in _KINDS and file.name.lower() not in _ABOUT_THE_DATA for file in found)
     if path.is_dir() and any(map(is_picture, found)) and not has_rows:
         return [Input(str(path), "pictures", source, picture_names(path, found, note))]
@@ -174,6 +176,15 @@ def _local_inputs(path: Path, source: Source, note: Note) -> list[Input]:
         found = [file for file in found if _suffix(file) in _KINDS and file.name.lower() not in _ABOUT_THE_DATA]
         found = files_of_split(path, found, split.name)
     return [Input(str(file), _kind(file), source) for file in _data_files(path, found, note)]
+
+
+def _without_outputs(folder: Path, files: list[Path]) -> list[Path]:
+    """Leaves out the runs, sweeps and exports that ft has written inside a folder of data."""
+    present = set(files)
+    outputs = {file.parent for file in files if file.name in _MARKS_AN_OUTPUT}
+    outputs |= {file.parent for file in files if file.name == "run.json" and file.with_name("recipe.yaml") in present}
+    outputs.discard(folder)
+    return [file for file in files if outputs.isdisjoint(file.parents)] if outputs else files
 
 
 def _data_files(path: Path, found: list[Path], note: Note) -> list[Path]:
