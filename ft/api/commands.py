@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ft.engine.core.events import Report, Summary
 from ft.engine.model.libraries import use_huge_pages
+from ft.engine.store.run import StoredRun
 from ft.errors import UserError, quoted
 from ft.recipes.schema import Recipe
 from ft.tools.export.order import Order
@@ -66,12 +67,13 @@ def evaluate(
 ) -> "Evaluation":
     options = EvalOptions.of(**values)
     named = find(model, accept_changes=accept_changes, trust=trust, checkpoint=options.checkpoint)
-    if not isinstance(named, str):
-        named.check_rewards_can_run()
+    other = find(options.against, accept_changes=accept_changes, trust=trust) if options.against else None
+    if runs := [each for each in (named, other) if isinstance(each, StoredRun)]:
+        runs[0].check_rewards_can_run()  # its rewards and tools serve both models
     with caller.importing():
         from ft.tools.evaluate import compare
 
-    return compare.evaluate(named, options, caller.report)
+    return compare.evaluate(named, options, caller.report, other)
 
 
 def export(model: Any, caller: Caller, *, accept_changes: bool = False, trust: bool = False, **values: Any) -> Exported:

@@ -13,7 +13,9 @@ from ft.engine.core.imports import heavy_imports
 from ft.tools.evaluate import shown
 
 _SHOWN_CHARACTERS = 160
-_SHOWN_LABELS, _SHOWN_CONFUSIONS = 10, 5
+_SHOWN_LABELS = 10
+_SHOWN_CONFUSIONS = 5
+_SHOWN_PLACES = 20
 
 
 def evaluate(
@@ -21,6 +23,16 @@ def evaluate(
     data: Annotated[
         str | None, typer.Option(metavar="FILE", help="Rows to use instead of those that the run held out.")
     ] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Compare with this model, and not with the run's base.")
+    ] = None,
+    samples: Annotated[
+        int | None, typer.Option(min=1, metavar="K", help="Sample K answers to each row, for pass@K and mean scores.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, max=10, metavar="T", help="For --samples; else the run's own, or 1.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="For --samples.")] = 0,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Use at most N rows.")] = None,
     max_new_tokens: Annotated[
         int | None,
@@ -48,12 +60,16 @@ def evaluate(
     accept_changes: AcceptChanges = False,
     trust: Trust = False,
 ) -> None:
-    """Score a model on held-out rows. A run is compared with its base."""
+    """Score a model on held-out rows. A run is compared with its base, or with another model."""
     with only_json_on_stdout(as_json), StatusLine() as status:
         found = commands.evaluate(
             model,
             Caller(status, heavy_imports),
             data=data,
+            against=against,
+            samples=samples,
+            temperature=temperature,
+            seed=seed,
             limit=limit,
             max_new_tokens=max_new_tokens,
             skip_bad_rows=skip_bad_rows,
@@ -71,13 +87,18 @@ def evaluate(
         print_json(summary)
         return
     console = new_console()
-    table = [("", *shown.sides(summary)), *shown.figure_rows(summary, with_intervals=True)]
-    print_table(console, f"{shown.heading(summary)}, with 95% intervals", table)
-    console.print(plain("\n".join(["", *shown.verdicts(summary)])), soft_wrap=True)
+    table = [("", *shown.titles(summary).values()), *shown.figure_rows(summary, with_intervals=True)]
+    print_table(console, f"{shown.heading(summary)}; 95% intervals in brackets", table)
+    console.print(plain("\n".join(["", *shown.caveats(summary), *shown.verdicts(summary)])), soft_wrap=True)
     if summary["labels"]:
         _print_labels(console, summary["labels"]["tuned"])
-    for verdict, line in shown.notable_answers(found.answers, show):
+    is_against = bool(summary["against"])
+    for verdict, line in shown.notable_answers(found.answers, show, worse_first=is_against):
         _print_answer(console, verdict, line)
+    if is_against and summary["changes"] and (worse := summary["changes"]["worse"]):
+        more = f", and {len(worse) - _SHOWN_PLACES:,} more" * (len(worse) > _SHOWN_PLACES)
+        places = ", ".join(str(near(Path(where))) for where in worse[:_SHOWN_PLACES])
+        console.print(plain(f"\nThe rows that got worse: {places}{more}"), soft_wrap=True)
     if summary["saved"] and found.answers:
         saved = near(Path(summary["saved"]))
         console.print(plain(f"\nAll {len(found.answers):,} answers are in {saved}"), soft_wrap=True)
@@ -106,7 +127,7 @@ def _print_labels(console: Console, labels: dict[str, Any]) -> None:
 
 def _print_answer(console: Console, verdict: str, line: dict[str, Any]) -> None:
     texts = {"prompt": shown.last_words(line["prompt"]) or None, "expected": line["expected"]}
-    texts |= {side: line[side]["answer"] for side in shown.sides(line)}
+    texts |= {side: shown.answer_of(line[side]) for side in shown.sides(line)}
     rows = [(name, _one_line(text)) for name, text in texts.items() if text is not None]
     print_table(console, f"\n{verdict.capitalize()}: {near(Path(line['where']))}", rows)
 

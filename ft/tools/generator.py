@@ -28,7 +28,9 @@ class Generator:
     engine: CachedEngine | GenerateEngine
     room: Room
 
-    def choose(self, questions: Sequence[tuple[np.ndarray, Choices]], adapter: int = 0) -> list[Chosen]:
+    def choose(
+        self, questions: Sequence[tuple[np.ndarray, Choices]], adapter: int = 0, *, wants_confidence: bool = True
+    ) -> list[Chosen]:
         """The likeliest of the choices after each prompt. Prompts with one list of choices are searched together."""
         if isinstance(self.engine, GenerateEngine):
             return [score_all(self.model, prompt, choices) for prompt, choices in questions]
@@ -36,7 +38,14 @@ class Generator:
         found: dict[int, Chosen] = {}
         for choices in {id(choices): choices for _, choices in questions}.values():
             prompts = {at: prompt for at, (prompt, own) in enumerate(questions) if own is choices}
-            chosen = search(self.engine.cache, list(prompts.values()), Branch.of(choices), rows, adapter)
+            chosen = search(
+                self.engine.cache,
+                list(prompts.values()),
+                Branch.of(choices),
+                rows,
+                adapter,
+                wants_confidence=wants_confidence,
+            )
             found |= zip(prompts, chosen, strict=True)
         return [found[at] for at in range(len(questions))]
 

@@ -11,6 +11,7 @@ from ft.recipes.load import load_recipe
 from ft.recipes.schema import Source
 
 Side = Literal["base", "tuned"]
+MOST_SAMPLES = 1024
 _Step = Annotated[int, Field(ge=0)]
 
 
@@ -94,8 +95,19 @@ class EvalOptions(Options):
     tasks: Annotated[list[str], BeforeValidator(_split)] = []
     export: Path | None = None
     llama_cpp: Path | None = None
+    against: str | Path | None = None
+    samples: Annotated[int, Field(ge=1, le=MOST_SAMPLES)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=10)] | None = None
+    seed: _Step = 0
 
     def model_post_init(self, context: Any) -> None:
+        if (self.temperature or self.seed) and not self.samples:
+            flag = "--temperature" if self.temperature else "--seed"
+            raise UserError(flag, "answers are greedy unless they are sampled", "add `--samples K`")
+        if self.samples and self.export:
+            raise UserError("--samples", "an export is only asked for greedy answers", "remove it, or `--export`")
+        if self.against == "":
+            raise UserError("--against", "it is empty", "name a run, a model's folder or a Hub model")
         if self.llama_cpp and not self.export:
             raise UserError("--llama-cpp", "this applies only to an export", "add `--export PATH`")
 

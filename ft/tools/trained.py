@@ -32,7 +32,7 @@ from ft.engine.store.spec import ModelSpec
 from ft.engine.train.history import corpus_of, prompts_of_model, prompts_of_run
 from ft.errors import UserError
 from ft.tools.options import Side
-from ft.tools.stored import Named
+from ft.tools.stored import Named, short_name
 
 
 @dataclass
@@ -79,9 +79,17 @@ class Trained:
     def require_text(self, what: str) -> None:
         """Refuses a model that writes none. `what` is the command or flag that needs it."""
         if not (head := self.base.head).writes_text:
-            name = str(self.run.path if self.run else self.spec.saved_adapter or self.spec.weights.name)
             fix = "`ft predict` scores rows with it, and `ft export --format merged` writes it for transformers"
-            raise UserError(name, f"this is {head.description}, so {what} cannot take it", fix)
+            raise UserError(self.place, f"this is {head.description}, so {what} cannot take it", fix)
+
+    @property
+    def place(self) -> str:
+        """Its folder, or its name on the Hub."""
+        return str(self.run.path if self.run else self.spec.saved_adapter or self.spec.weights.name)
+
+    @property
+    def name(self) -> str:
+        return short_name(self.run or self.place)
 
     @property
     def identity(self) -> object:

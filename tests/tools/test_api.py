@@ -151,7 +151,7 @@ def test_evaluate_and_export(moved):
     rows = [{"ticket": "pay 30", "team": "bills"}, {"ticket": "box 30", "team": "post"}]
     printed = evaluation(moved, "--data", write_jsonl("new.jsonl", rows), "--max-new-tokens", 6)
     returned = ft.evaluate(moved, data=rows, max_new_tokens=6)
-    assert {name for name in printed if printed[name] != returned[name]} == {"data", "saved"}
+    assert {name for name in printed if printed[name] != returned[name]} == {"data", "saved", "changes"}
     assert ft.export(moved, format="merged", out="folder", check=False) == Path("folder").absolute()
     assert "add `overwrite=True` to replace it, or choose another `out`" in message_of(ft.export, moved, out="folder")
     assert message_of(ft.evaluate, moved, limit=0).startswith("limit: 0 is not valid")

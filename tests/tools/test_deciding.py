@@ -72,8 +72,7 @@ def test_a_classification_gets_its_labels_figures_and_a_verdict(moved):
     command("report", moved)
     page = (moved / "report.html").read_text()
     assert (
-        all(part in page for part in ("commonest confusions", "75.0% (47 to 91)", ">wrong<"))
-        and ">changed<" not in page
+        all(part in page for part in ("commonest confusions", "75.0% (47 to 91)", "pay 33")) and ">changed<" not in page
     )
     shown = command("eval", moved, "--data", rows, "--limit", 2).output
     assert "cannot be told apart" in shown and "If only confident answers are kept" in shown

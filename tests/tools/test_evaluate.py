@@ -82,7 +82,7 @@ def test_a_moved_run_is_compared_with_its_base_on_the_rows_it_held_out(sorter, m
 
 
 def test_other_data_is_read_with_the_runs_columns_and_system_prompt(sorter, moved):
-    rows = [("pay 3", " bills\n"), ("box 4", "Post"), ("box 5", "post"), ("pay 6", "bill"), ("pay 7", "bills")]
+    rows = [("pay 23", " bills\n"), ("box 24", "Post"), ("box 25", "post"), ("pay 26", "bill"), ("pay 27", "bills")]
     summary = evaluation(moved, "--data", write_csv("new.csv", ("ticket", "team"), rows), "--limit", 4)
     assert (summary["rows"], summary["tuned"]["exact_match"]) == (4, 0.5)
     tokens = [chat_tokens([*asking(text), {"role": "assistant", "content": team}]) for text, team in rows[:4]]
@@ -107,7 +107,8 @@ def test_a_limit_is_spread_over_a_held_out_share(moved):
 def test_each_prompt_goes_through_our_engine_once(moved, monkeypatch):
     submitted, submit = [], CachedEngine.submit
     monkeypatch.setattr(CachedEngine, "submit", lambda own, handle: submitted.append(handle) or submit(own, handle))
-    assert evaluation(moved, "--data", write_csv("new.csv", ("ticket", "team"), TICKETS[:10] * 2))["answers"] == 20
+    rows = [(f"new {ticket}", team) for ticket, team in TICKETS[:10]]
+    assert evaluation(moved, "--data", write_csv("new.csv", ("ticket", "team"), rows * 2))["answers"] == 20
     assert sum(not handle.sampling.temperature for handle in submitted) == 2 * 10
 
 
@@ -203,11 +204,11 @@ def calling(*calls, content=""):
 
 
 def test_every_turn_is_asked_and_tool_calls_are_matched_by_structure(tiny):
-    def chat(**arguments):
-        return [*turns("U: Go"), calling(call("f", **arguments)), *turns("T: 1", "A: ok")]
+    def chat(reply=2, **arguments):
+        return [*turns("U: Go"), calling(call("f", **arguments)), *turns(f"T: {reply}", "A: ok")]
 
     held_out = write_chats("held.jsonl", [chat(a=1, b=2), chat(b=2, a=1), chat(a=1, b=3)])
-    data = {"train": write_chats("calls.jsonl", [chat(a=1, b=2)]), "eval": held_out}
+    data = {"train": write_chats("calls.jsonl", [chat(reply=1, a=1, b=2)]), "eval": held_out}
     train = LEARNING | {"max_steps": 70, "learning_rate": 5e-3}
     Run(tiny("wide"), model={"chat_template": "chatml"}, lora=False, data=data, train=train)
     summary = evaluation("run")

@@ -1,12 +1,14 @@
 """Finds the likeliest of a closed set of answers, by searching their tree of tokens best first.
 
 A prefix's probability bounds that of every answer under it. So the search can stop once no open prefix could beat the
-best answer, and all of them together could barely change its share.
+best answer, and all of them together could barely change its share. An unlikely prefix is read one token at a time,
+because most are given up after one or two.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,9 @@ from ft.kernels.sample import sample
 
 Choices = Sequence[Sequence[int]]  # the tokens of each answer
 _CONFIDENCE_RANGE = 0.018  # that the open prefixes leave. Its middle is given
+_BAND = 1.5  # nats below the likeliest open prefix, within which others are read in the same round
+_LIKELY = math.log(0.1)  # from which a prefix is read up to its next fork
+_FREE_TOKENS = 32  # a pass over so few takes about as long as one over a single token
 
 
 class NoRoom(ValueError):
@@ -58,6 +63,13 @@ class Branch:
         """Its tokens that the model has to read."""
         return self.tokens if self.children else self.tokens[:-1]
 
+    @cached_property
+    def first_token(self) -> "Branch":
+        """The same answers, with the tokens after the first as its only child."""
+        if len(self.fed) < 2:
+            return self
+        return Branch(self.tokens[:1], self.answer, [Branch(self.tokens[1:], self.answer, self.children)])
+
 
 def _branches(answers: dict[int, tuple[int, ...]]) -> list[Branch]:
     groups: dict[int, dict[int, tuple[int, ...]]] = {}
@@ -77,6 +89,9 @@ class _Open(NamedTuple):
     branch: Branch
     after: Node
 
+    def shortened(self) -> "_Open":
+        return self if self.log_prob > _LIKELY else self._replace(branch=self.branch.first_token)
+
 
 @dataclass
 class _Search:
@@ -91,16 +106,22 @@ class _Search:
             else:
                 self.found[branch.answer] = log_prob
 
-    def next_branches(self) -> list[_Open]:
-        """The likeliest open ones, until the others cannot matter. While one could beat the best, just that."""
+    def next_branches(self, *, wants_confidence: bool) -> list[_Open]:
+        """The likeliest open ones that could beat the best. Then more, until the others cannot change its share."""
+        if not self.open:
+            return []
         self.open.sort(key=lambda each: each.log_prob)
-        count = max(0, len(self.open) - 1)
-        if self.found and self.open and self.open[-1].log_prob <= (best := max(self.found.values())):
+        best = max(self.found.values(), default=-math.inf)
+        count = len(self.open)
+        if (top := self.open[-1].log_prob) > best:
+            count = min(count - 1, sum(each.log_prob <= max(best, top - _BAND) for each in self.open))
+        elif wants_confidence:
             # Probabilities as shares of the best. What is taken is expected to end in answers; the next round sees.
             left = np.exp([each.log_prob - best for each in self.open]).cumsum()
             total = left[-1] + sum(math.exp(each - best) for each in self.found.values())
             count = int((1 / (total - left) - 1 / total <= _CONFIDENCE_RANGE).sum())
-        self.open, taken = self.open[:count], self.open[count:]
+        taken = self.open[count:]
+        del self.open[count:]
         return taken
 
     def result(self) -> Chosen:
@@ -112,9 +133,18 @@ class _Search:
 
 @torch.no_grad()
 def search(
-    cache: Cache, prompts: Sequence[np.ndarray], answers: Branch, most_rows: int, adapter: int = 0
+    cache: Cache,
+    prompts: Sequence[np.ndarray],
+    answers: Branch,
+    most_rows: int,
+    adapter: int = 0,
+    *,
+    wants_confidence: bool = True,
 ) -> list[Chosen]:
-    """Searches as many prompts together as are sure to fit in the cache."""
+    """Searches as many prompts together as are sure to fit in the cache.
+
+    Without `wants_confidence` the winners are the same, and their shares are only rough.
+    """
     chosen: list[Chosen] = []
     size = answers.size
     while len(chosen) < len(prompts):
@@ -125,17 +155,21 @@ def search(
             nodes.append(node)
         if not nodes:
             raise NoRoom(f"a prompt and its answers do not fit in a cache of {cache.slots} tokens")
-        chosen += _search_together(cache, nodes, answers)
+        chosen += _search_together(cache, nodes, answers, wants_confidence=wants_confidence)
     return chosen
 
 
-def _search_together(cache: Cache, prompts: list[Node], answers: Branch) -> list[Chosen]:
-    searches, firsts = [_Search([node]) for node in prompts], [branch.tokens[0] for branch in answers.children]
+def _search_together(cache: Cache, prompts: list[Node], answers: Branch, *, wants_confidence: bool) -> list[Chosen]:
+    searches = [_Search([node]) for node in prompts]
+    firsts = [branch.tokens[0] for branch in answers.children]
     places = [(row, token) for row in range(len(prompts)) for token in firsts]
     values = iter(_log_probs(cache.compute_prompts(prompts), places, cache.kernels))
     for own in searches:
         own.reach(answers.children, [next(values) for _ in firsts], own.held[0])
-    while taken := [(own, each) for own in searches for each in own.next_branches()]:
+    while taken := [(own, each) for own in searches for each in own.next_branches(wants_confidence=wants_confidence)]:
+        # Each node of a recurrent model keeps its states, so more nodes would take more memory.
+        if not cache.tree.has_states and sum(len(each.branch.fed) for _, each in taken) > _FREE_TOKENS:
+            taken = [(own, each.shortened()) for own, each in taken]
         owners = {cache.tree.add(each.after, np.array(each.branch.fed, np.int32)): (own, each) for own, each in taken}
         for nodes, logits in cache.compute_branches(list(owners)):
             values = iter(_log_probs(logits, _wanted([owners[node][1].branch for node in nodes]), cache.kernels))

@@ -142,6 +142,11 @@ class StoredRun:
         return self.is_finished or bool(self.record["checkpoint"]) or any("loss" in line for line in self.metrics)
 
     @property
+    def has_held_out_rows(self) -> bool:
+        """False if it is known to have evaluated on rows that it trained on."""
+        return bool(self.record.get("eval", {}).get("is_held_out", True))
+
+    @property
     def shipped_step(self) -> int:
         """The step whose weights are in `model/`."""
         return int(self.record.get("model_step") or self.record["steps"])

@@ -1,9 +1,9 @@
-"""Greedy answers to the questions, through the engine."""
+"""Answers to the questions, through the engine."""
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from ft.engine.core.events import Counted
 from ft.engine.data.messages import Message
 from ft.engine.data.response import Response
 from ft.engine.generation.requests import Handle, Request, Sampling
@@ -22,20 +22,43 @@ class Answer:
     marks: dict[str, float] = field(default_factory=dict)  # that could only be given while it was played
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """How many answers each question gets, and how they are drawn. A temperature of 0 is greedy."""
+
+    samples: int = 1
+    temperature: float = 0.0
+    seed: int = 0
+
+
 def answer_all(
-    trained: Trained, generator: Generator, questions: list[Question], limits: dict[bytes, int]
+    trained: Trained,
+    generator: Generator,
+    questions: Mapping[int, Question],
+    limits: dict[bytes, int],
+    decoding: Decoding,
+    count: Callable[[int], None],
 ) -> list[Answer]:
-    """A prompt that appears twice is answered once. They are sorted, so neighbours share what they begin with."""
+    """Each question's answers in turn. Its number keys their random streams, and `count` is told how many are done.
+
+    A prompt that appears twice is answered once. They are sorted, so neighbours share what they begin with.
+    """
     engine = generator.engine
     stops = frozenset(trained.renderer.stop_tokens)
     handles = {}
+    for key, number in sorted({each.tokens.tobytes(): number for number, each in questions.items()}.items()):
+        request = Request(questions[number].tokens, decoding.samples, (decoding.seed, number))
+        sampling = Sampling(limits[key], stops, decoding.temperature)
+        handles[key] = [engine.submit(Handle(request, sampling, index)) for index in range(decoding.samples)]
     done = 0
-    for key, question in sorted({each.tokens.tobytes(): each for each in questions}.items()):
-        handles[key] = engine.submit(Handle(Request(question.tokens, 1, (0,)), Sampling(limits[key], stops, 0.0)))
     while engine.is_busy:
         done += sum(handle.is_finished for handle in engine.step())
-        trained.report(Counted("Answering", done, len(handles)))
-    return [read_answer(trained, each, handles[each.tokens.tobytes()].completion.tokens) for each in questions]
+        count(done // decoding.samples)
+    return [
+        read_answer(trained, x, each.completion.tokens)
+        for x in questions.values()
+        for each in handles[x.tokens.tobytes()]
+    ]
 
 
 def read_answer(trained: Trained, question: Question, tokens: list[int]) -> Answer:

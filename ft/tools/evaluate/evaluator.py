@@ -1,26 +1,27 @@
 """Puts one model to the rows: the base, the tuned one, or an export."""
 
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
 
-import numpy as np
 import torch
 
 from ft.engine.core.events import Counted, Notice, Working
 from ft.engine.data.formats import Chat
+from ft.engine.data.transcript import Transcript
 from ft.engine.device.memory import free_memory, is_out_of_memory
 from ft.engine.generation.choices import Branch
+from ft.engine.methods.episodes.play import Player
 from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.methods.user_code import UserCode
 from ft.engine.model.modalities import trains_media
 from ft.engine.model.modality import Tower
 from ft.engine.model.model import Model
-from ft.engine.model.teacher import Teacher
+from ft.engine.model.teacher import Teacher, refuse_other_tokenizer
 from ft.engine.train.job import inspect_teacher
 from ft.errors import RunError, UserError
 from ft.recipes.schema import Recipe, generation_settings, method_of
-from ft.tools.evaluate.answers import Answer, answer_all, answer_limits, read_answer
+from ft.tools.evaluate.answers import Answer, Decoding, answer_all, answer_limits, read_answer
 from ft.tools.evaluate.episodes import play_all
 from ft.tools.evaluate.exported import Export, Runtime
 from ft.tools.evaluate.figures import Outcome
@@ -30,14 +31,18 @@ from ft.tools.evaluate.metric import Metric
 from ft.tools.evaluate.questions import Question, make_questions
 from ft.tools.evaluate.rows import Selection
 from ft.tools.evaluate.tasks import Tasks
-from ft.tools.generator import Generator, generating, plan_room
+from ft.tools.generator import generating, plan_room
 from ft.tools.options import Side
 from ft.tools.trained import Trained
+
+_GREEDY = Decoding()
+_WITHOUT_TEACHER = "Any loss here is the cross-entropy, and not the divergence from the teacher."
+_MOST_LABEL_TOKENS = 64  # of a tree of labels in which the base is also given a confidence
 
 
 @dataclass
 class Evaluator:
-    """Without a `selection` there are only `tasks`."""
+    """Without a `selection` there are only `tasks`. An outcome has each question's samples one after another."""
 
     trained: Trained
     selection: Selection | None
@@ -45,6 +50,7 @@ class Evaluator:
     max_new_tokens: int | None = None
     metrics: list[Metric] = field(default_factory=list)
     tasks: Tasks | None = None
+    decoding: Decoding = _GREEDY
     chooses_labels: bool = True
     has_export: bool = False  # whose runtime gives no whole distribution, so every side's loss is the cross-entropy
 
@@ -53,11 +59,10 @@ class Evaluator:
         if self.has_export and self.recipe.grpo.has_tools:
             fix = "evaluate the run itself; for GGUF, name a type such as q8_0"
             raise UserError(str(self.recipe.output), "ft cannot play episodes with tools in an export's runtime", fix)
-        self._features: object = None
-        is_asked = self.selection and trained.base.head.writes_text
-        self.questions = make_questions(self.selection, trained.renderer) if self.selection and is_asked else []
+        self._has_teacher = bool(self.selection and method_of(self.recipe).has_teacher)
+        self._prepare_questions()
+        self.labels = self._labels_of(trained)
         self.code = load_code(self.recipe, trained.report, trained.spec.media) if self.questions else UserCode()
-        self._limits = answer_limits(trained, self.questions, self._longest_answer) if self.questions else {}
         environment = self.code.toolbox and self.code.toolbox.has_environments
         if self.code.rewards:
             self.code.rewards.check(
@@ -65,6 +70,41 @@ class Evaluator:
             )
         for reward in self.code.reward_models:
             reward.model = reward.frozen.load(trained.hardware.device, trained.hardware)
+
+    def for_other(self, other: Trained, selection: Selection | None) -> "Evaluator":
+        """One for another model on the same rows, with the same rewards, tools and teacher.
+
+        Each chooses among its own labels, or among the other's if it has none.
+        """
+        if self._has_teacher:
+            try:
+                refuse_other_tokenizer(other.base, self.trained.base, self.trained.name)
+            except UserError:
+                other.report(Notice(f"{other.name} has another tokenizer than the teacher. {_WITHOUT_TEACHER}"))
+                self._has_teacher = False
+        _ = self._teacher  # so that both have the one
+        if self.code.toolbox:
+            Transcript(other.renderer).check(max(self.code.toolbox.offered.values(), key=len))
+        theirs = copy(self)
+        theirs.trained = other
+        theirs.selection = selection
+        theirs._prepare_questions()
+        self.labels = self.labels or self._labels_of(other)
+        theirs.labels = (other.task.choices or self.labels) if self.labels else []
+        return theirs
+
+    def _prepare_questions(self) -> None:
+        trained = self.trained
+        is_asked = self.selection and trained.base.head.writes_text
+        self.questions = make_questions(self.selection, trained.renderer) if self.selection and is_asked else []
+        self._limits = answer_limits(trained, self.questions, self._longest_answer) if self.questions else {}
+        self._features: object = None
+
+    def _labels_of(self, model: Trained) -> list[str]:
+        """Its closed set of answers, if these rows have answers from it."""
+        expected = {each.expected.answer.strip() if each.expected else "" for each in self.questions}
+        labels = model.task.choices if self.chooses_labels and all(expected) else []
+        return labels if expected & set(map(str.strip, labels)) else []
 
     @property
     def recipe(self) -> Recipe:
@@ -78,26 +118,30 @@ class Evaluator:
 
     @cached_property
     def _teacher(self) -> Teacher | None:
-        trained, settings = self.trained, self.recipe.distill
-        if not method_of(self.recipe).has_teacher:
+        if not self._has_teacher:
             return None
+        trained = self.trained
+        settings = self.recipe.distill
         try:
             teacher = None if self.has_export else inspect_teacher(self.recipe, trained.base, trained.report)
         except UserError as error:
             trained.report(Notice(f"The teacher cannot be used again: {error.problems[0].cause}."))
             teacher = None
         if not teacher:
-            trained.report(Notice("Any loss here is the cross-entropy, and not the divergence from the teacher."))
+            trained.report(Notice(_WITHOUT_TEACHER))
             return None
         trained.report(Working(f"Loading the teacher {teacher.name}"))
         return Teacher(teacher.load(trained.hardware.device, trained.hardware), settings.beta, settings.temperature)
 
-    @cached_property
+    @property
     def truths(self) -> list[str]:
         """Each question's label, if this is a classification."""
-        truths = [each.expected.answer.strip() if each.expected else "" for each in self.questions]
-        labels = self.trained.task.choices if self.chooses_labels and truths and all(truths) else None
-        return truths if labels and set(truths) & set(map(str.strip, labels)) else []
+        return [each.expected.answer.strip() for each in self.questions if each.expected and self.labels]
+
+    @property
+    def _asked(self) -> list[Question]:
+        """Each question, once for each of its samples."""
+        return [each for each in self.questions for _ in range(self.decoding.samples)]
 
     def run_on(self, side: Side) -> Outcome:
         try:
@@ -141,7 +185,9 @@ class Evaluator:
 
     @torch.no_grad()
     def _in_ft(self, side: Side) -> Outcome:
-        trained, model, outcome = self.trained, self.trained.load(side), Outcome()
+        trained = self.trained
+        model = trained.load(side)
+        outcome = Outcome()
         if self.tasks:
             trained.report(Working("Running the tasks"))
             outcome = Outcome(tasks=self.tasks(model, trained.base.tokenizer))
@@ -152,35 +198,44 @@ class Evaluator:
             if not self._has_no_loss:
                 totals_of = partial(total_values, model, teacher=self._teacher)
                 outcome = replace(outcome, likelihoods=measure(totals_of, self.selection, trained))
-            outcome = self._answered(model, outcome) if self.questions else outcome
+            outcome = self._answered(model, outcome, side) if self.questions else outcome
             if self._has_no_loss and (teacher := self._teacher):
-                pairs = zip(self.questions, outcome.answers, strict=True)
+                pairs = zip(self.questions, outcome.answers[:: self.decoding.samples], strict=True)
                 examples = [teacher.readable(question.tokens, answer.tokens) for question, answer in pairs]
                 outcome = replace(outcome, likelihoods=measure_answers(model, teacher, examples))
         return outcome
 
-    def _answered(self, model: Model, outcome: Outcome) -> Outcome:
-        trained, questions = self.trained, self.questions
-        if self.code.toolbox:
+    def _answered(self, model: Model, outcome: Outcome, side: Side) -> Outcome:
+        trained = self.trained
+        if toolbox := self.code.toolbox:
             limit = self.max_new_tokens or self.recipe.grpo.max_new_tokens
             with generating(model, plan_room(trained)) as generator:
-                return replace(outcome, answers=play_all(trained, generator, self.code, questions, limit, self.step))
-        labels = (trained.task.choices) if self.truths else []
-        choices = [(x.tokens, trained.renderer.choice_tokens(x.sample, labels)) for x in questions if labels]
-        size = max((Branch.of(own).size for own in {id(own): own for _, own in choices}.values()), default=0)
+                player = Player(toolbox, Transcript(trained.renderer), self.recipe.grpo, generator.room.longest)
+                rewards = self.code.rewards
+                answers = play_all(trained, generator, player, rewards, self._asked, self.decoding, limit, self.step)
+            return replace(outcome, answers=answers)
+        choices = [trained.renderer.choice_tokens(each.sample, self.labels) for each in self.questions if self.labels]
+        size = max((Branch.of(own).size for own in {id(own): own for own in choices}.values()), default=0)
+        # An untrained model spreads its probability over all labels, so their sum takes longer than the winner.
+        wants_confidence = side == "tuned" or size <= _MOST_LABEL_TOKENS
+        answers = []
+        labels: list[tuple[str, float | None]] = []
         with generating(model, plan_room(trained, self._longest + size)) as generator:
-            answers = answer_all(trained, generator, questions, self._limits)
-            return replace(outcome, answers=answers, labels=self._choose(generator, labels, choices))
+            # The search finds a batch's prompts still in the cache.
+            rows = max(1, generator.room.lanes // self.decoding.samples) if choices else len(self.questions)
+            for start in range(0, len(self.questions), rows):
+                batch = dict(enumerate(self.questions[start : start + rows], start))
+                count = partial(self._count, start)
+                answers += answer_all(trained, generator, batch, self._limits, self.decoding, count)
+                if choices:
+                    asked = [(each.tokens, choices[at]) for at, each in batch.items()]
+                    for chosen in generator.choose(asked, wants_confidence=wants_confidence):
+                        confidence = chosen.confidence if wants_confidence else None
+                        labels.append((self.labels[chosen.answer].strip(), confidence))
+        return replace(outcome, answers=answers, labels=labels)
 
-    def _choose(
-        self, generator: Generator, labels: list[str], choices: list[tuple[np.ndarray, Any]]
-    ) -> list[tuple[str, float]]:
-        chosen, size = list[tuple[str, float]](), generator.room.lanes
-        for start in range(0, len(choices), size):
-            self.trained.report(Counted("Choosing labels", start, len(self.questions)))
-            found = generator.choose(choices[start : start + size])
-            chosen += [(labels[each.answer].strip(), each.confidence) for each in found]
-        return chosen
+    def _count(self, before: int, done: int) -> None:
+        self.trained.report(Counted("Answering", before + done, len(self.questions)))
 
     def _exported_answer(self, runtime: Runtime, number: int, question: Question) -> Answer:
         trained, prompt = self.trained, question.whole_prompt
@@ -198,19 +253,21 @@ class Evaluator:
         )
 
     def _marked(self, outcome: Outcome) -> Outcome:
-        trained, questions, answers = self.trained, self.questions, outcome.answers
+        questions = self._asked
+        answers = outcome.answers
         columns = [list(map(mark, questions, answers))]
         if outcome.labels:
-            columns.append(
-                [{"label_accuracy": x == truth} for (x, _), truth in zip(outcome.labels, self.truths, strict=True)]
-            )
+            hits = [label == truth for (label, _), truth in zip(outcome.labels, self.truths, strict=True)]
+            columns.append([{"label_accuracy": hit} for hit in hits for _ in range(self.decoding.samples)])
         if (rewards := self.code.rewards) and not self.code.toolbox:
+            renderer = self.trained.renderer
             pairs = zip(questions, answers, strict=True)
-            rollouts = [Rollout.of(trained.renderer, x.where, x.original, x.tokens, own.tokens) for x, own in pairs]
+            rollouts = [Rollout.of(renderer, x.where, x.original, x.tokens, own.tokens) for x, own in pairs]
             columns.append(reward_marks(rewards, rollouts, self.step))
-        columns += [
-            metric.marks(questions, [each.response.text for each in answers]) for metric in self.metrics if questions
-        ]
-        return replace(
-            outcome, marks=[{name: x for own in row for name, x in own.items()} for row in zip(*columns, strict=True)]
-        )
+        wholes = dict(outcome.tasks)
+        for metric in self.metrics if questions else ():
+            marks, whole = metric(questions, [each.response.text for each in answers])
+            columns.append(marks)
+            wholes |= {name: (value, None) for name, value in whole.items()}
+        merged = [{name: x for own in row for name, x in own.items()} for row in zip(*columns, strict=True)]
+        return replace(outcome, marks=merged, tasks=wholes)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ft.engine.methods.method import Likelihoods, method_class
+from ft.engine.methods.method import Likelihoods, Method, method_class
+from ft.recipes.methods import PAIRS
 from ft.recipes.schema import Recipe, method_of
 from ft.tools.evaluate.answers import Answer
 from ft.tools.evaluate.intervals import Z, differs_in_hits, middle_of, resampled, share_interval
@@ -22,8 +24,10 @@ class Outcome:
     likelihoods: Likelihoods | None = None
     answers: list[Answer] = field(default_factory=list)
     marks: list[Marks] = field(default_factory=list)
-    labels: list[tuple[str, float]] = field(default_factory=list)
-    tasks: Mapping[str, tuple[float, float | None]] = field(default_factory=dict)  # each score and its standard error
+    labels: list[tuple[str, float | None]] = field(default_factory=list)
+    # Scores of all rows together, from the harness or a metric, each with its standard error.
+    tasks: Mapping[str, tuple[float, float | None]] = field(default_factory=dict)
+    samples: list[list[tuple[Answer, Marks]]] = field(default_factory=list)  # of each question
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,29 @@ class Scores:
         return found | {
             name: (x - Z * error, x + Z * error) for name, (x, error) in self.tasks.items() if error is not None
         }
+
+
+def all_figures(recipe: Recipe | None, outcomes: dict[str, Outcome], truths: list[str]) -> dict[str, Any]:
+    """Each side's figures and intervals, and how it differs from the side before it."""
+    scores = {side: score_outcome(recipe, own, outcomes.get("base", own), truths) for side, own in outcomes.items()}
+    counts_differ = bool(recipe and _count_other_tokens(recipe, outcomes))
+    if counts_differ:
+        scores = {side: _with_row_loss(scores[side], own) for side, own in outcomes.items()}
+    figures: dict[str, Any] = {side: own.values for side, own in scores.items()}
+    figures["intervals"] = {side: own.intervals for side, own in scores.items()}
+    figures["differences"] = {new: differences(scores[new], scores[old]) for old, new in pairwise(scores)}
+    if counts_differ:
+        figures["differences"]["tuned"].pop("loss", None)
+    figures["labels"] = {side: label_figures(own, truths) for side, own in outcomes.items() if own.labels} or None
+    return figures
+
+
+def pair_changes(recipe: Recipe, new: Outcome, old: Outcome) -> list[int]:
+    """For each pair, 1 if only the new model puts its chosen side first, and -1 if only the old one does."""
+    if method_of(recipe).rows is not PAIRS or not (new.likelihoods and old.likelihoods):
+        return []
+    now, before = ((each.sums[:, 0] > each.sums[:, 1]).int() for each in (new.likelihoods, old.likelihoods))
+    return (now - before).tolist()
 
 
 def score_outcome(recipe: Recipe | None, own: Outcome, base: Outcome, truths: list[str]) -> Scores:
@@ -77,8 +104,13 @@ def differences(new: Scores, old: Scores) -> dict[str, dict[str, Any]]:
     for name, value in new.values.items():
         if value is None or (before := old.values.get(name)) is None:
             continue
-        interval = middle_of(new.draws[name] - old.draws[name]) if name in new.draws and name in old.draws else None
-        if name in new.tasks and (errors := [x for x in (new.tasks[name][1], old.tasks[name][1]) if x is not None]):
+        is_drawn = name in new.draws and len(new.draws[name]) == len(old.draws.get(name, ()))
+        interval = middle_of(new.draws[name] - old.draws[name]) if is_drawn else None
+        if (
+            name in new.tasks
+            and name in old.tasks
+            and (errors := [x for x in (new.tasks[name][1], old.tasks[name][1]) if x is not None])
+        ):
             interval = value - before - Z * math.hypot(*errors), value - before + Z * math.hypot(*errors)
         is_clear = bool(interval and (interval[0] > 0 or interval[1] < 0))
         if name in new.hits and len(new.hits[name]) == len(old.hits.get(name, ())):
@@ -89,6 +121,22 @@ def differences(new: Scores, old: Scores) -> dict[str, dict[str, Any]]:
 
 def label_figures(outcome: Outcome, truths: list[str]) -> dict[str, Any]:
     return describe_labels(truths, [label for label, _ in outcome.labels], [share for _, share in outcome.labels])
+
+
+def _count_other_tokens(recipe: Recipe, outcomes: dict[str, Outcome]) -> bool:
+    """Whether the loss is a mean over tokens, and the two models cut the same answers into other numbers of them."""
+    own, base = (outcomes.get(side, Outcome()).likelihoods for side in ("tuned", "base"))
+    is_by_token = method_class(recipe.method).evaluate is Method.evaluate and not method_of(recipe).generates
+    return bool(is_by_token and own and base and not own.tokens.equal(base.tokens))
+
+
+def _with_row_loss(scores: Scores, outcome: Outcome) -> Scores:
+    assert outcome.likelihoods is not None
+    losses = -outcome.likelihoods.sums[:, 0].numpy()
+    draws = resampled(lambda rows: {"row_loss": losses[rows].mean()}, len(losses))
+    mean = float(losses.mean())
+    values = scores.values | {"row_loss": mean if math.isfinite(mean) else None}
+    return replace(scores, values=values, draws=scores.draws | draws)
 
 
 def _of_rows(likelihoods: Likelihoods, rows: np.ndarray) -> Likelihoods:

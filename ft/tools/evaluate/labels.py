@@ -12,7 +12,11 @@ THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _MOST_CONFUSIONS = 10
 
 
-def describe_labels(truths: Sequence[str], chosen: Sequence[str], confidences: Sequence[float]) -> dict[str, Any]:
+def describe_labels(
+    truths: Sequence[str], chosen: Sequence[str], confidences: Sequence[float | None]
+) -> dict[str, Any]:
+    """Without confidences, there are no figures by threshold."""
+    thresholds = () if None in confidences else THRESHOLDS
     pairs = Counter(zip(truths, chosen, strict=True))
     true_counts, chosen_counts = Counter(truths), Counter(chosen)
     classes = {x: _class(pairs[x, x], true_counts[x], chosen_counts[x]) for x in sorted(true_counts | chosen_counts)}
@@ -22,7 +26,7 @@ def describe_labels(truths: Sequence[str], chosen: Sequence[str], confidences: S
         "classes": classes,
         "confusions": [{"expected": one, "predicted": other, "rows": count} for (one, other), count in wrong],
         "confidence": [
-            _above(threshold, is_right[np.array(confidences) >= threshold], len(truths)) for threshold in THRESHOLDS
+            _above(threshold, is_right[np.array(confidences) >= threshold], len(truths)) for threshold in thresholds
         ],
     }
 

@@ -1,141 +1,51 @@
-"""The rows to evaluate on: those that the run held out, or other data read as the run read its own."""
+"""Which rows are scored: those that no model in the comparison was trained on, up to the limit."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ft.engine.core.events import Notice
-from ft.engine.core.task import Task
-from ft.engine.data.corpus import Rows
-from ft.engine.data.reread import OWN_SETTINGS, settings_for
-from ft.engine.train.history import corpus_of
-from ft.engine.train.job import load_corpus
-from ft.errors import Problem, UserError
-from ft.recipes.methods import METHODS
-from ft.recipes.schema import Recipe, Source
+from ft.engine.data.rows import Rows
+from ft.recipes.schema import Recipe
+from ft.tools.evaluate.reading import ReadRows, read_rows
 from ft.tools.options import EvalOptions
 from ft.tools.trained import Trained
-
-_TEXT_ROLES = ("text", "segments", "input_ids")
-_GIVE_DATA = "give rows that it was not trained on with `--data FILE`"
-_GIVE_ANSWERS = "give the file the columns that the run was trained with; `ft predict` answers rows that have no answer"
 
 
 @dataclass(frozen=True)
 class Selection:
-    """`recipe` is the one that the rows were read with."""
+    """`indices` are those of the rows that are scored."""
 
-    recipe: Recipe
-    rows: Rows
+    read: ReadRows
     indices: list[int]
-    name: str
-    description: str
+    trained_rows: int = 0
+    is_held_out: bool | None = True  # None if some of what was trained is not known
+    is_limited: bool = False
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.read.recipe
+
+    @property
+    def rows(self) -> Rows:
+        return self.read.rows
 
 
 def select_rows(trained: Trained, wanted: EvalOptions) -> Selection:
-    source = wanted.data
-    run = trained.run
-    if not source and not (run and run.recipe.data.eval):
-        cause = "this run held out no rows (it has no `data.eval`)" if run else "only a run has held-out rows"
-        raise UserError(str(run.path) if run else trained.spec.weights.name, cause, _GIVE_DATA)
-    recipe = run.recipe if run else recipe_to_read(trained, source)
-    report = trained.report
-    base = trained.base
-    is_share = False
-    if wanted.system is not None:
-        recipe = _with_system(recipe, wanted.system or None)
-    elif source and not recipe.data.system and trained.task.system:  # the run's rows had it themselves
-        recipe = _reading(recipe, eval=recipe.data.eval, system=trained.task.system)
-    if source:
-        if wanted.skip_bad_rows:
-            overflow = "drop" if recipe.data.overflow == "error" else recipe.data.overflow
-            recipe = _reading(recipe, eval=recipe.data.eval, bad_rows="skip", overflow=overflow)
-        recipe, rows = _read_as_the_run_did(recipe, source, trained)
-        name, description = Path(source.path).name.partition(".")[0].strip("*? ") or "data", Path(source.path).name
-    elif isinstance(recipe.data.eval, list):
-        _require(recipe.data.eval)
-        rows = load_corpus(_reading(recipe, train=recipe.data.eval, marked_rows="train"), base, report).train
-        name, description = "held-out", ", ".join(Path(each.path).name for each in recipe.data.eval)
+    read = read_rows(trained, wanted)
+    return unseen(read, np.arange(len(read.rows)), read.rows.trained_by(trained.prompts), [trained], wanted.limit)
+
+
+def unseen(
+    read: ReadRows, indices: np.ndarray, is_trained: np.ndarray, models: list[Trained], limit: int | None
+) -> Selection:
+    """Those of `indices` that were not trained, or all if there is none."""
+    selection = Selection(read, [], int(is_trained.sum()) + read.trained_rows)
+    if is_trained.all():
+        selection = replace(selection, is_held_out=False)
     else:
-        _require(recipe.data.train)
-        assert run is not None
-        corpus = corpus_of(run, base, report, recipe, trained.new_toolbox())
-        if corpus.digest != run.record.get("data", corpus.digest):
-            cause = "the data has changed since the run, so the rows that it held out cannot be found again"
-            raise UserError(recipe.data.train[0].path, cause, f"restore the data, or {_GIVE_DATA}")
-        assert corpus.eval is not None
-        files = ", ".join(Path(each.path).name for each in recipe.data.train)
-        rows, name, description, is_share = corpus.eval, "held-out", f"{files} (held out)", True
-    count = min(wanted.limit or len(rows), len(rows))
+        indices = indices[~is_trained]
+        selection = replace(selection, is_held_out=all(each.prompts.is_complete for each in models) or None)
+    count = min(limit or len(indices), len(indices))
     # A share stands in file order, and files are often sorted by their answer.
-    indices = (np.arange(count) * len(rows) // count if is_share else np.arange(count)).tolist()
-    return Selection(recipe, rows, indices, name if count == len(rows) else f"{name}-{count}", description)
-
-
-def recipe_to_read(trained: Trained, source: Source | None) -> Recipe:
-    """A model that is not a run has no settings for its rows, so they are read as a new run on it would read them."""
-    method = next(each for each in METHODS.values() if each.head == trained.base.head.name)
-    return Recipe.model_validate({"model": trained.spec.weights, "method": method.name, "data": {"train": source}})
-
-
-def _read_as_the_run_did(recipe: Recipe, source: Source, trained: Trained) -> tuple[Recipe, Rows]:
-    """With the settings of the first of the run's sources whose columns the file has, or else with detected ones."""
-    sources = [*(recipe.data.eval if isinstance(recipe.data.eval, list) else []), *recipe.data.train]
-    settings = [settings_for(recipe.data, each).model_dump(include=set(OWN_SETTINGS)) for each in sources]
-    settings = [own | {"max_rows": None} for own in settings]
-    first: Problem | None = None
-    for own in [*settings, settings[0] | {"columns": None}]:
-        reading = _reading(recipe, train=[source], marked_rows="train", **own)
-        try:
-            rows = load_corpus(reading, trained.base, trained.report).train
-        except UserError as error:
-            if "`data.columns` names" not in error.problems[0].cause and (own in settings or not first):
-                raise UserError.of([_with_our_advice(each, trained) for each in error.problems]) from None
-            first = first or error.problems[0]
-        else:
-            _refuse_rows_without_answers(rows, trained.task)
-            if own not in settings:
-                found = "; ".join(rows.parts[0].report.mappings)
-                trained.report(Notice(f"{source.path} lacks the run's columns, so it is read as: {found}"))
-            return reading, rows
-    assert first is not None
-    raise UserError(first.where, first.cause, _GIVE_ANSWERS)
-
-
-def _refuse_rows_without_answers(rows: Rows, task: Task) -> None:
-    """A table of questions alone reads as plain text, whose loss says nothing about a model that answers."""
-    part = rows.parts[0]
-    is_text = all(mapping.startswith("text <- ") for mapping in part.report.mappings)
-    learned_answers = task.columns and not any(layout.keys() & _TEXT_ROLES for layout in task.columns)
-    if is_text and learned_answers and any(each.kind != "document" for each in part.inputs):
-        raise UserError(part.source.path, "these rows have no answers, and the run learned answers", _GIVE_ANSWERS)
-
-
-def _with_our_advice(problem: Problem, trained: Trained) -> Problem:
-    """The recipe's keys cannot be set here."""
-    if not trained.run and ("data:" in problem.fix or "method:" in problem.fix):
-        roles = trained.base.head.writes_text and "`prompt` and `completion`"
-        return replace(problem, fix=f"give rows whose columns are {roles or '`prompt`, `chosen` and `rejected`'}")
-    if problem.cause.startswith("no column gives"):
-        return replace(problem, fix=_GIVE_ANSWERS)
-    names_a_key = "`data.bad_rows" in problem.fix or "`data.overflow" in problem.fix
-    return replace(problem, fix="fix the file, or add `--skip-bad-rows`") if names_a_key else problem
-
-
-def _with_system(recipe: Recipe, system: str | None) -> Recipe:
-    def bare(sources: Any) -> Any:
-        return [each.model_copy(update={"system": None}) for each in sources] if isinstance(sources, list) else sources
-
-    return _reading(recipe, train=bare(recipe.data.train), eval=bare(recipe.data.eval), system=system)
-
-
-def _reading(recipe: Recipe, **data: Any) -> Recipe:
-    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"eval": None, **data})})
-
-
-def _require(sources: list[Source]) -> None:
-    for path in (each.path for each in sources):
-        if Path(path).is_absolute() and not Path(path).exists() and not set(path) & set("*?["):
-            raise UserError(path, "the run's data is gone", f"put it back, or {_GIVE_DATA}")
+    taken = np.arange(count) * len(indices) // count if read.is_share else np.arange(count)
+    return replace(selection, indices=indices[taken].tolist(), is_limited=count < len(indices))

@@ -13,20 +13,63 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "ter", "failed_calls"
 _NEITHER_IS_BETTER = ("metrics/", "tool_calls")
 _VERDICT_BY = ("reward", "tool_call_match", "exact_match")
 _NAMED = {"base": "the base", "tuned": "the tuned model", "export": "the export"}
+_PASS_AT = "pass_at_"
 
 Summary = dict[str, Any]
 
 
 def heading(summary: Summary) -> str:
-    rows = f"{summary['rows']:,} row{'s' * (summary['rows'] != 1)} of {summary['data']}" if summary["rows"] else "Tasks"
-    step, system = summary.get("checkpoint"), summary.get("system")
-    framing = "" if system is None else f"with {'another' if system else 'no'} system prompt"
-    export = summary.get("exported") and f"with the export {summary['exported']}"
-    return ", ".join(filter(None, [rows, "" if step is None else f"at step {step:,}", framing, export]))
+    rows = f"{_counted(summary['rows'], 'row')} of {summary['data']}" if summary["rows"] else "Tasks"
+    step = summary.get("checkpoint")
+    system = summary.get("system")
+    parts = [
+        rows,
+        summary.get("against") and f"against {summary['against']}",
+        step is not None and f"at step {step:,}",
+        system is not None and f"with {'another' if system else 'no'} system prompt",
+        summary.get("exported") and f"with the export {summary['exported']}",
+        summary.get("answers") and decoding(summary),
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def decoding(summary: Summary) -> str:
+    if not (samples := summary.get("samples")):
+        return "with greedy answers"
+    return f"with {_counted(samples, 'sampled answer')} for each, at temperature {summary['temperature']:g}"
+
+
+def caveats(summary: Summary) -> list[str]:
+    """What has to be known of the rows in order to believe the figures."""
+    models = "one of the models" if summary.get("against") else "the model"
+    sentences = []
+    if summary.get("is_held_out") is False:
+        sentences.append(
+            f"These rows are not held out: {models} was trained on all of them, so expect less on new ones."
+        )
+    elif trained := summary.get("trained_rows"):
+        sentences.append(f"Left out, because {models} was trained on their prompts: {_counted(trained, 'row')}.")
+    if summary["rows"] and summary.get("is_held_out", True) is None:
+        sentences.append(f"Not all that {models} was trained on is known, so these rows may not be held out.")
+    if chosen := summary.get("chosen_by"):
+        rows = "These rows" if chosen["rows"] == summary["rows"] else f"{chosen['rows']:,} of these rows"
+        among = {"trials": "the sweep's trials", "steps": "the run's checkpoints"}[chosen["among"]]
+        sentences.append(f"{rows} chose this model among {among}, so its figures may be a little too good.")
+    if "row_loss" in summary["tuned"]:
+        sentences.append("The models cut the answers into other tokens, so row_loss compares them, and loss does not.")
+    if names := summary.get("passes_by"):
+        sentences.append(f"A sample passes by {_listed([_spelled(name, summary) for name in names])}.")
+    return sentences
 
 
 def sides(summary: Summary) -> list[str]:
     return [side for side in _NAMED if summary.get(side)]
+
+
+def titles(summary: Summary) -> dict[str, str]:
+    """What each side's column is called."""
+    other = {"base": f"base ({summary['against']})"} if summary.get("against") else {}
+    return {side: other.get(side, side) for side in sides(summary)}
 
 
 def figure_rows(summary: Summary, *, with_intervals: bool = False) -> list[tuple[str, ...]]:
@@ -34,15 +77,18 @@ def figure_rows(summary: Summary, *, with_intervals: bool = False) -> list[tuple
 
     def cell(name: str, side: str) -> str:
         interval = summary.get("intervals", {}).get(side, {}).get(name) if with_intervals else None
-        return written(summary[side].get(name), interval, is_share=name in SHARES)
+        return written(summary[side].get(name), interval, is_share=name in SHARES or name.startswith(_PASS_AT))
 
     def applies(name: str) -> bool:
         values = [summary[side].get(name) for side in sides(summary)]
         return any(values) if name == "cut_off" else any(value is not None for value in values)
 
-    return [
-        (_spelled(name), *(cell(name, side) for side in sides(summary))) for name in filter(applies, summary["tuned"])
-    ]
+    def title(name: str) -> str:
+        how = "sampled" if summary.get("samples") else "greedy"
+        return f"{how} {name}" if name == "reward" else _spelled(name, summary)
+
+    names = dict.fromkeys(name for side in ("tuned", *sides(summary)) for name in summary[side])
+    return [(title(name), *(cell(name, side) for side in sides(summary))) for name in filter(applies, names)]
 
 
 def written(value: float | None, interval: Sequence[float] | None = None, *, is_share: bool = True) -> str:
@@ -54,41 +100,61 @@ def written(value: float | None, interval: Sequence[float] | None = None, *, is_
 
 def verdicts(summary: Summary) -> list[str]:
     """A sentence on the tuned model against the base, and one on the export against the tuned model."""
+    named = _NAMED | {"base": summary.get("against") or _NAMED["base"]}
     sentences = []
     for new, found in summary.get("differences", {}).items():
-        old, kinds = "base" if new == "tuned" else "tuned", dict[str, list[str]]()
+        old = "base" if new == "tuned" else "tuned"
+        kinds: dict[str, list[str]] = {}
         for name, each in found.items():
-            is_better = (each["difference"] < 0) == name.endswith(_LOWER_IS_BETTER)
-            kind = "" if not each["is_clear"] else "better" if is_better else "worse"
-            kind = (
-                ("higher" if each["difference"] > 0 else "lower")
-                if kind and name.startswith(_NEITHER_IS_BETTER)
-                else kind
-            )
-            kinds.setdefault(kind, []).extend([_spelled(name)] * (name != "cut_off"))
-        unclear, clear = kinds.pop("", []), [f"{kind} in {_listed(names)}" for kind, names in kinds.items() if names]
-        if clear:
+            if name != "cut_off":
+                kinds.setdefault(_kind_of_change(name, each), []).append(_spelled(name, summary))
+        unclear = kinds.pop("", [])
+        if clear := [f"{kind} in {_listed(names)}" for kind, names in kinds.items()]:
             rest = f" In {_listed(unclear)} these rows cannot tell them apart." if unclear else ""
-            sentences.append(f"Against {_NAMED[old]}, {_NAMED[new]} is {', and '.join(clear)}.{rest}")
+            sentences.append(f"Against {named[old]}, {named[new]} is {', and '.join(clear)}.{rest}")
         elif unclear:
-            sentences.append(f"On these rows, {_NAMED[old]} and {_NAMED[new]} cannot be told apart.")
+            sentences.append(f"On these rows, {named[old]} and {named[new]} cannot be told apart.")
+    if summary.get("against") and (changes := summary["changes"]) and any(changes.values()):
+        sentences.append(
+            f"{_counted(len(changes['better']), 'row')} got better, and {len(changes['worse']):,} got worse."
+        )
     return sentences
 
 
-def notable_answers(answers: Iterable[dict[str, Any]], count: int) -> list[tuple[str, dict[str, Any]]]:
+def gain(line: dict[str, Any]) -> float:
+    """How much better the tuned model's answer is than the base's. Where they match alike, their labels decide."""
+    tuned = line["tuned"]
+    base = line.get("base", tuned)
+    names = [name for name in _VERDICT_BY if name in base and name in tuned][:1]
+    names += ["label_accuracy"] * ("label" in base and "label" in tuned)
+    return next(filter(None, (tuned[name] - base[name] for name in names)), 0)
+
+
+def notable_answers(
+    answers: Iterable[dict[str, Any]], count: int, *, worse_first: bool = False
+) -> list[tuple[str, dict[str, Any]]]:
     """Some of each kind, with its name. They are spread over the rows, which are often sorted."""
     kinds: dict[str, list[dict[str, Any]]] = {name: [] for name in ("better", "worse", "wrong", "no match", "changed")}
     for each in answers:
         tuned = each["tuned"]
         base = each.get("base", tuned)
-        name = next((name for name in _VERDICT_BY if name in base and name in tuned), None)
-        gain, is_missed = (tuned[name] - base[name], name != "reward" and not tuned[name]) if name else (0, False)
-        if gain or (is_missed and ("label" in tuned or base is tuned)):
-            kinds["better" if gain > 0 else "worse" if gain < 0 else "wrong"].append(each)
+        name = next((name for name in _VERDICT_BY if name in base and name in tuned), "reward")
+        is_missed = name != "reward" and not tuned[name]
+        if gained := gain(each):
+            kinds["better" if gained > 0 else "worse"].append(each)
+        elif is_missed and ("label" in tuned or base is tuned):
+            kinds["wrong"].append(each)
         elif base["answer"].strip() != tuned["answer"].strip():
             kinds["no match" if is_missed else "changed"].append(each)
-    spread = [[(kind, each) for each in found[:: len(found) // max(1, count) or 1]] for kind, found in kinds.items()]
-    return list(filter(None, chain.from_iterable(zip_longest(*spread))))[:count]
+    spread = {kind: [(kind, x) for x in found[:: len(found) // max(1, count) or 1]] for kind, found in kinds.items()}
+    first = spread.pop("worse") if worse_first else []
+    return [*first, *filter(None, chain.from_iterable(zip_longest(*spread.values())))][:count]
+
+
+def answer_of(side: dict[str, Any]) -> str:
+    """One side's answer, with its likeliest label if that is another."""
+    is_other = side.get("label", side["answer"].strip()) != side["answer"].strip()
+    return f"[likeliest label: {side['label']}] {side['answer']}" if is_other else side["answer"]
 
 
 def weakest_first(labels: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -111,8 +177,22 @@ def episode_turns(messages: Iterable[dict[str, Any]]) -> list[tuple[str, str]]:
     return [(kind, text) for kind, text in turns if text]
 
 
-def _spelled(name: str) -> str:
+def _kind_of_change(name: str, difference: dict[str, Any]) -> str:
+    if not difference["is_clear"]:
+        return ""
+    if name.startswith(_NEITHER_IS_BETTER):
+        return "higher" if difference["difference"] > 0 else "lower"
+    return "better" if (difference["difference"] < 0) == name.endswith(_LOWER_IS_BETTER) else "worse"
+
+
+def _spelled(name: str, summary: Summary) -> str:
+    if name.startswith(_PASS_AT):
+        return f"pass@{name.removeprefix(_PASS_AT).replace('k', str(summary['samples']))}"
     return name.replace("_", " ").replace("f1", "F1") if name in (*SHARES, "tool_calls", "failed_calls") else name
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _listed(names: list[str]) -> str:

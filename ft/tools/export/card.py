@@ -15,7 +15,7 @@ from ft.engine.store.run import StoredRun
 from ft.engine.train.history import corpus_of
 from ft.errors import UserError
 from ft.recipes.shareable import shareable_values, without_folders
-from ft.tools.evaluate.shown import figure_rows
+from ft.tools.evaluate.shown import caveats, decoding, figure_rows
 from ft.tools.llama_cpp import PROJECTOR_PREFIX
 from ft.tools.trained import Trained
 
@@ -85,18 +85,20 @@ class Card:
     def _evaluation(self, run: StoredRun) -> list[str]:
         parts = []
         for summary in [] if self.is_checkpoint else run.evaluations().values():
-            if any(summary.get(variant) is not None for variant in ("checkpoint", "system", "exported")):
+            if any(summary.get(variant) is not None for variant in ("checkpoint", "system", "exported", "against")):
                 continue
             rows = [(_code(name).replace("|", "\\|"), base, tuned) for name, base, tuned in figure_rows(summary)]
             table = [("", "base", "tuned"), ("---",) * 3, *rows]
             on_rows = (
-                summary["rows"] and f"On {summary['rows']:,} rows of {_code(summary['data'])}, with greedy answers"
+                summary["rows"] and f"On {summary['rows']:,} rows of {_code(summary['data'])}, {decoding(summary)}"
             )
             parts.append(f"{on_rows or 'In lm-evaluation-harness'}, before export:")
             parts.append("\n".join(f"| {' | '.join(row)} |" for row in table))
+            parts += caveats(summary | {"passes_by": None})  # which would be the user's own names, unquoted
         losses = {line["step"]: line["eval_loss"] for line in run.metrics if "eval_loss" in line}
         if not parts and {0, self.step} <= set(losses):
-            return [f"The loss on held-out rows went from {losses[0]:.4f} to {losses[self.step]:.4f}."]
+            rows = "held-out rows" if run.has_held_out_rows else "rows that were not held out, but trained on,"
+            return [f"The loss on {rows} went from {losses[0]:.4f} to {losses[self.step]:.4f}."]
         return parts or ["None was made."]
 
     def _data(self, run: StoredRun) -> str:
@@ -107,7 +109,7 @@ class Card:
         except UserError:  # the data is gone, and the run's own counts remain
             corpus = None
         if corpus and corpus.digest == run.record.get("data"):
-            held_out = f", and {len(corpus.eval):,} held out" if corpus.eval else ""
+            held_out = f", and {len(corpus.eval):,} held out" if corpus.eval and run.has_held_out_rows else ""
             lines.append(f"- Rows: {len(corpus.train):,} of up to {corpus.longest():,} tokens{held_out}")
         steps = [line for line in run.metrics if "loss" in line and line["step"] <= self.step]
         tokens, supervised = (sum(line[name] for line in steps) for name in ("tokens", "supervised_tokens"))

@@ -41,6 +41,7 @@ _CURVES = {
     "learning_rate": "Learning rate",
 }
 _ANSWERS_SHOWN = 12
+_WORSE_ROWS_SHOWN = 100
 _SAMPLED_STEPS_SHOWN = 6
 _SHOWN_CHARACTERS = 2000
 
@@ -124,18 +125,32 @@ def _about(run: StoredRun, name: str) -> dict[str, Any]:
 
 
 def _evaluation(run: StoredRun, name: str, summary: dict[str, Any]) -> dict[str, Any]:
-    sides, labels = shown.sides(summary), (summary.get("labels") or {}).get("tuned")
+    titles = shown.titles(summary)
+    labels = (summary.get("labels") or {}).get("tuned")
+    worse = (summary["changes"] or {}).get("worse", []) if summary.get("against") else []
+    count = _ANSWERS_SHOWN + min(len(worse), _WORSE_ROWS_SHOWN)
     answers = []
-    for verdict, line in shown.notable_answers(run.lines(f"{EVALUATIONS}/{name}{ANSWERS}"), _ANSWERS_SHOWN):
-        texts = {"prompt": _shortened(shown.last_words(line["prompt"])), "expected": _shortened(line["expected"] or "")}
-        answers.append((verdict, _thumbnails(line), texts | {side: _written(line[side], "answer") for side in sides}))
-    figures = {
-        "sides": sides,
+    lines = run.lines(f"{EVALUATIONS}/{name}{ANSWERS}")
+    for verdict, line in shown.notable_answers(lines, count, worse_first=bool(worse)):
+        texts: dict[str, Any] = {
+            "prompt": _shortened(shown.last_words(line["prompt"])),
+            "expected": _shortened(line["expected"] or ""),
+        }
+        for side, title in titles.items():
+            texts[title] = _written(line[side] | {"answer": shown.answer_of(line[side])}, "answer")
+        answers.append((verdict, _thumbnails(line), texts))
+    return {
+        "name": name,
+        "heading": shown.heading(summary),
+        "sides": list(titles.values()),
         "figures": shown.figure_rows(summary, with_intervals=True),
+        "caveats": shown.caveats(summary),
         "verdicts": shown.verdicts(summary),
+        "worse": [Path(where).name for where in worse],
+        "labels": labels,
+        "classes": shown.weakest_first(labels) if labels else [],
+        "answers": answers,
     }
-    classes = shown.weakest_first(labels) if labels else []
-    return {"heading": shown.heading(summary), **figures, "labels": labels, "classes": classes, "answers": answers}
 
 
 def _samples(run: StoredRun) -> list[tuple[int, list[str], str, Any, str]]:

@@ -150,7 +150,22 @@ def test_the_search_finds_the_likeliest_answer_and_its_share(tiny, family, sharp
     with running(tiny(family)) as model:
         model.network.get_output_embeddings().weight.data.mul_(sharpness)
         expected, sizes = [score_all(model, prompt, answers) for prompt in prompts], counting(model)
+        winners = search(Cache(model, 4 * tree.size, 8), prompts, tree, 5, wants_confidence=False)
+        for_winners = sum(sizes)
+        sizes.clear()
         found = search(cache := Cache(model, 4 * tree.size, 8), prompts, tree, 5)
+    assert [each.answer for each in winners] == [each.answer for each in expected] and for_winners <= sum(sizes)
     assert [each.answer for each in found] == [each.answer for each in expected]
     assert [each.confidence for each in found] == pytest.approx([each.confidence for each in expected], abs=0.01)
     assert sum(sizes) < len(prompts) * tree.size / 2 and cache.tree.make_room(cache.slots)
+
+
+def test_unlikely_prefixes_are_read_token_by_token(tiny):
+    """Under a flat model every long answer is lost at its third token, where the short one has ended."""
+    answers = [(60, 257), *((first, 70, 71, 72, 73, 74, 75, 76, 77, 257) for first in range(61, 69))]
+    prompts = [np.array([*PREFIX, at], np.int32) for at in range(5)]
+    with running(tiny()) as model:
+        sizes = counting(model)
+        found = search(Cache(model, 1000, 8), prompts, Branch.of(answers), 5, wants_confidence=False)
+    assert [each.answer for each in found] == [0] * 5
+    assert sum(sizes[1:]) <= len(prompts) * len(answers) * 3
