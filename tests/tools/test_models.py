@@ -75,7 +75,7 @@ def test_a_system_prompt_that_is_known_needs_no_column_and_a_given_one_wins():
 
 def test_an_adapters_folder_and_a_models_are_evaluated_asked_exported_and_served(sorter):
     adapter = Path(shutil.copytree(sorter.model, "adapter"))
-    rows = write_csv("rows.csv", ("prompt", "completion"), TICKETS[::10])
+    rows = write_csv("rows.csv", ("prompt", "completion"), [("pay 21", "bills"), ("box 21", "post")])
     of_run = evaluation(shutil.copytree(sorter.folder, "run"), "--data", rows)
     command("export", adapter, "--out", "merged")
     ids = torch.arange(20)[None]

@@ -18,8 +18,11 @@ def share_interval(hits: int, count: int) -> Interval:
     """Wilson's, which also holds for few rows and near 0 or 1."""
     if not count:
         return 0.0, 1.0
-    middle, spread = hits + Z**2 / 2, Z * math.sqrt(hits * (count - hits) / count + Z**2 / 4)
-    return max(0.0, (middle - spread) / (count + Z**2)), min(1.0, (middle + spread) / (count + Z**2))
+    middle = hits + Z**2 / 2
+    spread = Z * math.sqrt(hits * (count - hits) / count + Z**2 / 4)
+    low = (middle - spread) / (count + Z**2) if hits else 0.0
+    high = (middle + spread) / (count + Z**2) if hits < count else 1.0
+    return low, high
 
 
 def differs_in_hits(one: Sequence[bool], other: Sequence[bool]) -> bool:
