@@ -18,7 +18,7 @@ from ft.engine.methods.rewards.rollout import Rollout
 from tests.engine.methods.test_episodes import CHATML
 from tests.pictures import FAMILIES, Plain, picture_rows, save_vision_model, started_adapter, write_pictures
 from tests.shipping import command, evaluation
-from tests.support import Run, job_for, write_jsonl
+from tests.support import Run, job_for, method_blocks, write_jsonl
 
 
 def assert_resumes_exactly(whole, base, **blocks):
@@ -192,3 +192,13 @@ def test_episodes_with_tools_and_pictures_equal_plain_transformers(monkeypatch):
     assert_resumes_exactly(run, base, **blocks)
     assert evaluation("run", "--data", "asked.jsonl")["tuned"]["reward"] > 5
     assert "logits differ" in command("export", "run", "--out", "out").stdout
+
+
+def test_a_reward_model_that_cannot_see_the_pictures_is_refused_unless_the_recipe_hides_them(tiny):
+    Run(tiny(), output="scorer", **method_blocks("reward"), train={"max_steps": 1})
+    base, row = save_vision_model(), picture_rows()[8]
+    data = {"train": write_jsonl("prompts.jsonl", [{"images": row["images"], "prompt": row["prompt"]}])}
+    grpo = {"rewards": [{"name": "model", "args": {"run": str(Path("scorer").absolute())}}], "max_new_tokens": 2}
+    with pytest.raises(UserError, match=r"(?s)takes only text.*show_media: false"):
+        job_for(base, method="grpo", grpo=grpo, data=data)
+    assert job_for(base, method="grpo", grpo=grpo | {"show_media": False}, data=data).code.reward_models
