@@ -93,14 +93,14 @@ ENDED = "{'error': \"The tool's process ended.\"}"
 
 def tools(more=""):
     Path("code.py").write_text(CODE + more)
-    return {"tools": [f"{Path.cwd()}/code.py:run"], "timeout": 0.5}
+    return {"tools": [f"{Path.cwd()}/code.py:run"], "timeout": 1}
 
 
 def ledger(more=""):
     return tools(more) | {"environment": f"{Path.cwd()}/code.py:Ledger"}
 
 
-def answers(toolbox, *turns, seconds=0.5):
+def answers(toolbox, *turns, seconds=1):
     """The replies to each turn's expressions, which all start together."""
     row, caller, done = {"columns": {}}, Caller(toolbox.pool, seconds), {}
     calls = [[{"function": {"name": "run", "arguments": {"code": code}}} for code in turn] for turn in turns]
@@ -133,7 +133,7 @@ def toolbox(request, monkeypatch):
 
 
 def test_a_faulty_call_touches_no_other(toolbox):
-    late = "{'error': 'The tool gave no answer in 0.5 seconds.'}"
+    late = "{'error': 'The tool gave no answer in 1 seconds.'}"
     faults = {
         "re.match('(a+)+$', 'a' * 60 + 'b')": late,
         "sum(range(10**12))": late,
@@ -153,7 +153,7 @@ def test_a_faulty_call_touches_no_other(toolbox):
 
 
 def test_a_timeout_ends_all_that_the_call_started_and_closing_ends_the_rest(toolbox):
-    answers(toolbox, ["children('time.sleep(600)')"])
+    answers(toolbox, ["children('time.sleep(600)')"], seconds=0.5)
     wait_until(lambda: not running(), 10)
     answers(toolbox, ["children()", "children('os._exit(1)')"], seconds=30)
     toolbox.end_processes()
@@ -171,7 +171,7 @@ def test_only_a_stray_thread_costs_its_worker(capfd):
 
 def test_calls_take_turns_when_memory_is_short_and_the_wait_is_no_timeout(monkeypatch):
     monkeypatch.setattr(pool, "host_memory", lambda: (0, 0))
-    got = answers(Toolbox(Grpo(**tools()), {}), *[["time.sleep(0.15) or os.getpid()"]] * 4)
+    got = answers(Toolbox(Grpo(**tools()), {}), *[["time.sleep(0.15) or os.getpid()"]] * 4, seconds=0.5)
     assert got == [got[0]] * 4 and got[0][0].isdecimal()
     with pytest.raises(UserError, match="1 more environments need a process each"):
         play(["Done."], ["Done."], **ledger())

@@ -1,5 +1,6 @@
 """The user's code inside a worker: its tools, and at most one environment. All of it runs on the main thread."""
 
+import asyncio
 import concurrent.futures
 import inspect
 import pickle
@@ -30,8 +31,8 @@ class Host:
         self._objects: list[Any] = [None]  # by the number of their `Reference`
         self._unsaved: set[str] = set()
         self._lasting_threads = set(threading.enumerate())
-        self._loop: Any = None
-        self._waiter: Any = None
+        self._loop: asyncio.AbstractEventLoop | None = None  # made on first use, because forks cannot share one
+        self._waiter: concurrent.futures.Executor | None = None
 
     def answer(self, request: str, arguments: tuple[Any, ...]) -> Result:
         try:
@@ -51,6 +52,7 @@ class Host:
         (tools, environment), classes = pickle.loads(pickled)
         self._pickling = Pickling(classes)
         self._code = ToolCode.load(tools, environment, {})
+        _seed(0)  # NumPy imports its generators here, and not in the time of a call
         self._lasting_threads = set(threading.enumerate())
 
     def call_function(self, name: str, arguments: Mapping[str, Any], seed: int) -> str:
@@ -109,8 +111,6 @@ class Host:
         if not inspect.isawaitable(value):
             return value
         if not self._loop:
-            import asyncio  # it would double the time that a worker takes to start
-
             self._loop = asyncio.new_event_loop()
             self._waiter = concurrent.futures.ThreadPoolExecutor(1)
         return self._loop.run_until_complete(value)

@@ -19,7 +19,7 @@ def main(owner_id: int) -> None:
         owner = psutil.Process(owner_id)
     except psutil.NoSuchProcess:
         return
-    child = tree.start("serve")
+    child = tree.start("serve", stdin=0, stdout=1, stderr=2)
     worker = psutil.Process(child.pid)
     release_standard_streams()
     waiter = threading.Thread(target=child.wait, daemon=True)
