@@ -9,8 +9,8 @@ install: $(VENV)/.installed
 install-dev: $(VENV)/.installed-dev
 
 demo: $(VENV)/.installed
-	$(BIN)/ft run examples/tickets.yaml --overwrite
-	$(BIN)/ft chat runs/tickets --prompt "I was billed twice in March"
+	$(BIN)/ft run examples/tickets.yaml output=runs/demo --overwrite
+	$(BIN)/ft chat runs/demo --prompt "I was billed twice in March"
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal

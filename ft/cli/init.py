@@ -50,8 +50,9 @@ def init(
             recipe = write_recipe(Options(data, model, out, method and method.value, answer, teacher), ask, status)
     console = new_console()
     console.print(plain(f"Wrote {recipe}:\n", "bold"), soft_wrap=True)
-    console.print(plain(recipe.read_text(encoding="utf-8")), soft_wrap=True)
-    console.print(plain("Next: ", "bold") + plain(f"ft run {typed(recipe)}"), soft_wrap=True)
+    console.print(plain(text := recipe.read_text(encoding="utf-8")), soft_wrap=True)
+    first = "settle each FILL_IN, then " * ("FILL_IN" in text)
+    console.print(plain("Next: ", "bold") + plain(f"{first}ft run {typed(recipe)}"), soft_wrap=True)
 
 
 def _ask(status: StatusLine, question: str, choices: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from ft.errors import UserError
 from ft.recipes.foreign_keys import AXOLOTL, KEYS, LLAMA_FACTORY, TRL, top_level_keys
 
 _OURS = {
@@ -22,7 +23,7 @@ _ADVICE = {
     "remove it: `ft run` always trains, and evaluates if `data.eval` is set": "do_train do_eval",
     "remove it: every step is logged": "logging_steps plot_loss",
     "remove it: the same command resumes, and `--overwrite` starts anew": "resume_from_checkpoint overwrite_output_dir",
-    "use `stream: true` in a source under `data.train`": "streaming",
+    "use `stream: true` in a source under `data.train`": "streaming dataset_streaming",
 }
 _FIRST_OF_OURS = {name: ours for ours, theirs in reversed(_OURS.items()) for name in theirs.split()}
 _KEYS = {name: f"use `{ours}`" for name, ours in _FIRST_OF_OURS.items() if name != ours.rpartition(".")[2]}
@@ -45,8 +46,30 @@ _VALUES = {
     "scheduler=constant_with_warmup": "use `constant`, which has `train.warmup` too",
     "scheduler=cosine_with_min_lr": "use `cosine`, with `train.min_learning_rate`",
 }
+_LLAMA_FACTORY_V1 = {
+    "model_class",
+    "peft_config",
+    "dist_config",
+    "kernel_config",
+    "init_config",
+    "quant_config",
+    "sample_backend",
+}
 # One letter from a word of ours, and no slip of the finger.
 OTHER_METHODS = ("orpo", "ppo", "cpo", "bco", "rso", "xpo", "gspo", "dapo", "dft", "rft")
+
+
+def refuse_unconvertible(keys: Collection[str], file: str) -> None:
+    """Names the files that lie among other tools' recipes, and that `ft init --from` does not take."""
+    if "data" in keys:
+        return
+    has_their_pair = "train_dataset" in keys and ("template" in keys or "cutoff_len" in keys)
+    if "model" in keys and (has_their_pair or _LLAMA_FACTORY_V1.intersection(keys)):
+        cause = "this is a file for LLaMA-Factory's v1 trainer, which ft does not convert"
+        raise UserError(file, cause, "convert its file with `model_name_or_path`, or start anew with `ft init DATA`")
+    if "compute_environment" in keys:
+        cause = "this is a file for Accelerate's launcher, and describes no training"
+        raise UserError(file, cause, "name the training file; ft starts its processes by itself")
 
 
 def tool_of(keys: Collection[str]) -> str | None:

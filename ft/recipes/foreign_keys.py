@@ -27,7 +27,7 @@ def _same(names: str, *, axolotl: str | None = None, others: str = "") -> Names:
 
 
 _BATCH = "per_device_train_batch_size gradient_accumulation_steps"
-_SOURCE = "path name split data_files"
+_SOURCE = "path name split data_files revision"
 SECTIONS: dict[str, dict[str, Names]] = {
     "Model and data": {
         "model.name": Names("base_model", "model_name_or_path", "model_name_or_path", "model_name", "model_id"),
@@ -45,19 +45,21 @@ SECTIONS: dict[str, dict[str, Names]] = {
             "get_chat_template()",
         ),
         "model.template_args": Names("chat_template_kwargs", "enable_thinking", "chat_template_kwargs"),
-        "model.add_tokens": Names(
-            "tokens special_tokens.additional_special_tokens",
-            "add_tokens add_special_tokens",
-            unsloth="add_new_tokens()",
-            others="special_tokens new_special_tokens",
+        "model.add_tokens": Names("tokens", "add_tokens", unsloth="add_new_tokens()"),
+        "model.add_special_tokens": Names(
+            "special_tokens.additional_special_tokens", "add_special_tokens", others="new_special_tokens"
+        ),
+        "model.special_tokens": Names(
+            "special_tokens.bos_token special_tokens.eos_token special_tokens.unk_token", trl="eos_token"
         ),
         "model.max_image_pixels": Names(llama_factory="image_max_pixels"),
         "model.trust_remote_code": _same("trust_remote_code"),
         "method": Names("rl reward_model", "stage", others="rlhf_type"),
         "data.train": Names(
-            " ".join(f"datasets.{name}" for name in f"{_SOURCE} weight".split()) + " pretraining_dataset",
-            "dataset dataset_dir",
-            "dataset_name dataset_config dataset_train_split " + " ".join(f"datasets.{x}" for x in _SOURCE.split()),
+            " ".join(f"datasets.{name}" for name in f"{_SOURCE} weight".split()) + " pretraining_dataset streaming",
+            "dataset dataset_dir streaming",
+            "dataset_name dataset_config dataset_train_split dataset_streaming streaming "
+            + " ".join(f"datasets.{x}" for x in _SOURCE.split()),
             "train_dataset",
             "train_file",
         ),
@@ -97,8 +99,13 @@ SECTIONS: dict[str, dict[str, Names]] = {
         "lora.alpha": _same("lora_alpha"),
         "lora.dropout": _same("lora_dropout"),
         "lora.targets": Names(
-            "lora_target_modules lora_target_linear", "lora_target", "lora_target_modules", "target_modules"
+            "lora_target_modules lora_target_linear lora_target_parameters",
+            "lora_target",
+            "lora_target_modules lora_target_parameters",
+            "target_modules",
         ),
+        "lora.exclude": Names("lora_exclude_modules", others="exclude_modules"),
+        "lora.layers": Names("peft_layers_to_transform peft_layers_pattern", unsloth="layers_to_transform"),
         "lora.dora": _same("use_dora", axolotl="peft_use_dora"),
         "lora.rslora": _same("use_rslora", axolotl="peft_use_rslora"),
         "lora.modules_to_save": Names(
@@ -131,6 +138,8 @@ SECTIONS: dict[str, dict[str, Names]] = {
         "train.shuffle": Names(
             "shuffle_merged_datasets", "disable_shuffling", "train_sampling_strategy shuffle_dataset"
         ),
+        "train.only_layers": Names(llama_factory="freeze_trainable_layers"),
+        "train.only_modules": Names("unfrozen_parameters", "freeze_trainable_modules freeze_extra_modules"),
         "train.vision": Names(llama_factory="freeze_vision_tower freeze_multi_modal_projector"),
         "train.router_loss": Names("", "moe_aux_loss_coef", "router_aux_loss_coef"),
         "train.eval_every": _same("eval_steps eval_strategy", others="evaluation_strategy evals_per_epoch"),
@@ -142,7 +151,7 @@ SECTIONS: dict[str, dict[str, Names]] = {
         "trl.adam_beta2": _same("adam_beta2"),
         "trl.adam_epsilon": _same("adam_epsilon"),
         "report_to": _same(
-            "report_to", axolotl="use_tensorboard use_wandb wandb_project use_mlflow use_comet use_trackio"
+            "report_to", axolotl="use_tensorboard use_wandb wandb_project use_mlflow use_comet use_trackio use_swanlab"
         ),
         "output": _same("output_dir"),
     },

@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from ft.errors import UserError, nearest, quoted
 from ft.recipes import rules
 from ft.recipes.draft import Draft
-from ft.recipes.foreign import OTHER_METHODS, advice_for_key, advice_for_value, tool_of
+from ft.recipes.foreign import OTHER_METHODS, advice_for_key, advice_for_value, refuse_unconvertible, tool_of
 from ft.recipes.paths import follow_moved_run, resolve_paths
 from ft.recipes.schema import Recipe, learning_rate
 from ft.recipes.secrets import refuse_withheld, without_secrets
@@ -28,12 +28,14 @@ def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any] | Recipe, ove
         draft, name = Draft.from_mapping(source), "recipe"
     else:
         draft, name = Draft.from_file(Path(source)), Path(source).stem
+        refuse_unconvertible(draft.values, str(source))
         if "data" not in draft.values and (tool := tool_of(draft.values)):
             fix = f"convert it: ft init --from {shlex.quote(str(source))}"
             raise UserError(str(source), f"this is a file for {tool}, not an ft recipe", fix)
         follow_moved_run(draft, Path(source))
     for override in overrides:
         draft.override(override)
+    rules.refuse_open_points(draft)
     rules.refuse_idle_keys(draft)
     resolve_paths(draft, Path.cwd() / "runs" / name)
     return validated(draft)

@@ -11,12 +11,21 @@ from ft.recipes.shape import Key, dotted
 from ft.recipes.split import Split
 from ft.recipes.units import duration_in_seconds, size_in_bytes
 
+OPEN_POINTS = "FILL_IN"
 METHOD_BLOCKS = tuple(MethodBlocks.model_fields)
 _DPO_LOSSES_THAT_READ = {"label_smoothing": ("robust", "udpo", "exo_pair"), "discopop_tau": ("discopop",)}
 
 
 def spelled(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def refuse_open_points(draft: Draft) -> None:
+    """`ft init` lists under this key what it could not decide or translate. It is no key of the schema."""
+    points = draft.values.pop(OPEN_POINTS, None) or []
+    for index, point in enumerate(points if isinstance(points, list) else [points]):
+        fix = "change the recipe or accept this, and delete the line"
+        draft.refuse((OPEN_POINTS,), str(point), fix, draft.origin((OPEN_POINTS, index)))
 
 
 def refuse_idle_keys(draft: Draft) -> None:
@@ -148,7 +157,7 @@ def _refuse_method_conflicts(draft: Draft) -> None:
     if not (method := METHODS.get(str(draft.get("method")))):
         return
     method = method.on_policy if draft.get("distill", "on_policy") is True else method
-    if method.rows is not ANSWERS and draft.get("data", "train_on") == "all":
+    if method.rows is not ANSWERS and draft.get("data", "train_on") in ("with_history", "all"):
         draft.refuse(("data", "train_on"), "only a method that imitates answers can learn the prompt too", "remove it")
     if not method.writes_text and isinstance(draft.get("data", "choices"), list):
         draft.refuse(("data", "choices"), "this method's model writes no answer", "remove it")

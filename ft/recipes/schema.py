@@ -19,6 +19,7 @@ Tracker = Literal["tensorboard", "wandb", "mlflow", "trackio", "swanlab", "comet
 Role = Literal[
     "messages", "tools", "system", "history", "prompt", "completion", "text", "chosen", "rejected", "label", "images"
 ]  # fmt: skip
+TrainOn = Literal["assistant", "last_turn", "with_history", "all"]
 
 # The key that a bare string stands for, by block.
 BARE_STRING = {"model": "name", "data": "train"}
@@ -70,7 +71,7 @@ class Source(Block):
     """As `data.system`, for this source alone."""
     chat: Auto | bool | None = None
     """As `data.chat`, for this source alone."""
-    train_on: Literal["assistant", "last_turn", "all"] | None = None
+    train_on: TrainOn | None = None
     """As `data.train_on`, for this source alone."""
     max_rows: Count | None = None
     """As `data.max_rows`, for this source alone."""
@@ -83,7 +84,7 @@ class Source(Block):
     subset: Name | None = None
     """The subset (configuration) of a Hub data set."""
     files: Annotated[Names, Field(min_length=1)] | None = None
-    """Only these files of a Hub data set, by name or glob."""
+    """Only these files of a Hub data set or a folder, by name or glob. They are all of its `split`."""
     revision: Name | None = None
     """A Hub data set's branch, tag or commit."""
     stream: bool = False
@@ -123,8 +124,8 @@ class Data(Block):
     """The system prompt for rows that have none."""
     chat: Auto | bool = "auto"
     """Whether prompt and completion strings become chat turns. `auto`: if there is a chat template."""
-    train_on: Literal["assistant", "last_turn", "all"] = "assistant"
-    """Which tokens are supervised: every assistant turn, the last one, or the prompts too."""
+    train_on: TrainOn = "assistant"
+    """Which tokens are supervised: every assistant turn, the last one, those of a prompt's history too, or all."""
     control_tokens: Literal["auto", "note", "text", "error"] = "auto"
     """Whether a special token's spelling is that token or text. `auto`: in a message, one that ends or opens turns is
     text. `note`: each is the token. `text`: none is. `error`: a training row with one is refused."""

@@ -96,7 +96,9 @@ def converted(text, method=None, name="theirs.yaml"):
     notices = []
     (out := Path("ours.yaml")).unlink(missing_ok=True)
     write_converted(Path(name), method, out, notices.append)
-    return ft.Recipe.model_validate(yaml.safe_load(out.read_text())), [each.text for each in notices]
+    values = yaml.safe_load(out.read_text())
+    values.pop("FILL_IN", None)
+    return ft.Recipe.model_validate(values), [each.text for each in notices]
 
 
 def warned(notices):
@@ -112,16 +114,18 @@ def test_an_axolotl_file():
     }
     assert recipe.data.model_dump(exclude_defaults=True) == {
         "train": [
-            {"path": "org/chats", "max_rows": 500, "columns": {"messages": "turns"}},
-            {"path": "org/books", "subset": "old", "weight": 0.5, "columns": {"text": "page"}},
+            {"path": "org/chats", "split": "train[:500]", "columns": {"messages": "turns"}},
+            {"path": "org/books", "subset": "old", "sample": 0.5, "columns": {"text": "page"}},
         ],
         "eval": 0.05,
         "max_length": 4096,
         "overflow": "drop",
     }
-    assert recipe.lora.model_dump(exclude_defaults=True) == {"r": 32, "alpha": 16, "dropout": 0.05, "train_tokens": []}
+    lora = {"r": 32, "alpha": 16, "dropout": 0.05, "experts": False, "train_tokens": []}
+    assert recipe.lora.model_dump(exclude_defaults=True) == lora
     train = {"epochs": 2, "learning_rate": 2e-4, "min_learning_rate": 2e-5, "warmup": 0.1, "optimizer": "adamw_8bit"}
-    assert recipe.train.model_dump(exclude_defaults=True) == train | {"seed": 42}
+    assert recipe.train.model_dump(exclude_defaults=True, exclude={"ship"}) == train | {"seed": 42}
+    assert recipe.train.ship == "last"
     assert (recipe.train.batch_size, recipe.output) == (8, "outputs/one")
     assert warned(notices) == ["neftune_noise_alpha"]
     assert "theirs.yaml:39" in notices[0]
@@ -138,12 +142,12 @@ def test_a_llama_factory_file_and_its_index_of_data():
     recipe, notices = converted(LLAMA_FACTORY)
     assert [each.model_dump(exclude_defaults=True) for each in recipe.data.train] == [
         {"path": "data/mine.json", "columns": columns},
-        {"path": "org/pairs", "split": "clean", "columns": {"prompt": "{ask}\n{about}"}},
+        {"path": "org/pairs", "split": "clean", "columns": {"prompt": "{ask}{if ask, about}\n{endif}{about}"}},
         {"path": "FILL_IN_unknown.jsonl"},
     ]
     assert (recipe.method, recipe.dpo.beta, recipe.model.dtype) == ("dpo", 0.3, "bfloat16")
     assert (recipe.lora.r, recipe.lora.alpha, recipe.lora.targets) == (4, 8, ["q_proj", "v_proj"])
-    assert (recipe.data.max_length, recipe.data.overflow, recipe.data.max_rows) == (2048, "truncate", 1000)
+    assert (recipe.data.max_length, recipe.data.overflow, recipe.data.max_rows) == (2048, "balance", 1000)
     train = recipe.train
     assert (train.epochs, train.batch_size, train.scheduler, train.warmup, train.eval_every) == (
         3,
@@ -326,6 +330,11 @@ def test_any_file_is_refused_clearly_or_has_every_key_accounted_for(tool, method
         ("base_model: a/b\nmicro_batch_size: four\n", "theirs.yaml:2: micro_batch_size: 'four' is not valid"),
         ("base_model: a/b\nadapter: lora\nlora_dropout: 2\n", "theirs.yaml:3: lora.dropout"),
         ("model: a/b\ndata: c/d\n", "an ft recipe already"),
+        ("model_name_or_path: a/b\nstage: dpo\ndataset: c\npref_loss: simpo\n", "no method `simpo`"),
+        ("model_name_or_path: a/b\ntemplate: qwen\nexport_dir: out\n", "for exporting a model, and trains nothing"),
+        ("model_name_or_path: a/b\ntemplate: qwen\n", "for inference"),
+        ("model_name_or_path: a/b\nstage: sft\neval_dataset: c\ndo_predict: true\n", "for prediction"),
+        ("model: a/b\ntemplate: qwen\ntrain_dataset: c.yaml\n", "LLaMA-Factory's v1 trainer"),
         ("name: build\non: push\n", "not a file for Axolotl"),
     ],
 )

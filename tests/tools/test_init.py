@@ -71,7 +71,6 @@ def test_a_classification_table_gives_a_commented_recipe_that_runs_as_it_is(tiny
         ({"a: #b\n{c}": WORDS, "null": TEAMS}, "sft", {"prompt": "a: #b\n{c}", "completion": "null"}),
         ({"id": range(40), "text": WORDS}, "sft", {"text": "text"}),
         ({"poem": WORDS}, "sft", {"text": "poem"}),
-        ({"question": WORDS}, "grpo", {"prompt": "question"}),
         (
             {"prompt": WORDS, "chosen": TEAMS, "rejected": WORDS},
             "dpo",
@@ -114,6 +113,19 @@ def test_labels_that_look_alike_are_kept_and_pointed_out(init):
 def test_grpo_gets_a_reward_that_fits_the_answers(init):
     recipe = init(table(question=WORDS, answer=[f"It is {each}." for each in range(40)]), "--method", "grpo")
     assert [(each.name, each.args) for each in recipe.grpo.rewards] == [("final_number", {"column": "answer"})]
+
+
+def test_questions_alone_need_a_teacher_or_a_reward(tiny):
+    arguments = "init", table(question=WORDS), "--model", tiny(), "--out", "recipe.yaml"
+    assert "--teacher MODEL" in refusal(*arguments)
+    command(*arguments, "--method", "grpo")
+    assert "name a reward" in refusal("run", "recipe.yaml")
+
+
+def test_the_demo_leaves_the_readmes_run_folder_free():
+    demo = next(line for line in (ROOT / "Makefile").read_text().splitlines() if "ft run" in line)
+    file, *overrides = (word for word in demo.split()[2:] if not word.startswith("--"))
+    assert Path(load_recipe(ROOT / file, overrides).output).name != "tickets"
 
 
 def test_what_would_stop_the_run_is_allowed_for_and_said(init):

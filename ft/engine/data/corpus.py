@@ -36,6 +36,7 @@ from ft.errors import UserError
 from ft.recipes.schema import Data, Recipe, Source, method_of
 from ft.recipes.split import Split
 
+_FEWEST_STREAMED_ROWS = 16  # from which to tell how long rows are
 _STREAM_MARGIN = 1.05  # so that one more reading is usually the last
 
 
@@ -123,7 +124,8 @@ class CorpusLoader:
         train = self.recipe.train
         held_out = self.recipe.data.eval if isinstance(self.recipe.data.eval, float) else 0
         needed = (train.max_steps or 1) * (train.batch_tokens or train.batch_size) / (1 - held_out)
-        rows = min(FIRST_STREAMED_ROWS, math.ceil(needed / (self.max_length if train.batch_tokens else 1)))
+        fewest = max(_FEWEST_STREAMED_ROWS, needed / self.max_length) if train.batch_tokens else needed
+        rows = min(FIRST_STREAMED_ROWS, math.ceil(fewest))
         while True:
             part = self._read_part(source.model_copy(update={"max_rows": rows}), data)
             found = int(part.tokens.row_tokens.sum()) if train.batch_tokens else len(part.tokens)

@@ -38,7 +38,8 @@ class MarkedText:
 
 def supervised_turns(chat: Chat, train_on: str) -> list[int]:
     """The indices of the assistant turns to learn."""
-    answers = [at for at in range(chat.prompt_turns, len(chat.messages)) if chat.messages[at]["role"] == "assistant"]
+    first = 0 if train_on == "with_history" else chat.prompt_turns
+    answers = [at for at in range(first, len(chat.messages)) if chat.messages[at]["role"] == "assistant"]
     wanted = answers[-1:] if train_on == "last_turn" else answers
     turns = [at for at in wanted if chat.messages[at].get("weight", 1)]
     has_others = any(turn.get("weight") and turn["role"] != "assistant" for turn in chat.messages)

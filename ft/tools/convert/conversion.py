@@ -31,15 +31,19 @@ class Conversion:
     sheet: Sheet = field(default_factory=Sheet)
     not_needed: dict[str, str] = field(default_factory=dict)
     not_supported: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)  # of all that changes what is learned
+    warnings: list[str] = field(default_factory=list)
     to_fill_in: list[str] = field(default_factory=list)
     files: dict[Path, str] = field(default_factory=dict)  # that the recipe needs beside it
     sources: dict[str, list[str]] = field(default_factory=dict)  # for each of our keys, theirs that it came from
     _read: list[str] = field(default_factory=list)
 
+    @staticmethod
+    def key(name: str) -> Key:
+        return tuple(int(part) if part.isdecimal() else part for part in name.split("."))
+
     def get(self, name: str, kind: Any = Any, default: Any = None) -> Any:
         """The value of one of their keys, as this type."""
-        if (value := self.draft.get(*_key(name))) is None:
+        if (value := self.draft.get(*self.key(name))) is None:
             return default
         self._read.append(name)
         try:
@@ -81,25 +85,29 @@ class Conversion:
         return self.sheet.entries.get(ours, (None,))[0]
 
     def skip(self, name: str, why: str) -> None:
-        if self.draft.get(*_key(name)) is not None:
+        if self.draft.get(*self.key(name)) is not None:
             self.not_needed[name] = why
 
     def lacks(self, name: str, instead: str = "", *, changes_learning: bool = True) -> None:
-        """Lists a key that ft does not support, or not with this value."""
+        """Lists a key that ft does not support, or not with this value. `instead` says what the recipe does."""
         self.not_supported[name] = instead
         if changes_learning:
-            value = self.draft.get(*_key(name))
+            value = self.draft.get(*self.key(name))
             is_plain = isinstance(value, str | int | float) and not re.search("token$|key$|secret", name)
             given = f"{name}: {str(value).lower() if isinstance(value, bool) else value}"[:80] if is_plain else name
-            self.warn(
-                f"{self.draft.origin(_key(name))}: `{given}` is not supported", instead or "the run goes without it"
-            )
+            cause = f"{self.draft.origin(self.key(name))}: `{given}` is not supported"
+            self.leave_open(cause, instead or "the run would go without it")
+
+    def leave_open(self, cause: str, result: str) -> None:
+        """For whatever would make the recipe learn something else. `ft run` refuses it until that is settled."""
+        self.warn(cause, result)
+        self.sheet.open_points.append(f"{cause}; {result}")
 
     def warn(self, cause: str, result: str) -> None:
         self.warnings.append(f"{cause}; {result}.")
 
     def error(self, name: str, cause: str, fix: str = "") -> UserError:
-        return UserError(f"{self.draft.origin(_key(name))}: {name}", cause, fix)
+        return UserError(f"{self.draft.origin(self.key(name))}: {name}", cause, fix)
 
     def find(self, written: str) -> Path | None:
         """Their paths start at the working folder. That is often the file's own, or one above it."""
@@ -111,11 +119,15 @@ class Conversion:
         """A path or a Hub name as the recipe has to say it."""
         if found := self.find(written):
             return path_from(self.out, str(found))
-        if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", written) and not re.search(r"\.[a-z]{2,7}$", written):
+        if self.is_hub_name(written):
             return written
         if not re.search(r"[*?]", written):
             self.to_fill_in.append(f"{written} is not here. Put it there, or change its path in the recipe.")
         return self.new_path(written)
+
+    @staticmethod
+    def is_hub_name(written: str) -> bool:
+        return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", written)) and not re.search(r"\.[a-z]{2,7}$", written)
 
     def new_path(self, written: str) -> str:
         return (
@@ -132,10 +144,6 @@ class Conversion:
     def unaccounted(self) -> list[tuple[str, Any]]:
         done = {*self.not_needed, *self.not_supported, *(name for names in self.sources.values() for name in names)}
         return list(_leaves(self.draft.values, "", done))
-
-
-def _key(name: str) -> Key:
-    return tuple(int(part) if part.isdecimal() else part for part in name.split("."))
 
 
 def _is_among(name: str, patterns: tuple[str, ...]) -> bool:

@@ -8,7 +8,7 @@ from ft.engine.core.events import Notice, Report
 from ft.errors import UserError
 from ft.recipes import rules
 from ft.recipes.draft import Draft
-from ft.recipes.foreign import tool_of
+from ft.recipes.foreign import refuse_unconvertible, tool_of
 from ft.recipes.foreign_keys import AXOLOTL, LLAMA_FACTORY, TOOLS, TRL
 from ft.recipes.load import validated
 from ft.tools.convert.axolotl import convert_axolotl
@@ -28,6 +28,7 @@ _CONVERTERS: dict[str, Callable[[Conversion, str | None], None]] = {
 def convert(file: Path, method: str | None, out: Path) -> Conversion:
     """Reads the file and checks the recipe, but writes nothing."""
     draft = Draft.from_file(file)
+    refuse_unconvertible(draft.values, str(file))
     if not (tool := tool_of(draft.values)):
         if {"model", "data"} <= draft.values.keys():
             raise UserError(str(file), "this is an ft recipe already", f"run it: ft run {shlex.quote(str(file))}")

@@ -47,7 +47,7 @@ def _dpo(conversion: Conversion, usual: str) -> None:
     conversion.copy("dpo.beta", float, 0.1)
     losses = conversion.names(name := _their(conversion, "dpo.loss")) or [usual]
     loss = losses[0] if losses[0] in DPO_LOSSES else "sigmoid"
-    if losses != [loss]:
+    if losses != [loss] and name not in conversion.sources["method"]:  # else `--method` has replaced it
         conversion.lacks(name, f"the loss is `{loss}` alone")
     conversion.put("dpo.loss", loss)
     if loss in _SMOOTHED:
@@ -97,7 +97,7 @@ def _rewards(conversion: Conversion) -> list[Any]:
         else:
             rewards.append({"name": "model", "args": {"run": conversion.path(name)}})
     if not rewards:
-        conversion.to_fill_in.append("The file names no reward. Add yours under `grpo.rewards`.")
+        conversion.leave_open("The file names no reward", "add yours under `grpo.rewards`")
     if weights := conversion.get(weights_key, list[float]):
         if len(weights) != len(rewards):
             raise conversion.error(

@@ -1,7 +1,6 @@
-"""The keys that all three tools hand to transformers' Trainer and to PEFT."""
+"""The keys that all three tools hand to transformers' Trainer."""
 
 import math
-import re
 from typing import Any, get_args
 
 from ft.recipes.foreign_keys import KEYS
@@ -25,7 +24,7 @@ def put_method(conversion: Conversion, stated: str | None, asked: str | None, ke
         raise conversion.error(key, f"ft has no method `{stated}`", fix)
     if asked and stated and asked != stated:
         conversion.warn(f"The file is for `{stated}`", f"the recipe is for `{asked}`, as `--method` says")
-    conversion.put("method", method := asked or str(stated), "as `--method` says" * bool(asked))
+    conversion.put("method", method := asked or str(stated), "as `--method` says" * bool(asked), also=(key,))
     return method
 
 
@@ -33,43 +32,11 @@ def put_precision(conversion: Conversion, *, is_bf16: bool, is_fp16: bool, other
     conversion.put("model.dtype", "bfloat16" if is_bf16 else "float16" if is_fp16 else otherwise)
 
 
-def put_overflow(conversion: Conversion, way: str, key: str) -> None:
-    if way == "truncate" and not METHODS[conversion.value("method")].writes_text:
-        conversion.warn(
-            f"{conversion.tool} cuts rows at `{key}`", "a reward model needs their ends, so they are dropped"
-        )
-        way = "drop"
-    conversion.put("data.overflow", way)
-
-
-def put_adapter(conversion: Conversion, rank: int, alpha: float, dropout: float, targets: list[str] | str) -> None:
-    """The numbers are the tool's defaults."""
-    conversion.copy("lora.r", int, rank)
-    conversion.put("lora.r", conversion.value("lora.r"), also=tuple(KEYS["lora"].of(conversion.tool)))
-    conversion.copy("lora.alpha", int | float, alpha)
-    conversion.copy("lora.dropout", int | float, dropout)
-    names = [targets] if isinstance(targets, str) else targets
-    if names == ["all-linear"]:
-        conversion.put("lora.targets", "all-linear")
-    elif names and all(re.fullmatch(r"[\w.]+", name) for name in names):
-        conversion.put("lora.targets", names)
-    elif names:
-        conversion.lacks(
-            KEYS["lora.targets"].of(conversion.tool)[0], "ft takes no patterns, and adapts all linear layers"
-        )
+def put_overflow(conversion: Conversion, way: str) -> None:
+    if way in ("truncate", "balance") and not METHODS[conversion.value("method")].writes_text:
+        conversion.put("data.overflow", "error", f"{conversion.tool} cuts long rows, whose ends a reward model needs")
     else:
-        conversion.put("lora.targets", ["q_proj", "v_proj"], "PEFT's default for Llama and its kin")
-    for key in ("lora.dora", "lora.rslora"):
-        conversion.put(key, conversion.first(key, bool) or None)
-    conversion.put(
-        "lora.modules_to_save", conversion.names(KEYS["lora.modules_to_save"].of(conversion.tool)[0]) or None
-    )
-    conversion.put("lora.train_tokens", [], "`auto` would also train an end-of-turn token that the base never learned")
-
-
-def turn_off_dropout(conversion: Conversion, *also: str) -> None:
-    if conversion.value("lora.dropout"):
-        conversion.put("lora.dropout", 0, f"{conversion.tool} turns dropout off for this method", also=also)
+        conversion.put("data.overflow", way)
 
 
 def put_steps(conversion: Conversion, rows: int, epochs: float, *, is_packed: bool = False) -> None:
@@ -81,7 +48,7 @@ def put_steps(conversion: Conversion, rows: int, epochs: float, *, is_packed: bo
     if generations := conversion.value("grpo.generations"):
         if rows % generations:
             cause = f"On one device, the step's {rows} completions are not whole groups of {generations}"
-            conversion.warn(cause, "set `train.batch_size` to the prompts that all your devices took together")
+            conversion.leave_open(cause, "set `train.batch_size` to the prompts that all your devices took together")
         rows = max(1, rows // generations)
     unit = "prompts" if generations else "rows"
     conversion.put("train.batch_size", rows, f"{unit} on one device: multiply by your number of GPUs")
@@ -136,6 +103,8 @@ def put_supervision(conversion: Conversion, *, evaluates: bool) -> None:
             conversion.put(ours, value)
         elif value:
             conversion.lacks(KEYS[ours].of(conversion.tool)[0], f"set `train.eval_every` and `{ours}` for that")
+    if conversion.value("data.eval") and not conversion.value("train.ship"):
+        conversion.put("train.ship", "last")
     if folder := conversion.first("output", str):
         conversion.put("output", conversion.new_path(folder))
 

@@ -1,19 +1,15 @@
 """A YAML file for `trl sft --config` and its siblings, as TRL 1.20 reads it."""
 
 import re
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ft.engine.data.read.inputs import find_inputs
-from ft.errors import UserError
-from ft.recipes import schema
 from ft.recipes.methods import ANSWERS, METHODS, RATED, SCORING_METHOD, MethodSpec
 from ft.tools.convert import training
+from ft.tools.convert.adapter import put_adapter, put_targets, turn_off_dropout
 from ft.tools.convert.conversion import Conversion
 from ft.tools.convert.methods import DPO_LOSSES, TRL_COMMANDS, put_method_settings
-from ft.tools.convert.sources import Source, entries, listed_sources, one_source, put_sources
+from ft.tools.convert.sources import Source, entries, first_row, listed_sources, one_source, put_sources, splits
 
 _PLAIN_LOSSES = ("nll", "chunked_nll", "kto")
 
@@ -27,7 +23,7 @@ def convert_trl(conversion: Conversion, asked: str | None) -> None:
     _data(conversion, method, evaluates=evaluates)
     _adapter(conversion)
     if conversion.flag("disable_dropout", default=bool(method.rows.sides)):
-        training.turn_off_dropout(conversion, "disable_dropout")
+        turn_off_dropout(conversion, "disable_dropout")
     else:
         conversion.skip("disable_dropout", "the adapter keeps its dropout")
     put_method_settings(conversion)
@@ -77,6 +73,8 @@ def _model(conversion: Conversion) -> None:
     is_bf16 = conversion.flag("bf16", default=not is_fp16)
     training.put_precision(conversion, is_bf16=is_bf16, is_fp16=is_fp16, otherwise=stored)
     conversion.copy("model.template_args", dict[str, Any])
+    if token := conversion.get("eos_token", str):
+        conversion.put("model.special_tokens", {"eos_token": token})
     if (template := conversion.get("chat_template_path", str)) and template.endswith((".jinja", ".j2")):
         conversion.put("model.chat_template", conversion.path(template))
     elif template:
@@ -87,20 +85,16 @@ def _data(conversion: Conversion, method: MethodSpec, *, evaluates: bool) -> Non
     train = [source for entry in entries(conversion, "datasets") for source in listed_sources(conversion, entry)]
     held_out: list[Source] = []
     if not train and (name := conversion.get("dataset_name", str)):
-        train = [one_source(conversion, name, "dataset_config", "dataset_train_split")]
-        if folder := conversion.find(name):
-            train = _split_of(conversion, folder, "dataset_train_split", "train") or train
-        if evaluates and folder:
-            held_out = _split_of(conversion, folder, "dataset_test_split", "test")
-        elif evaluates:
-            held_out = [one_source(conversion, name, "dataset_config", "dataset_test_split", "test")]
+        train = _named_sources(conversion, name, "train")
+        held_out = _named_sources(conversion, name, "test") if evaluates else []
+        held_out = [source for source in held_out if source not in train]  # one file has no second split
     put_sources(conversion, train, held_out)
     training.put_held_out_share(conversion, "test_split_size")
     conversion.put("data.chat", False, "TRL puts no template around a prompt that is a string")
     if (column := conversion.get("dataset_text_field", str, "text")) != "text":
         conversion.put("data.columns", {"text": column})
     if method.rows is ANSWERS and not method.has_teacher:
-        _supervised(conversion, _first_row(conversion, train[0]) if train else None)
+        _supervised(conversion, first_row(conversion, train[0]) if train else None)
     if not (method.generates or method.has_teacher):
         is_unlimited = conversion.draft.values.get("max_length", 0) is None
         conversion.copy("data.max_length", int, None if is_unlimited else 1024)
@@ -109,12 +103,9 @@ def _data(conversion: Conversion, method: MethodSpec, *, evaluates: bool) -> Non
         conversion.put("data.overflow", "truncate")
 
 
-def _split_of(conversion: Conversion, folder: Path, key: str, usual: str) -> list[Source]:
-    """In a folder, `load_dataset` tells the splits by the files' names."""
-    split = re.escape(conversion.get(key, str, usual).partition("[")[0])
-    files = sorted(file for file in folder.rglob("*") if file.is_file())
-    named = [x for x in files if re.search(rf"(^|[/_.-]){split}([/_.\d-]|$)", x.relative_to(folder).as_posix())]
-    return [{"path": conversion.path(str(file))} for file in named]
+def _named_sources(conversion: Conversion, name: str, part: str) -> list[Source]:
+    found = splits(conversion, f"dataset_{part}_split", part)
+    return [one_source(conversion, name, "dataset_config", split) for split in found]
 
 
 def _supervised(conversion: Conversion, row: dict[str, Any] | None) -> None:
@@ -134,16 +125,7 @@ def _supervised(conversion: Conversion, row: dict[str, Any] | None) -> None:
     conversion.put("data.train_on", "all", "TRL also learns the user's turns")
     if only_completion is None and row is None and not conversion.value("data.columns"):
         cause = "The data is not at hand, so `data.train_on` is `all`, as TRL treats chats and text"
-        conversion.warn(cause, "if its columns are `prompt` and `completion`, make it `assistant`")
-
-
-def _first_row(conversion: Conversion, source: Source) -> dict[str, Any] | None:
-    if (path := (conversion.out.absolute().parent / source["path"]).resolve()).exists():
-        with suppress(UserError):
-            for first in find_inputs(schema.Source(path=str(path)), lambda note: None)[:1]:
-                for record in islice(first.records(frozenset(), lambda note: None), 1):
-                    return record.fields if isinstance(record.fields, dict) else None
-    return None
+        conversion.leave_open(cause, "if its columns are `prompt` and `completion`, make it `assistant`")
 
 
 def _adapter(conversion: Conversion) -> None:
@@ -152,7 +134,8 @@ def _adapter(conversion: Conversion) -> None:
         return
     bits = "4bit" if conversion.flag("load_in_4bit") else "8bit" if conversion.flag("load_in_8bit") else None
     conversion.put("model.quantize", bits)
-    training.put_adapter(conversion, 16, 32, 0.05, conversion.get("lora_target_modules", list[str] | str, []))
+    put_adapter(conversion, 16, 32, 0.05)
+    put_targets(conversion, conversion.get("lora_target_modules", list[str] | str, []))
 
 
 def _order(conversion: Conversion, method: MethodSpec) -> None:

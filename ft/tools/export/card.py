@@ -37,7 +37,7 @@ class Card:
         hub_task = (base.head.writes_text and base.modality.hub_task) or base.head.hub_task
         header |= {"library_name": "gguf" if gguf else "transformers", "pipeline_tag": hub_task}
         header["tags"] = ["ft", run.recipe.method] if run else ["ft"]
-        how = "a LoRA adapter that is merged in" if self.trained.spec.adapter else "every weight"
+        how = "a LoRA adapter that is merged in" if self.trained.spec.adapter else (run or self.trained).spec.unfrozen
         made = f"tuned by {run.recipe.method.upper()} for {self.step:,} steps" if run else "exported"
         default = ", which is its chat template's default" * task.is_chat
         parts = [

@@ -6,7 +6,6 @@ from pathlib import Path
 from ft.backends.hardware import Hardware
 from ft.engine.core.events import Event, Notice, Report, Working
 from ft.engine.data.corpus import Corpus
-from ft.engine.data.names import LIKELY_ANSWERS, fold
 from ft.engine.data.template import USE_CHATML
 from ft.engine.data.turns import TURN_THINKING_ON
 from ft.engine.model.base import Base, inspect_recipe
@@ -101,21 +100,24 @@ class Proposal:
         if task.labels and len(listed) <= _LONGEST_LIST_OF_LABELS and not has_own_system:
             sheet.put("data.system", f"Answer with exactly one of: {listed}")
         if task.method.needs_rewards:
-            sheet.put("grpo.rewards", *self._first_reward())
+            self._put_reward()
         if task.method.has_teacher:
             sheet.put("distill.teacher", self.teacher)
         if task.method.has_teacher and task.method.generates:
             sheet.put("distill.on_policy", True, "the rows have no answers, so the student writes its own")
 
-    def _first_reward(self) -> tuple[list[object], str]:
-        columns = self.survey.columns
-        answer = self.task.answer or next((name for name in self.task.unused if fold(name) in LIKELY_ANSWERS), None)
-        if answer is None:
-            self.report(Notice("The rows have no answers, so the recipe rewards short ones. Write your own reward."))
-            return ["length"], "only a start: name your own, as rewards.py:function"
-        is_numeric = columns[answer].ending_in_digits == columns[answer].filled
-        reward = {"name": "final_number" if is_numeric else "exact_match", "args": {"column": answer}}
-        return [reward], "or your own, as rewards.py:function"
+    def _put_reward(self) -> None:
+        if (answer := self.task.reference) is None:
+            point = "The rows have no answers to compare with; name a reward under `grpo.rewards`"
+            self.sheet.open_points.append(point)
+            self.sheet.put("grpo.rewards", [], "a judge, a reward model, or your own, as rewards.py:function")
+            self.report(Notice(f"{point}."))
+            return
+        column = self.survey.columns[answer]
+        name = "final_number" if column.ending_in_digits == column.filled else "exact_match"
+        self.sheet.put(
+            "grpo.rewards", [{"name": name, "args": {"column": answer}}], "or your own, as rewards.py:function"
+        )
 
     def _put_training(self, rows: int, row_tokens: float, hidden: int) -> None:
         sheet, method = self.sheet, self.task.method

@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from ft.recipes.rules import OPEN_POINTS
+
 _BARE = re.compile(r"[^\W\d]([\w./-]| (?=\w))*")
 _NOT_TEXT = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
 _COMMENTS_START_BY = 48
@@ -18,14 +20,21 @@ class Sheet:
     """From a dotted key to its value and comment. A value of None makes the line only a comment."""
 
     entries: dict[str, tuple[Any, str]] = field(default_factory=dict)
+    open_points: list[str] = field(default_factory=list)  # what the user has to settle before a run
 
     def put(self, key: str, value: Any, comment: str = "") -> None:
         self.entries[key] = (value, comment)
 
     def values(self) -> dict[str, Any]:
-        return yaml.safe_load(self.text([]))
+        return yaml.safe_load("\n".join(self._body()))
 
     def text(self, heading: list[str], ending: Sequence[str] = ()) -> str:
+        above, below = ([line and f"# {_one_line(line)}" for line in each] for each in (heading, ending))
+        points = [f"  - {_written(point)}" for point in dict.fromkeys(self.open_points)]
+        title = [f"{OPEN_POINTS}:  # `ft run` refuses the recipe until you have settled and deleted each line"]
+        return "\n".join([*above, *(title + points if points else []), *self._body(), *below]) + "\n"
+
+    def _body(self) -> list[str]:
         blocks: dict[str, list[tuple[str, str]]] = {}
         for key, (value, comment) in self.entries.items():
             block, _, name = key.partition(".")
@@ -34,12 +43,10 @@ class Sheet:
             lines.append(("  " * bool(name) if value is None else f"{start} {_written(value)}", comment))
         lines = [line for block in blocks.values() for line in block]
         width = max(len(code) for code, _ in lines if len(code) <= _COMMENTS_START_BY)
-        body = [
+        return [
             f"{code.ljust(width) + '  ' if code.strip() else code}# {_one_line(comment)}" if comment else code
             for code, comment in lines
         ]
-        above, below = ([line and f"# {_one_line(line)}" for line in each] for each in (heading, ending))
-        return "\n".join([*above, *body, *below]) + "\n"
 
 
 def _written(value: Any) -> str:

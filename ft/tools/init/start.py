@@ -48,6 +48,9 @@ def write_recipe(options: Options, ask: Ask | None, report: Report) -> Path:
         return columns[0]
 
     task = find_task(found, method, options.answer, ask or take_the_likeliest)
+    if task.method.needs_rewards and not (method or task.reference):
+        fix = "add `--teacher MODEL` to learn its answers, or `--method grpo` and name a reward; or add the answers"
+        raise UserError(source.path, "these are questions without answers, so they need a teacher or a reward", fix)
     if alike := lookalikes(task.labels):
         spellings = " and ".join(map(ascii, alike))
         report(Notice(f"{spellings} will be learned as different labels. If they are one, spell them alike."))

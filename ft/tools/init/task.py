@@ -34,6 +34,11 @@ class Task:
     answer: str | None = None  # the column that a reward can compare with
     is_tokenized: bool = False
 
+    @property
+    def reference(self) -> str | None:
+        """The column that holds the right answers to the prompts, if there is one."""
+        return self.answer or next((name for name in self.unused if fold(name) in LIKELY_ANSWERS), None)
+
 
 def find_task(survey: Survey, method: MethodSpec | None, answer: str | None, ask: Ask) -> Task:
     if column := survey.picture_column:

@@ -44,6 +44,10 @@ def test_slices_run_across_the_files_of_a_folders_split():
     assert read(path="set", split="train[5:]", max_rows=2) == [5, 6]
     assert read(path="set", split="test") == [10, 11, 12, 13]
     assert read(path="set", split="validation") == [20]
+    numbered("set/extra/test-1.jsonl", [30])
+    numbered("set/extra/more.jsonl", [31])
+    assert read(path="set", split="extra") == [31, 30]
+    assert read(path="set", files=["train-2*", "train-1.jsonl"], split="train[3:5]") == [9, 0]
     assert read(path=file, split="[-1:]") == [13]
     assert "no file here belongs to the split `other`" in refusal([{"path": "set", "split": "other"}])
     assert "takes no row" in refusal([{"path": file, "split": "train[:1%]"}])

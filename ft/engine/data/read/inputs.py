@@ -20,7 +20,7 @@ from ft.engine.data.read.hub import load_hub_data
 from ft.engine.data.read.json_values import parse_json
 from ft.engine.data.read.jsons import read_json
 from ft.engine.data.read.record import MAX_ROW_CHARS, BadRow, Note, Record, too_large
-from ft.engine.data.read.split_files import files_of_split
+from ft.engine.data.read.split_files import files_of_split, place_of_split
 from ft.engine.data.read.tables import Grid
 from ft.engine.data.read.text import TextFile, open_bytes
 from ft.engine.data.read.workbook import read_workbook
@@ -142,7 +142,7 @@ def find_inputs(source: Source, note: Note) -> list[Input]:
             inputs = _local_inputs(path, source, note)
     kinds = {each.kind for each in inputs}
     texts = {"json", "csv", "tsv", "document"}
-    serves = {key: {"hub"} for key in ("subset", "files", "revision", "stream")}
+    serves = {key: {"hub"} for key in ("subset", "revision", "stream")}
     serves |= {"sheet": {"workbook"}, "encoding": texts}
     for key, served in serves.items():
         if getattr(source, key) and not kinds & served:
@@ -151,30 +151,27 @@ def find_inputs(source: Source, note: Note) -> list[Input]:
 
 
 def _local_inputs(path: Path, source: Source, note: Note) -> list[Input]:
-    if not (split := Split.parse(source.split)):
-        fix = "write it like `train[:90%]` or `train[100:]`; list a source for each further split"
-        raise UserError(source.path, f"`split: {source.split}` is not one split or one slice of it", fix)
-    if not path.is_dir() and split.name != "train":
-        raise UserError(source.path, f"only a folder has a split `{split.name}`", "remove `split`, or write `train`")
-    if source.split and (path / split.name).is_dir():
-        path /= split.name
-        split = Split()
+    path, split = place_of_split(path, source)
     if given_rows.is_given(path):
         return [GivenInput(str(path), "json", source)]
     if path.is_file():
         return [Input(str(path), _kind(path), source)]
     if path.exists() and not path.is_dir():
         raise UserError(str(path), "this is a pipe or device, and streamed data is not supported", "save it to a file")
-    pattern = str(Path(glob.escape(str(path)), "**", "*")) if path.is_dir() else str(path)
-    found = sorted(Path(name) for name in glob.glob(pattern, recursive=True))  # noqa: PTH207 (it skips hidden files)
+    if source.files:
+        found = [file for name in source.files for file in _named_files(path, name)]
+    else:
+        found = _matching(Path(glob.escape(str(path)), "**", "*") if path.is_dir() else path)
     found = [file for file in found if file.is_file() and not file.name.startswith("~$")]  # Excel's lock files
     found = _without_outputs(path, found) if path.is_dir() else found
     has_rows = any(_suffix(file) in _KINDS and file.name.lower() not in _ABOUT_THE_DATA for file in found)
     if path.is_dir() and any(map(is_picture, found)) and not has_rows:
+        if split not in (None, Split.name):
+            raise UserError(str(path), f"there is no folder `{split}` here", "set `split` to a folder's name")
         return [Input(str(path), "pictures", source, picture_names(path, found, note))]
-    if source.split and path.is_dir() and has_rows:
+    if split and has_rows:
         found = [file for file in found if _suffix(file) in _KINDS and file.name.lower() not in _ABOUT_THE_DATA]
-        found = files_of_split(path, found, split.name)
+        found = files_of_split(path, found, split)
     return [Input(str(file), _kind(file), source) for file in _data_files(path, found, note)]
 
 
@@ -185,6 +182,16 @@ def _without_outputs(folder: Path, files: list[Path]) -> list[Path]:
     outputs |= {file.parent for file in files if file.name == "run.json" and file.with_name("recipe.yaml") in present}
     outputs.discard(folder)
     return [file for file in files if outputs.isdisjoint(file.parents)] if outputs else files
+
+
+def _matching(pattern: Path) -> list[Path]:
+    return sorted(Path(name) for name in glob.glob(str(pattern), recursive=True))  # noqa: PTH207 (it skips hidden files)
+
+
+def _named_files(folder: Path, name: str) -> list[Path]:
+    if not (found := _matching(Path(glob.escape(str(folder)), name))):
+        raise UserError(str(folder), f"`files` has `{name}`, which matches nothing here", "check the name")
+    return found
 
 
 def _data_files(path: Path, found: list[Path], note: Note) -> list[Path]:

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 from ft.errors import UserError
+from ft.recipes.schema import Source
+from ft.recipes.split import Split
 
 _WORDS = {
     "train": ("train", "training"),
@@ -12,6 +14,19 @@ _WORDS = {
 }
 _SPLIT_OF_WORD = {word: split for split, words in _WORDS.items() for word in words}
 _SHARD = re.compile(r"(?:^|/)data/([\w.]+)-\d{5}-of-\d{5}[^/]*$")
+
+
+def place_of_split(path: Path, source: Source) -> tuple[Path, str | None]:
+    """Where a local source's files are, and the split to pick among them, unless all of them belong to it."""
+    if not (split := Split.parse(source.split)):
+        fix = "write it like `train[:90%]` or `train[100:]`; list a source for each further split"
+        raise UserError(source.path, f"`split: {source.split}` is not one split or one slice of it", fix)
+    if not path.is_dir() and (source.files or split.name != Split.name):
+        what = "`files`" if source.files else f"a split `{split.name}`"
+        raise UserError(source.path, f"only a folder or a Hub data set has {what}", "remove that key")
+    if source.files or not (source.split and path.is_dir()):
+        return path, None
+    return (path / split.name, None) if (path / split.name).is_dir() else (path, split.name)
 
 
 def files_of_split(folder: Path, files: list[Path], name: str) -> list[Path]:
