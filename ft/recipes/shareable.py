@@ -14,7 +14,7 @@ _TEXTS = {
     *("model.revision", "model.template_args", "model.add_tokens", "model.add_special_tokens"),
     *("model.special_tokens", "lora.exclude", "train.only_modules"),
     *("lora.targets", "lora.modules_to_save", "lora.train_tokens"),
-    *("data.columns", "data.system", "data.choices"),
+    *("data.columns", "data.system", "data.choices", "data.group_by"),
     *(f"data.{part}.{key}" for part in ("train", "eval") for key in _SOURCE_TEXTS),
     *("train.save_every", "engine.memory_limit", "grpo.timeout"),
 }

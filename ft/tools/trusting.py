@@ -26,7 +26,7 @@ def admit_recipe(recipe: Recipe, source: object, *, trust: bool) -> None:
         for folder in map(RunFolder, [output, *output.glob("trial-*")]):
             if run := StoredRun.read(folder, recipe):
                 run.trust.give()
-    if isinstance(source, str | os.PathLike) and (folder_trust := _trust_of_keeper(Path(source).resolve(), recipe)):
+    if isinstance(source, str | os.PathLike) and (folder_trust := _trust_of_keeper(Path(source).absolute(), recipe)):
         if trust:
             folder_trust.give()
         folder_trust.require("tools", "rewards", "training", "template")

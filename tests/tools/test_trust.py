@@ -85,6 +85,8 @@ def test_a_foreign_runs_code_runs_only_after_trust(made, another_home):
     evaluating = ("eval", run, "--data", made.rows)
     for arguments in (("chat", run, "--prompt", "Go"), predicting, evaluating, ("check", "run/recipe.yaml")):
         assert f"run {made.code}:double" in refusal(*arguments)
+    Path("run/recipe.yaml").rename("linked.yaml")
+    Path("run/recipe.yaml").symlink_to("../linked.yaml")
     for name in ("run", "bench"):
         assert f"run {made.code}:spread" in refusal(name, "run/recipe.yaml")
     assert "`--trust`" in refusal("sweep", "run/recipe.yaml", "train.seed=[1,2]", "output=sweep")
@@ -241,3 +243,15 @@ def test_which_arguments_the_stored_recipe_leaves_out():
     plain = {"key": "answer", "tokenizer": "gpt2", "api_key_env": "KEY", "pass_mark": "B", "max_tokens": 5}
     assert hidden(plain) == plain
     assert hidden(hidden("http://a?x=1&api_key=2&y=3")) == f"http://a?x=1&api_key={HIDDEN}&y=3"
+
+
+def test_a_sweep_trusts_its_trials_and_its_best_recipe_only_for_its_maker(tiny, monkeypatch, tmp_path):
+    blocks = method_blocks("grpo") | {"train": {"max_steps": 1}, "output": "sweep"}
+    blocks["data"]["eval"] = 0.2
+    command("sweep", write_recipe(recipe_for(tiny(), **blocks), "job.yaml"), "train.learning_rate=[0.01,0.02]")
+    StoredRun.open(Path("sweep")).check_rewards_can_run()
+    command("check", "sweep/best.yaml")
+    assert str(tmp_path) not in Path("sweep/report.html").read_text()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    for arguments in (("eval", "sweep"), ("run", "sweep/best.yaml")):
+        assert "rewards.py:odd" in refusal(*arguments)
