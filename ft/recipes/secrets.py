@@ -11,7 +11,7 @@ from ft.recipes.draft import Draft
 from ft.recipes.shape import Key, dotted
 
 _SECRET_NAME = re.compile(
-    r"api.?key|secret|passw|passphrase|authorization|credential|cookie|^headers?$"
+    r"api.?key(?!_env$)|secret|passw|passphrase|authorization|credential|cookie|^headers?$"
     r"|(^|[^a-z])(token|pass|pwd?|auth|bearer|dsn|(access|private|license|client).?key)$"
 )
 _KEY_NAME = re.compile(r"(^|[^a-z])key$")  # also that of a column, as in `key: answer`
@@ -38,7 +38,7 @@ def refuse_withheld(draft: Draft) -> None:
 def hidden(value: Any, name: str = "") -> Any:
     """The value, with `HIDDEN` for each text that is named like a secret or holds one."""
     words = _CAMEL_HUMP.sub("_", name).lower()
-    is_secret = bool(_SECRET_NAME.search(words)) and not words.endswith("_env")
+    is_secret = bool(_SECRET_NAME.search(words))
     if isinstance(value, dict):
         return {key: hidden(each, name if is_secret else str(key)) for key, each in value.items()}
     if isinstance(value, list | tuple):
