@@ -49,6 +49,7 @@ class Display:
                 self._show_step(event)
             case Evaluated(step, loss, more):
                 line = f"{self._counter(step)}  eval loss {loss:.4f}{_headline(more, 'eval_')}"
+                line += " (sampled)" * ("eval_reward" in more)
                 self.console.print(plain(line, "green"))
 
     @property

@@ -49,10 +49,27 @@ def run(
         _print_ending(display, summary, valid)
 
 
+def _outcome(summary: Summary, last_step: str) -> str:
+    """The figures of the weights that ship."""
+    is_earlier = summary.model_step not in (None, summary.steps)
+    figures = [last_step if last_step and not is_earlier else f"loss {summary.loss:.4f}"]
+    if summary.eval_loss is not None:
+        figures.append(f"eval loss {summary.eval_loss:.4f}")
+    if summary.eval_accuracy is not None:
+        figures.append(f"eval accuracy {summary.eval_accuracy:.3f}")
+    if summary.eval_reward is not None:
+        figures.append(f"eval reward {summary.eval_reward:.3f} (sampled)")
+    shipped = f", and kept step {summary.model_step}" * is_earlier
+    return f"Finished {summary.steps} steps{shipped}: {'  '.join(figures)}."
+
+
 def _print_ending(display: Display, summary: Summary, recipe: Recipe) -> None:
-    console, last_step = display.console, display.last_step or f"loss {summary.loss:.4f}"
-    evaluation = "" if summary.eval_loss is None else f"  eval loss {summary.eval_loss:.4f}"
-    console.print(plain(f"\nFinished {summary.steps} steps: {last_step}{evaluation}.", "bold green"))
+    console = display.console
+    console.print(plain(f"\n{_outcome(summary, display.last_step)}", "bold green"), soft_wrap=True)
+    if summary.has_helped is False:
+        console.print(
+            plain("The run did not help: on the eval rows, the model is no better than before.", "bold yellow")
+        )
     console.print(plain(f"The {'adapter' if recipe.lora else 'model'} is in {near(summary.model)}"), soft_wrap=True)
     folder = typed(summary.output)
     next_steps = {

@@ -48,6 +48,10 @@ def sweep(
     console, best = display.console, next(each for each in record.trials if each.folder == record.best)
     verdict = f"\nThe best is {best.folder}, with {spelled_overrides(best)}: {record.measure} {best.score:.4f}."
     console.print(plain(verdict, "bold green"), soft_wrap=True)
+    if record.measure.startswith("eval"):
+        sampled = " The reward is that of sampled completions." * record.measure.endswith("reward")
+        chosen = f"These rows chose the winner, so on others it may do less well.{sampled}"
+        console.print(plain(chosen), soft_wrap=True)
     files = f"Its recipe is {near(folder / BEST_RECIPE)}, and all curves are in {near(folder / REPORT)}"
     console.print(plain(files), soft_wrap=True)
     data = "" if grid[0].recipe.data.eval else " --data FILE"

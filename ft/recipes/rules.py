@@ -89,11 +89,17 @@ def refuse_conflicts(draft: Draft) -> None:
     if draft.get("lora") is False and draft.get("model", "quantize"):
         fix = "remove `model.quantize`, or remove `lora: false`"
         draft.refuse(("model", "quantize"), "quantized weights are frozen, so `lora: false` cannot train them", fix)
-    if draft.get("train", "eval_every") and not draft.get("data", "eval"):
+    if draft.get("train", "eval_every") not in (None, "auto") and not draft.get("data", "eval"):
         draft.refuse(("train", "eval_every"), "there is no data to evaluate on", "set `data.eval`, for example to 0.05")
+    train = draft.get("train")
+    has_evaluations = draft.get("data", "eval") and isinstance(train, dict) and train.get("eval_every", "auto")
     for name, is_set in (("ship", draft.get("train", "ship") == "best"), ("patience", draft.get("train", "patience"))):
-        if is_set and not (draft.get("data", "eval") and draft.get("train", "eval_every")):
-            draft.refuse(("train", name), "this needs evaluations to compare", "set `data.eval` and `train.eval_every`")
+        if is_set and not has_evaluations:
+            draft.refuse(
+                ("train", name),
+                "this needs evaluations to compare",
+                "set `data.eval`, and `train.eval_every` if it is null",
+            )
     if draft.get("engine", "packing") == "padded":
         fix = "set it or `engine.packing` to `auto`"
         if draft.get("engine", "share_prefixes") is True:

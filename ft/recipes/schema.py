@@ -216,14 +216,16 @@ class Train(Block):
     """Seeds the adapter, the order of rows, the held-out share, dropout and sampling."""
     shuffle: bool = True
     """`false` takes rows in file order."""
-    eval_every: Count | None = None
-    """Steps between evaluations. With `data.eval`, there is always one before the first step and after the last."""
+    eval_every: Auto | Count | None = "auto"
+    """Steps between evaluations. `auto`: about ten, on at most a tenth of the run's tokens. With `data.eval`, there is
+    always one before the first step and after the last."""
     save_every: Count | Name = "10m"
     """Steps between checkpoints, or a duration such as `30s`, `10m` or `2h`. The last step always has one."""
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints stay. With `data.eval`, the best one stays too."""
-    ship: Literal["last", "best"] = "last"
-    """Which weights become `model/`. `best` has the lowest eval loss, or for GRPO the highest eval reward."""
+    ship: Literal["auto", "last", "best"] = "auto"
+    """[Which weights](runs.md#the-weights-that-ship) become `model/`. `auto`: the last, unless earlier ones are clearly
+    better. `best` has the lowest eval loss, or for GRPO the highest eval reward."""
     patience: Count | None = None
     """Stop early after this many evaluations in a row that are no better than the best."""
 

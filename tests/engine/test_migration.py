@@ -46,7 +46,9 @@ def default_system(export):
 def test_a_stopped_run_resumes_with_its_own_rows_and_settings(name):
     command("run", "recipe.yaml", f"output={name}")
     assert_ends_like(name, "finished")
-    assert yaml.safe_load(Path(name, "recipe.yaml").read_text())["data"]["control_tokens"] == "note"
+    kept = yaml.safe_load(Path(name, "recipe.yaml").read_text())
+    assert (kept["data"]["control_tokens"], kept["data"]["marked_rows"]) == ("note", "train")
+    assert (kept["train"]["eval_every"], kept["train"]["ship"]) == (None, "last")
     task = Stored(name).record["model"]["task"]
     assert (task["system"], task["choices"]) == (SYSTEM, ["bills", "post"])
 
@@ -100,3 +102,9 @@ def test_a_run_on_a_released_one_holds_out_no_row_that_it_trained():
     corpus = prepare(load_recipe("recipe.yaml", ["lora.start_from=finished", "output=next"]), lambda event: None).corpus
     assert [number for number in corpus.eval.numbers.tolist() if number < 12] == held_out
     assert corpus.prompts.is_complete
+
+
+def test_a_trial_that_a_released_sweep_had_not_begun_gets_the_rows_of_the_others():
+    shutil.rmtree("stopped-sweep/trial-2")
+    command("sweep", "recipe.yaml", RATES, "output=stopped-sweep", "--keep-all")
+    assert_ends_like("stopped-sweep/trial-2", "finished-sweep/trial-2")

@@ -11,13 +11,13 @@ from tests.support import Run, job_for, method_blocks
 
 
 def warnings_for(losses, held_out=()):
-    symptoms = Symptoms((during := []).append, warmup=0, ships_best=False)
+    symptoms = Symptoms((during := []).append, warmup=0, ship="last", figure="loss")
     for step, loss in enumerate(losses, start=1):
         symptoms.add({"step": step, "loss": loss})
     for step, loss in enumerate(held_out):
         symptoms.add({"step": step * 10, "eval_loss": loss})
     symptoms.report = (after := []).append
-    symptoms.conclude()
+    symptoms.conclude(shipped=100)
     return [" ".join(each.text for each in said) for said in (during, after)]
 
 

@@ -5,7 +5,7 @@ import pytest
 from ft.tools.tiny import save_tiny_model
 from tests.families import FAMILIES
 from tests.gpu.stand_in import CardRun
-from tests.support import Run, method_blocks, save_own_adapter
+from tests.support import Run, method_blocks, save_own_adapter, write_jsonl
 
 FLOAT32 = {"dtype": "float32"}
 
@@ -76,3 +76,12 @@ def test_an_old_card_trains_in_float16_and_waits_once_a_step(tiny):
     assert (run.plan["dtype"], run.plan["attention"], run.plan["kernels"]) == ("float16", "sdpa", "triton")
     run.assert_waits_once()
     assert not (run.gpu.unordered_sums or run.gpu.unpicked_cudnn)
+
+
+def test_the_accuracy_of_labels_equals_the_cpus(tiny):
+    rows = [{"prompt": f"Ticket {number}?", "completion": ["no", "yes", "yet"][number % 3]} for number in range(12)]
+    data = {"train": write_jsonl("labels.jsonl", rows), "eval": 0.3}
+    blocks = {"model": FLOAT32, "data": data, "train": {"max_steps": 1}}
+    on_card = CardRun(tiny(), **blocks).evaluations[-1]
+    assert "eval_accuracy" in on_card
+    assert on_card == pytest.approx(Run(tiny(), **blocks).evaluations[-1], rel=1e-3)

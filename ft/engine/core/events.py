@@ -74,13 +74,17 @@ class Evaluated(_Line):
 
 @dataclass(frozen=True)
 class Summary:
-    """How a run ended. The losses are the last step's and the last evaluation's."""
+    """How a run ended. The figures are those of the weights in `model/`, or the latest ones if it has not finished."""
 
     output: Path
     status: str
     steps: int
     loss: float | None
     eval_loss: float | None
+    eval_accuracy: float | None = None
+    eval_reward: float | None = None  # of sampled completions
+    model_step: int | None = None
+    has_helped: bool | None = None  # whether they beat the weights before the first step; None without `data.eval`
 
     @property
     def model(self) -> Path:

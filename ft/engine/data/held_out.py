@@ -30,14 +30,21 @@ class Divider:
     def __call__(self, train: Rows, evaluated: Rows | None) -> Division:
         """`evaluated` are the rows of `data.eval`'s own sources."""
         before = self.history.digests
-        prompts = PromptDigests(is_complete=before.is_complete)
+        held_out = PromptDigests().held_out
         if isinstance(share := self.recipe.data.eval, float):
             train, evaluated = self._split(train, share)
-            prompts = replace(prompts, held_out=distinct(evaluated.column("prompts")))
+            held_out = distinct(evaluated.column("prompts"))
         groups = train.column("groups")
-        trained = distinct(before.trained, train.column("prompts"), train.column("aliases"), groups[groups != NO_GROUP])
-        division = Division(train, None, replace(prompts, trained=trained), self.history.split_by)
-        return self._with_unseen(division, evaluated) if evaluated else division
+        trained = [before.trained, train.column("prompts"), train.column("aliases"), groups[groups != NO_GROUP]]
+        if evaluated:  # an earlier run may have known these only by their aliases
+            trained.append(evaluated.column("prompts")[evaluated.trained_by(before)])
+        division = Division(
+            train, None, PromptDigests(distinct(*trained), held_out, before.is_complete), self.history.split_by
+        )
+        if not evaluated:
+            return division
+        division = self._with_unseen(division, evaluated)
+        return division if len(held_out) or not division.is_held_out else self._with_scored(division)
 
     def _split(self, rows: Rows, share: float) -> tuple[Rows, Rows]:
         if name := self.recipe.data.group_by:
@@ -72,3 +79,15 @@ class Divider:
             name = self.recipe.data.group_by
             self.note(f"Warning: {related:,} rows of `data.eval` have a `{name}` that trained rows have too.")
         return division._replace(eval=rows, trained_rows=count, is_held_out=True)
+
+    def _with_scored(self, division: Division) -> Division:
+        """Notes which rows of `data.eval`'s sources are scored: in a sweep, none that any trial is trained on."""
+        rows = division.eval
+        assert rows is not None
+        if (
+            self.history.scored is not None
+            and (is_scored := is_among(rows.column("prompts"), self.history.scored)).any()
+        ):
+            rows = rows.only(is_scored)
+        prompts = replace(division.prompts, held_out=distinct(rows.column("prompts")))
+        return division._replace(eval=rows, prompts=prompts)

@@ -32,6 +32,7 @@ class History:
     digests: PromptDigests
     is_own: bool = False
     split_by: SplitBy = "prompt"
+    scored: np.ndarray | None = None  # the only prompts of `data.eval`'s sources that may be scored
 
 
 NO_HISTORY = History(PromptDigests())

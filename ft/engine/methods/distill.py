@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ft.engine.core.batch import Batch, Step
 from ft.engine.generation.requests import Sampler
@@ -19,7 +20,12 @@ class DistillMethod(Method):
         step, metrics = self._answered(step) if self.spec.generates else (step, {})
 
         def micro_batch_loss(batch: Batch) -> MicroBatchLoss:
-            return MicroBatchLoss(self.teacher.divergences(self.model, batch).sum() / step.supervised_tokens, {})
+            divergences = self.teacher.divergences(self.model, batch)
+
+            def row_figures() -> Tensor:
+                return self.labels.score(self.model, batch)[1] if self.labels else batch.sum_by_side(divergences)[0]
+
+            return MicroBatchLoss(divergences.sum() / step.supervised_tokens, {}, row_figures)
 
         return Objective(step, Step.of(step.examples), micro_batch_loss, step.supervised_tokens, metrics)
 

@@ -111,7 +111,8 @@ class DpoMethod(Method):
                 loss = PAIR_LOSSES[self.recipe.dpo.loss](pairs).sum() / count
             rewards = {"chosen_reward": beta * pairs.chosen, "rejected_reward": beta * pairs.rejected}
             metrics = {"margin": pairs.margin, "accuracy": pairs.margin > 0, **rewards}
-            return MicroBatchLoss(loss, {name: values.sum() / count for name, values in metrics.items()})
+            means = {name: values.sum() / count for name, values in metrics.items()}
+            return MicroBatchLoss(loss, means, lambda: metrics["accuracy"])
 
         return Objective(step, step, micro_batch_loss, chosen_tokens if self.recipe.dpo.loss == "sft" else count, {})
 

@@ -77,7 +77,8 @@ class GrpoMethod(Method):
         weight = counted.sum() if self.recipe.trl.loss_type == "dapo" else len(completions)
         figures = {name: float(value) for name, value in metrics.items()}
         loss = partial(self._micro_batch_loss, weightings=weightings, step_tokens=int(counted.sum()))
-        return Objective(sampled, scored, loss, float(weight), figures)
+        row_rewards = np.ma.masked_invalid(rewards.reshape(-1, size)).mean(axis=1).filled(np.nan).tolist()
+        return Objective(sampled, scored, loss, float(weight), figures, row_rewards)
 
     @staticmethod
     def trl_arguments(recipe: Recipe) -> dict[str, Any]:

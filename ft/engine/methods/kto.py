@@ -38,8 +38,9 @@ class KtoMethod(Method):
             metrics = {"kl": kl * (len(batch.groups) / count)}  # the micro-batches' metrics are summed
             metrics |= {name: total / rows for (name, rows), total in rewards if rows}
             ratios = by_side.sum(dim=0)
-            metrics["accuracy"] = torch.where(is_good, ratios > kl, ratios < kl).sum() / count
-            return MicroBatchLoss(kto_loss(ratios, is_good, kl, self.recipe.kto, count), metrics)
+            hits = torch.where(is_good, ratios > kl, ratios < kl)
+            metrics["accuracy"] = hits.sum() / count
+            return MicroBatchLoss(kto_loss(ratios, is_good, kl, self.recipe.kto, count), metrics, lambda: hits)
 
         return Objective(step, step, micro_batch_loss, count, {})
 

@@ -15,6 +15,7 @@ from ft.engine.core.example import Example
 from ft.engine.data.pack import micro_batches
 from ft.engine.generation.requests import Completion, Request, Sampler
 from ft.engine.methods.episodes.play import Player
+from ft.engine.methods.labels import Labels
 from ft.engine.methods.rewards.functions import Rewards
 from ft.engine.model.base import Base
 from ft.engine.model.model import Model
@@ -39,6 +40,7 @@ class MicroBatchLoss:
 
     loss: Tensor
     metrics: dict[str, Tensor]
+    row_figures: Callable[[], Tensor] | None = None  # for each group: whether it is right, or else its summed loss
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Objective:
     micro_batch_loss: Callable[[Batch], MicroBatchLoss]
     weight: float
     metrics: dict[str, float]
+    row_rewards: Sequence[float] = ()  # the mean of each row's completions
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ class Method:
     trainer_state: Callable[[], Any] = lambda: None
     teacher: Teacher | None = None
     player: Player | None = None  # of episodes with tools
+    labels: Labels | None = None  # set if evaluations are to measure their accuracy
 
     @property
     def spec(self) -> MethodSpec:

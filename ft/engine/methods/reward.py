@@ -28,7 +28,7 @@ class RewardMethod(Method):
             metrics = {"margin": margins, "accuracy": pair_hits(margins), "chosen_reward": chosen}
             metrics["rejected_reward"] = rejected
             means = {name: values.sum() / count for name, values in metrics.items()}
-            return MicroBatchLoss(-logsigmoid(margins).sum() / count, means)
+            return MicroBatchLoss(-logsigmoid(margins).sum() / count, means, lambda: metrics["accuracy"])
 
         return Objective(step, step, micro_batch_loss, count, {})
 

@@ -1,5 +1,6 @@
 """Supervised fine-tuning."""
 
+import torch
 from torch import Tensor
 
 from ft.engine.core.batch import Batch, Step
@@ -15,7 +16,12 @@ def sft_loss(log_probs: Tensor, step_tokens: int) -> Tensor:
 class SftMethod(Method):
     def objective(self, step: Step) -> Objective:
         def micro_batch_loss(batch: Batch) -> MicroBatchLoss:
-            return MicroBatchLoss(sft_loss(score(self.model, batch), step.supervised_tokens), {})
+            if self.labels and not torch.is_grad_enabled():
+                log_probs, hits = self.labels.score(self.model, batch)
+                return MicroBatchLoss(sft_loss(log_probs, step.supervised_tokens), {}, lambda: hits)
+            log_probs = score(self.model, batch)
+            loss = sft_loss(log_probs, step.supervised_tokens)
+            return MicroBatchLoss(loss, {}, lambda: -batch.sum_by_side(log_probs)[0])
 
         # A row's sequences are independent here, so they need not stay together.
         apart = Step.of(step.examples)

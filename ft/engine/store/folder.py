@@ -1,11 +1,12 @@
 """The run folder: recipe.yaml, run.json, metrics.jsonl, checkpoints/ and model/."""
 
 import json
+import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import filelock
 
@@ -14,14 +15,19 @@ from ft.engine.store import atomic, given_rows
 from ft.engine.store.checkpoint import STATE, Checkpoints
 from ft.engine.store.checksums import CHECKSUMS, listed_files, write_checksums
 from ft.engine.store.record import is_metrics_line, is_record
+from ft.engine.store.spec import SplitBy
 from ft.errors import UserError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FORMAT = 1
 OVERWRITE_OR_MOVE = "add `--overwrite` to replace the run, or `output=FOLDER` to keep it"
 REPORT, _REPORT_SIGNATURE = "report.html", b'<meta name="generator" content="ft report">'
 SWEEP = "sweep.json"
 PROMPTS = "prompts.npz"
-_LOGS = ("metrics.jsonl", "samples.jsonl")
+_ROW_FIGURES = "eval_rows.jsonl"
+_LOGS = ("metrics.jsonl", _ROW_FIGURES, "samples.jsonl")
 _OWN = ("model", *_LOGS, PROMPTS, "recipe.yaml", "run.json")
 # What is taken for ft's own in a model/ whose checksums.json cannot be read.
 _USUAL_MODEL_FILES = (
@@ -41,11 +47,13 @@ class Pause(NamedTuple):
 
 
 class StartFlags(NamedTuple):
-    """What the user allows to happen to a run that the folder already holds, and where a sweep has it pause."""
+    """What the user allows to happen to a run that the folder already holds, and what a sweep asks of its trial."""
 
     overwrite: bool = False
     accept_changes: bool = False
     pause: Pause | None = None
+    split_by: SplitBy = "prompt"
+    scored: "np.ndarray | None" = None  # digests of the prompts in `data.eval` that no trial is trained on
 
 
 def is_report(path: Path) -> bool:
@@ -98,8 +106,16 @@ class RunFolder:
 
     def summary(self) -> Summary:
         record = self.record() or {}
-        last = {name: value for line in self.metrics() for name, value in line.items()}
-        return Summary(self.path, record["status"], record["steps"], last.get("loss"), last.get("eval_loss"))
+        shipped = (record.get("model_step") or record["steps"]) if record["status"] == "finished" else None
+        lines = [line for line in self.metrics() if not shipped or line["step"] <= shipped]
+        last = {name: value for line in lines for name, value in line.items()}
+        figures = {name: last.get(name) for name in ("loss", "eval_loss", "eval_accuracy", "eval_reward")}
+        outcome = {"model_step": shipped, "has_helped": record.get("has_helped")}
+        return Summary(self.path, record["status"], record["steps"], **figures, **outcome)
+
+    def row_figures(self, steps: Container[int]) -> dict[int, list[float | None]]:
+        """The figure of each held-out row, for those of these steps that were evaluated."""
+        return {fields["step"]: fields["rows"] for _, fields in self._lines(_ROW_FIGURES) if fields["step"] in steps}
 
     def check_usable(self, *, overwrite: bool = False) -> None:
         """Refuse, before any slow work, a folder in which training would destroy something, or that is in use."""
@@ -169,6 +185,9 @@ class RunFolder:
 
     def append(self, line: Stepped | Evaluated) -> None:
         self._append("metrics.jsonl", line.as_json())
+
+    def append_row_figures(self, step: int, figures: list[float]) -> None:
+        self._append(_ROW_FIGURES, {"step": step, "rows": [None if math.isnan(x) else round(x, 5) for x in figures]})
 
     def append_sample(self, sample: dict[str, Any]) -> None:
         self._append("samples.jsonl", sample)

@@ -22,6 +22,8 @@ _OLD_DEFAULTS = {
     ("data", "control_tokens"): "note",
     ("data", "marked_rows"): "train",
     ("grpo", "show_media"): False,
+    ("train", "eval_every"): None,
+    ("train", "ship"): "last",
 }
 _KNOWN_BY_CONTENT = ("model.name", "model.chat_template", "lora.start_from", "data.train", "data.eval", "grpo.rewards")
 

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.data.rows import Rows
@@ -77,6 +80,19 @@ def choose_measure(jobs: Sequence[Job], report: Report, *, keep_all: bool) -> Me
             Notice("The trials split the text into different tokens, so they are judged by the loss of a whole row.")
         )
     return Measure("loss", is_held_out, per_row=bool(of_model))
+
+
+def unseen_by_all(jobs: Sequence[Job], report: Report) -> np.ndarray | None:
+    """The prompts that no trial is trained on, if they leave out different rows of the same `data.eval` sources."""
+    sources = jobs[0].recipe.data.eval
+    if not isinstance(sources, list) or any(job.recipe.data.eval != sources for job in jobs):
+        return None
+    scored = [job.corpus.prompts.held_out for job in jobs]
+    common = reduce(partial(np.intersect1d, assume_unique=True), scored)
+    if not len(common) or all(len(each) == len(common) for each in scored):
+        return None
+    report(Notice(f"All trials are scored on the {len(common):,} prompts of `data.eval` that none of them trains on."))
+    return common
 
 
 def _differing_keys(jobs: Sequence[Job]) -> list[str]:

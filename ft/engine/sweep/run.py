@@ -16,7 +16,7 @@ from ft.engine.store.sweep import BEST_RECIPE, SweepFolder, SweepRecord, Trial
 from ft.engine.sweep import halving
 from ft.engine.sweep.board import Board
 from ft.engine.sweep.events import SweepReport, Turn
-from ft.engine.sweep.measure import choose_measure
+from ft.engine.sweep.measure import choose_measure, unseen_by_all
 from ft.engine.sweep.runner import Runner
 from ft.engine.sweep.workers import Workers, gpu_names
 from ft.engine.train.arguments import warmup_steps
@@ -30,6 +30,7 @@ from ft.recipes.load import dump_recipe
 from ft.recipes.schema import Recipe
 from ft.recipes.secrets import hidden_overrides
 
+_SHARED_KEYS = ("data.", "train.eval_every", "train.ship")
 _START_ANEW = "give the same lists to resume it; or add `--overwrite` to replace it, or `output=FOLDER` to keep it"
 
 
@@ -44,10 +45,16 @@ def run_sweep(grid: Sequence[Combination], flags: StartFlags, report: SweepRepor
             raise UserError(str(folder.path), "this folder holds a sweep over other keys or values", _START_ANEW)
         trials = stored.trials
     recipes = [x.recipe.model_copy(update={"output": str(folder.path / y)}) for x, y in zip(grid, names, strict=True)]
+    if stored and not flags.overwrite:
+        recipes, flags = _like_started_trials(recipes, flags)
     stop = StopRequest(report, more_follows=True)
     runner = Runner(lambda *event: board(*event), stop)
     turns, gpus = _first_turns(runner, recipes, flags, say)
     jobs = [runner.job(turn, say) for turn in turns]
+    if (scored := unseen_by_all(jobs, say)) is not None:
+        flags = flags._replace(scored=scored)
+        runner.forget_jobs()
+        jobs = [runner.job(replace(turn, flags=flags), say) for turn in turns]
     measure = choose_measure(jobs, say, keep_all=keep_all)
     _refuse_own_trials(folder, jobs)
     board = Board(folder, SweepRecord(measure=str(measure), trials=trials), jobs, measure, report)
@@ -142,6 +149,18 @@ def _equally_long(jobs: Sequence[Job]) -> list[list[int]]:
         rows = sum(map(len, job.schedule.row_indices()))
         lengths.setdefault(next((x for x in lengths if abs(x - rows) <= 0.05 * x), rows), []).append(number)
     return list(lengths.values())
+
+
+def _like_started_trials(recipes: list[Recipe], flags: StartFlags) -> tuple[list[Recipe], StartFlags]:
+    """Trials that have not begun read, split and evaluate their rows as the others did, whatever today's defaults."""
+    runs = [StoredRun.read(RunFolder(Path(str(recipe.output))), recipe) for recipe in recipes]
+    if not (first := next((run for run in runs if run and run.has_trained), None)):
+        return recipes, flags
+    alike = [
+        recipe if run and run.has_trained else with_started_values(recipe, first, lambda event: None, _SHARED_KEYS)
+        for recipe, run in zip(recipes, runs, strict=True)
+    ]
+    return alike, flags._replace(split_by=first.record["split_by"])
 
 
 def _first_turns(

@@ -27,6 +27,9 @@ class Runner:
             self._jobs[turn.trial] = prepare(turn.recipe, report, flags=turn.flags, common=self.common)
         return self._jobs[turn.trial]
 
+    def forget_jobs(self) -> None:
+        self._jobs.clear()
+
     def all_fit(self, turns: Sequence[Turn], report: Report) -> bool:
         """Whether each trial has room on one device. If not, their jobs are forgotten."""
         try:
@@ -35,7 +38,7 @@ class Runner:
         except UserError as error:
             if error.problems[0].where != "engine.memory_limit":
                 raise
-            self._jobs.clear()
+            self.forget_jobs()
         return bool(self._jobs)
 
     def train(self, turns: Sequence[Turn]) -> None:

@@ -15,8 +15,8 @@ def check_disk(job: Job, folder: RunFolder) -> None:
     optimizer = (trained - model.frozen_parameters) * OPTIMIZER_BYTES[train.optimizer]
     checkpoint = trained * (4 + 4 * bool(recipe.lora)) + optimizer
     steps = len(job.schedule)
-    saves = -(-steps // train.save_every) if isinstance(train.save_every, int) and not train.eval_every else steps
-    kept = min(saves, train.keep_checkpoints + bool(train.eval_every))
+    saves = -(-steps // train.save_every) if isinstance(train.save_every, int) and not job.eval_every else steps
+    kept = min(saves, train.keep_checkpoints + bool(job.eval_every))
     # An old checkpoint goes only once the new one is whole.
     needed = max(min(saves, kept + 1) * checkpoint, kept * checkpoint + 4 * trained) + _SMALL_FILES
     free = folder.free_bytes() + folder.checkpoints.bytes_used()

@@ -50,8 +50,9 @@ def prompts_of_run(run: StoredRun, base: Base, report: Report) -> PromptDigests:
 
 def history_of(run: StoredRun, stored: PromptDigests | None, base: Base, report: Report) -> History:
     """What gives a run the split that it started with. `stored` is its own file."""
-    digests = stored or prompts_of_model(run.spec, base, report)
-    return History(digests, is_own=bool(stored), split_by=run.record["split_by"])
+    if not stored:
+        return History(prompts_of_model(run.spec, base, report), split_by=run.record["split_by"])
+    return History(stored, is_own=True, split_by=run.record["split_by"], scored=stored.held_out)
 
 
 def corpus_of(

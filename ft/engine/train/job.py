@@ -1,11 +1,14 @@
 """All that can be known of a job before its weights are loaded."""
 
+import math
 import zlib
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ft.backends.attention import AttentionNeeds
 from ft.backends.hardware import Hardware
@@ -22,6 +25,7 @@ from ft.engine.data.transcript import Transcript
 from ft.engine.device.detect import detect
 from ft.engine.methods.episodes.play import reply_room
 from ft.engine.methods.episodes.toolbox import Toolbox
+from ft.engine.methods.labels import Labels
 from ft.engine.methods.rewards.functions import Rewards
 from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.methods.user_code import UserCode
@@ -45,15 +49,18 @@ from ft.engine.store.run import StoredRun
 from ft.engine.store.spec import Unfrozen, WeightLayout
 from ft.engine.train.arguments import warmup_steps
 from ft.engine.train.common import NOTHING_IN_COMMON, Common
+from ft.engine.train.criterion import Criterion
 from ft.engine.train.history import history_of, prompts_of_model
 from ft.engine.train.requirements import check_requirements
 from ft.engine.train.rows import read_corpus, sampled_tokens
 from ft.engine.train.settings import with_started_values
 from ft.errors import UserError
-from ft.recipes.methods import TOKENS
+from ft.recipes.methods import ANSWERS, TOKENS
 from ft.recipes.schema import Recipe, generation_settings, learning_rate, method_of
 
 _NO_FLAGS = StartFlags()
+_EVALUATIONS = 10
+_EVALUATED_SHARE = 0.1  # the most tokens that evaluations take, as a share of the steps' tokens
 _SAMPLED_STEPS = 100
 _MOST_SAMPLED_TOKENS = 1 << 17
 _Opened = tuple[Hardware, Base, Frozen | None, Corpus, UserCode]
@@ -61,10 +68,11 @@ _Opened = tuple[Hardware, Base, Frozen | None, Corpus, UserCode]
 
 @dataclass(frozen=True)
 class _Started:
-    """What an earlier start of the run has settled, if there was one."""
+    """What an earlier start of the run has settled, or else its sweep."""
 
     run: StoredRun | None
     prompts: PromptDigests | None
+    flags: StartFlags
 
     @property
     def layout(self) -> WeightLayout:
@@ -72,13 +80,16 @@ class _Started:
 
     @property
     def key(self) -> object:
-        held_out = zlib.crc32(self.prompts.held_out.tobytes()) if self.prompts else None
-        return asdict(self.layout), self.run and self.run.record["split_by"], held_out
+        digests = self.prompts and self.prompts.held_out, self.flags.scored
+        checksums = [None if each is None else zlib.crc32(each.tobytes()) for each in digests]
+        return asdict(self.layout), self.run.record["split_by"] if self.run else self.flags.split_by, checksums
 
     def history(self, base: Base, report: Report) -> History:
         if self.run:
             return history_of(self.run, self.prompts, base, report)
-        return History(prompts_of_model(base.spec, base, report))
+        return History(
+            prompts_of_model(base.spec, base, report), split_by=self.flags.split_by, scored=self.flags.scored
+        )
 
 
 @dataclass(frozen=True)
@@ -128,6 +139,41 @@ class Job:
         return origin_of(self.base.spec)
 
     @cached_property
+    def labels(self) -> Labels | None:
+        """The closed set of answers, if `train.ship` goes by their accuracy."""
+        rows = self.corpus.eval
+        choices = self.base.task.choices
+        if not (rows and choices and self.recipe.train.ship == "auto" and method_of(self.recipe).rows is ANSWERS):
+            return None
+        labels = Labels.of(self.base.renderer.with_task(choices=choices), choices)
+        return labels if any(labels.rivals_in(sides[0][-1]) is not None for sides in rows) else None
+
+    @cached_property
+    def criterion(self) -> Criterion:
+        method = method_of(self.recipe)
+        if method.needs_rewards:
+            return Criterion("reward")
+        if self.recipe.train.ship == "auto" and method.rows.sides:
+            return Criterion("accuracy", chance=0.5)
+        return Criterion("accuracy" if self.labels else "loss")
+
+    @cached_property
+    def eval_every(self) -> int | None:
+        """The steps between evaluations. None if there are none but at both ends."""
+        stated = self.recipe.train.eval_every
+        if not (rows := self.corpus.eval):
+            return None
+        if stated != "auto":
+            return stated
+        sampled = sampled_tokens(self.recipe)
+        epoch = self.schedule.epoch(0)
+        step_tokens = (self.corpus.train.tokens[np.concatenate(epoch)] + sampled).sum() / len(epoch)
+        affordable = (rows.tokens + sampled).sum() / (_EVALUATED_SHARE * step_tokens)
+        steps = len(self.schedule)
+        count = min(_EVALUATIONS, int(steps / math.ceil(affordable)))
+        return math.ceil(steps / count) if count > 1 else None
+
+    @cached_property
     def targets(self) -> dict[str, dict[str, int]]:
         return target_counts(self.recipe.lora, self.base) if self.recipe.lora else {}
 
@@ -168,6 +214,9 @@ class Job:
         floor = f" down to {train.min_learning_rate:g}" if train.min_learning_rate else ""
         rate = f"{learning_rate(recipe):g}, {train.scheduler}{floor}, warm-up {warmup_steps(recipe, steps)}"
         lines["steps"] = f"{steps:,} of {size}; learning rate {rate}"
+        if self.corpus.eval:
+            when = f"every {self.eval_every:,} steps" if self.eval_every else "before the first step and after the last"
+            lines["evaluation"] = f"{self.criterion}, {when}"
         return lines
 
 
@@ -183,7 +232,7 @@ def prepare(
     recipe = process_group.on_each(lambda: resolve_origin(recipe, report, accept_changes=flags.accept_changes))
     recipe = with_started_values(recipe, started, report) if started else recipe
     stored = process_group.on_main(lambda: PromptDigests.read(folder.path)) if started else None
-    opened = process_group.on_each(lambda: _open_once(recipe, _Started(started, stored), report, common))
+    opened = process_group.on_each(lambda: _open_once(recipe, _Started(started, stored, flags), report, common))
     hardware, base, teacher, corpus, code = opened
     longest = corpus.longest(whole_rows=bool(method_of(recipe).rows.sides)) + sampled_tokens(recipe)
     longest += min(reply_room(recipe.grpo)[0], max(0, base.context - longest))

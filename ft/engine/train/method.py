@@ -42,6 +42,7 @@ def build_method(
         if recipe.trl.use_vllm:
             sampler = VllmSampler(model, job.base.tokenizer, recipe, sampling)
     method = method_class(recipe.method)(model, recipe, job.base, job.code.rewards, sampler, save_sample)
+    method.labels = job.labels
     method.teacher = job.process_group.on_each(lambda: _load_others(job, model, report))
     if toolbox := job.code.toolbox:
         lockstep = SINGLE_PROCESS if model.parallelism.is_data_parallel else job.process_group

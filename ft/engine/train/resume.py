@@ -1,7 +1,7 @@
 """Where a run starts, given what its folder holds. It changes nothing there."""
 
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ft.engine.core.events import Notice, Report
@@ -10,6 +10,7 @@ from ft.engine.store.checkpoint import Checkpoint
 from ft.engine.store.folder import OVERWRITE_OR_MOVE, RunFolder, StartFlags
 from ft.engine.store.identity import changed_keys
 from ft.engine.store.run import StoredRun
+from ft.engine.train.criterion import Criterion
 from ft.engine.train.job import Job
 from ft.errors import UserError, quoted
 from ft.recipes.schema import generation_settings
@@ -32,6 +33,7 @@ class Start:
     checkpoint: Checkpoint | None = None
     is_finished: bool = False
     lines: list[dict[str, Any]] = field(default_factory=list)  # of the metrics, up to the checkpoint
+    uncounted: frozenset[int] = frozenset()  # steps whose evaluations have no say in which weights ship
 
     @property
     def evaluations(self) -> list[dict[str, Any]]:
@@ -66,20 +68,17 @@ def find_start(job: Job, folder: RunFolder, flags: StartFlags, report: Report) -
         report(Notice(_extension_notice(job, planned, checkpoint.step)))
     start = Start(record, checkpoint, lines=[line for line in run.metrics if line["step"] <= checkpoint.step])
     if job.recipe.train.ship == "best":
-        _check_best(folder, start)
+        _check_best(folder, start, job.criterion)
+    if job.recipe.train.ship == "auto":  # it cannot compare those made for a sweep's pause, or under another `ship`
+        evaluated = {line["step"] for line in start.evaluations} - {0}
+        return replace(start, uncounted=frozenset(evaluated - folder.row_figures(evaluated).keys()))
     return start
 
 
-def best_step(evaluations: list[dict[str, Any]], *, after: int = -1) -> int | None:
-    """The step with the highest reward, or without rewards the lowest loss."""
-    lines = [line for line in evaluations if line["step"] > after]
-    best = min(lines, key=lambda line: -line["eval_reward"] if "eval_reward" in line else line["eval_loss"], default={})
-    return best.get("step")
-
-
-def _check_best(folder: RunFolder, start: Start) -> None:
+def _check_best(folder: RunFolder, start: Start, criterion: Criterion) -> None:
     """Finds now what would otherwise be found after the last step."""
-    if (step := best_step(start.evaluations, after=0)) in (None, start.step):
+    best = criterion.best(start.evaluations, after=0)
+    if not best or (step := best["step"]) == start.step:
         return
     kept = next((each for each in folder.checkpoints if each.step == step), None)
     if problem := kept.damage() if kept else "it is missing":

@@ -18,9 +18,11 @@ _LENGTH = ("train.epochs", "train.max_steps", "train.patience")  # a finished ru
 _WINS_OVER = {"max_steps": "epochs", "batch_tokens": "batch_size"}
 
 
-def with_started_values(recipe: Recipe, run: StoredRun, report: Report) -> Recipe:
+def with_started_values(recipe: Recipe, run: StoredRun, report: Report, only: tuple[str, ...] = ("",)) -> Recipe:
+    """`only` has the beginnings of the keys to take."""
     skipped = _NEVER_KEPT + (_LENGTH if run.is_finished else ())
     kept = {key: value for key, value in _unnamed(recipe, run.recipe) if not key.startswith(skipped)}
+    kept = {key: value for key, value in kept.items() if key.startswith(only)}
     has_usual_rate = learning_rate(recipe) == learning_rate(run.recipe)  # a stored recipe spells it out
     if keys := ", ".join(f"`{key}`" for key in kept if not (key == "train.learning_rate" and has_usual_rate)):
         report(Notice(f"The run in {run.path} keeps its own {keys}, which the recipe does not name."))

@@ -4,11 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ft.engine.core.batch import Batch, Step
+from ft.engine.core.example import Example
 from ft.engine.core.plan import Route
 from ft.engine.core.sharding import local
 from ft.engine.device.memory import is_out_of_memory
@@ -38,6 +41,12 @@ class StepResult:
     grad_norm: float
     computed_tokens: int
     metrics: dict[str, float]
+
+
+class Evaluation(NamedTuple):
+    loss: float
+    metrics: dict[str, float]
+    row_figures: list[float]  # each row's reward, or whether it is right, or else its summed loss
 
 
 @dataclass(frozen=True)
@@ -102,20 +111,45 @@ class Stepper:
         return replace(queued, result=lambda: self.accepted(step, prepared, queued.result()))
 
     @torch.no_grad()
-    def evaluate(self, steps: Iterable[Step]) -> tuple[float, dict[str, float]]:
-        """The loss and the metrics over all the steps together, with no gradient and no dropout."""
+    def evaluate(self, steps: Iterable[Step]) -> Evaluation:
+        """The figures over all the steps together, with no gradient and no dropout."""
         sums: dict[str, float] = defaultdict(float)
         weights: dict[str, float] = defaultdict(float)
+        rows: list[float] = []
         self.model.refresh()
         for step in steps:
             objective = self._objective(step)
-            totals, _ = self._within_memory(self._prepare(objective), self._run)
-            for name, value in (objective.metrics | self._sum_across_ranks(_copy_to_host(totals)())).items():
+            totals, row_figures = self._evaluated(step, objective)
+            rows += objective.row_rewards or row_figures
+            for name, value in (objective.metrics | totals).items():
                 weight = objective.weight if name == "loss" else len(step.rows)
                 sums[name] += weight * value
                 weights[name] += weight
         means = {name: total / (weights[name] or 1) for name, total in sums.items()}
-        return means.pop("loss"), means
+        if self.method.labels:
+            means["accuracy"] = fmean(rows)
+        return Evaluation(means.pop("loss"), means, rows)
+
+    def _evaluated(self, step: Step, objective: Objective) -> tuple[dict[str, float], list[float]]:
+        """The step's totals, and the figure of each of its rows."""
+        found: dict[Example, torch.Tensor] = {}  # by the first example of each group
+
+        def noting_rows(batch: Batch) -> MicroBatchLoss:
+            part = objective.micro_batch_loss(batch)
+            if part.row_figures:
+                found.update(zip((group[0] for group in batch.groups), part.row_figures().float(), strict=True))
+            return part
+
+        totals, _ = self._within_memory(self._prepare(replace(objective, micro_batch_loss=noting_rows)), self._run)
+        values = torch.stack(list(found.values())).tolist() if found else []
+        # A row of labels may have several sequences, and is then right in part.
+        shares = {x: (row, len(group)) for row, group in enumerate(objective.step.groups) for x in group}
+        own = np.zeros(len(step.rows))
+        for example, value in zip(found, values, strict=True):
+            row, sequences = shares[example]
+            own[row] += value / sequences if self.method.labels else value
+        by_row = np.sum(self.model.parallelism.gather(own), axis=0)
+        return self._sum_across_ranks(_copy_to_host(totals)()), by_row.tolist()
 
     def _objective(self, step: Step) -> Objective:
         objective = self._retried(step, lambda: self.method.objective(step))

@@ -19,9 +19,10 @@ from ft.engine.train.arguments import warmup_steps
 from ft.engine.train.common import NOTHING_IN_COMMON
 from ft.engine.train.job import Job
 from ft.engine.train.optimizer import OptimizerWrapper
-from ft.engine.train.resume import Start, best_step
+from ft.engine.train.resume import Start
+from ft.engine.train.shipping import Shipping
 from ft.engine.train.state import TrainingState
-from ft.engine.train.step import Stepper
+from ft.engine.train.step import Evaluation, Stepper
 from ft.engine.train.symptoms import Symptoms
 from ft.errors import RunError, UserError
 from ft.recipes.schema import method_of
@@ -52,9 +53,9 @@ class Supervisor:
         self.done = self._saved = start.step
         self.was_stopped, self.pause = False, pause or Pause(-1)
         self._at_pause: dict[str, Any] | None = None
-        self._evaluations = start.evaluations
+        self._evaluations = [line for line in start.evaluations if line["step"] not in start.uncounted]
         warmup, steps = warmup_steps(job.recipe, len(job.schedule)), [x for x in start.lines if "loss" in x]
-        self._symptoms = Symptoms(report, warmup, self.train.ship == "best", steps, start.evaluations)
+        self._symptoms = Symptoms(report, warmup, self.train.ship, job.criterion.figure, steps, start.evaluations)
         self._saved_at = time.monotonic()
         self._state: TrainingState | None = None
         self._track: Callable[[dict[str, Any]], None] = lambda figures: None
@@ -171,41 +172,51 @@ class Supervisor:
         return step % every == 0 if isinstance(every, int) else is_time
 
     def _is_evaluation_due(self, step: int) -> bool:
-        every = self.train.eval_every
+        every = self.job.eval_every
         is_due = step in (0, len(self.job.schedule)) or (every and step % every == 0)
-        return bool(self.job.corpus.eval and is_due) and all(line["step"] != step for line in self._evaluations)
+        is_made = step in self.start.uncounted or any(line["step"] == step for line in self._evaluations)
+        return bool(self.job.corpus.eval and is_due) and not is_made
 
     def _evaluate_if_due(self) -> None:
-        if self._is_evaluation_due(self.done) and (line := self._evaluate()):
-            self._evaluations.append(line.as_json())
-            self._record(line)
+        if not (self._is_evaluation_due(self.done) and (evaluation := self._evaluate())):
+            return
+        line = self._line(evaluation)
+        self._evaluations.append(line.as_json())
+        if self.train.ship == "auto" and self.done and self.process_group.is_main:
+            with self.explaining_failed_writes():
+                self.folder.append_row_figures(self.done, evaluation.row_figures)
+        self._record(line)
 
     def _evaluate_for_pause(self) -> None:
         """It is logged only if it takes all rows, and cannot change when the run stops or which weights it ships."""
         is_whole = self.pause.stride == 1
         self._at_pause = next((line for line in self._evaluations if is_whole and line["step"] == self.done), None)
-        if not self._at_pause and (line := self._evaluate(self.pause.stride)):
-            self._at_pause = line.as_json()
-            if is_whole and not (self.train.patience or self.train.ship == "best"):
-                self._record(line)
+        if not self._at_pause and (evaluation := self._evaluate(self.pause.stride)):
+            self._at_pause = self._line(evaluation).as_json()
+            is_harmless = self.train.ship != "best" and not self.train.patience
+            if is_whole and is_harmless and self.done not in self.start.uncounted:
+                self._record(self._line(evaluation))
 
-    def _evaluate(self, stride: int = 1) -> Evaluated | None:
+    def _line(self, evaluation: Evaluation) -> Evaluated:
+        return Evaluated(self.done, evaluation.loss, {f"eval_{name}": x for name, x in evaluation.metrics.items()})
+
+    def _evaluate(self, stride: int = 1) -> Evaluation | None:
         """None if a signal came."""
-        step, common = self.done, NOTHING_IN_COMMON if self.done else self.job.common
+        common = NOTHING_IN_COMMON if self.done else self.job.common
         evaluate = partial(self.stepper.evaluate, self._evaluation_steps(stride))
         try:
-            loss, metrics = common.once("first evaluation", self._evaluation_key, evaluate)
+            evaluation = common.once("first evaluation", self._evaluation_key, evaluate)
         except _EvaluationInterrupted:
             return None
-        if not math.isfinite(loss):
-            self.process_group.on_main(lambda: self._fail(f"The eval loss after step {step:,} is not finite"))
-        return Evaluated(step, loss, {f"eval_{name}": value for name, value in metrics.items()})
+        if not math.isfinite(evaluation.loss):
+            self.process_group.on_main(lambda: self._fail(f"The eval loss after step {self.done:,} is not finite"))
+        return evaluation
 
     @property
     def _evaluation_key(self) -> object:
         recipe = self.job.recipe
         others = recipe.model_dump(exclude={"lora", "train", "engine", "output", "report_to"})
-        return self.job.start_key, others, recipe.train.seed, self._evaluation_rows
+        return self.job.start_key, others, recipe.train.seed, self._evaluation_rows, bool(self.job.labels)
 
     @property
     def _evaluation_rows(self) -> int:
@@ -223,11 +234,13 @@ class Supervisor:
 
     def _best(self) -> int | None:
         """The step with the best evaluation, leaving out step 0."""
-        return best_step(self._evaluations, after=0)
+        best = self.job.criterion.best(self._evaluations, after=0)
+        return best["step"] if best else None
 
     def _should_stop_early(self) -> bool:
-        best = best_step(self._evaluations) or 0
-        return sum(line["step"] > best for line in self._evaluations) >= (self.train.patience or math.inf)
+        if not (self.train.patience and (best := self.job.criterion.best(self._evaluations))):
+            return False
+        return sum(line["step"] > best["step"] for line in self._evaluations) >= self.train.patience
 
     def _save(self) -> None:
         state = self._state
@@ -266,13 +279,12 @@ class Supervisor:
         return f"{saved}. To resume, run the same command again, without `--overwrite`."
 
     def _finish(self) -> None:
-        step, is_early = self.done, self.done < len(self.job.schedule)
+        is_early = self.done < len(self.job.schedule)
         if is_early:
             why = f"the last {self.train.patience} evaluations were no better than the best"
             self.report(Notice(f"Stopping early: {why}."))
-        if self.train.ship == "best":
-            step = self._best() or step
-            self.report(Notice(f"The model is that of step {step:,}, whose evaluation was the best."))
+        shipping = Shipping(self.job, self.folder, self._evaluations, self.report)
+        step = shipping.step(self.done)
         self.report(Working("Saving the model"))
         checkpoint = self.folder.checkpoints.whole(step, "train.ship")
         with self.explaining_failed_writes():
@@ -280,8 +292,9 @@ class Supervisor:
                 model_from_checkpoint(checkpoint, folder, trust_remote_code=self.job.recipe.model.trust_remote_code)
                 self.job.base.save_preprocessing(folder)
             self._prune()
-            self.folder.end("finished", model_step=step, patience=self.train.patience if is_early else None)
-        self._symptoms.conclude()
+            patience = self.train.patience if is_early else None
+            self.folder.end("finished", model_step=step, patience=patience, has_helped=shipping.has_helped(step))
+        self._symptoms.conclude(step)
 
 
 class NoMoreSteps(Exception):

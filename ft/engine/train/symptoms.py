@@ -20,7 +20,8 @@ class Symptoms:
 
     report: Report
     warmup: int
-    ships_best: bool
+    ship: str
+    figure: str  # that evaluations are compared by
     steps: list[Line] = field(default_factory=list)
     evaluations: list[Line] = field(default_factory=list)
     _said: set[str] = field(default_factory=set)
@@ -32,7 +33,8 @@ class Symptoms:
                 self._said.add(kind)
                 self.report(Notice(f"Warning: {text} Ctrl-C stops the run and saves it."))
 
-    def conclude(self) -> None:
+    def conclude(self, shipped: int) -> None:
+        self.evaluations = [line for line in self.evaluations if line["step"] <= shipped]
         for text in self._found(is_over=True).values():
             self.report(Notice(f"Warning: {text}"))
 
@@ -94,14 +96,15 @@ class Symptoms:
         )
 
     def _climbing_loss(self, *, is_over: bool) -> str | None:
-        if not self.evaluations or (is_over and self.ships_best):
+        """A classifier's loss may climb while its accuracy still rises."""
+        if not self.evaluations or self.figure != "loss":
             return None
         best, last = min(self.evaluations, key=lambda line: line["eval_loss"]), self.evaluations[-1]
         if last["eval_loss"] - best["eval_loss"] <= _CLIMB * abs(best["eval_loss"]):
             return None
         if not best["step"]:
             advice = "It is worse than before training: lower `train.learning_rate`, or train for fewer steps."
-        elif self.ships_best:
+        elif self.ship != "last" and not is_over:
             advice = "The model overfits, so later steps are unlikely to be used."
         else:
             advice = f"The model overfits. `ft export --checkpoint {best['step']}` takes the best step."

@@ -11,7 +11,17 @@ from safetensors.torch import load_file
 from ft.tools.tiny import save_tiny_model
 from tests.faults import record_what_is_held
 from tests.processes import run_ranks, start_ranks, steps_taken, wait_until, write_recipe
-from tests.support import MODELS, Run, Stored, method_blocks, needs_c, plain_model, recipe_for, save_adapter
+from tests.support import (
+    MODELS,
+    Run,
+    Stored,
+    method_blocks,
+    needs_c,
+    plain_model,
+    recipe_for,
+    save_adapter,
+    write_jsonl,
+)
 
 CPU = {"device": "cpu"}
 
@@ -92,6 +102,14 @@ def test_a_teacher_and_a_head_of_scores(tiny, parallel, method):
 )
 def test_other_models_and_settings(tiny, parallel, count, family, blocks):
     assert_same_run(tiny(family), count, parallel, **blocks("grpo") if callable(blocks) else blocks)
+
+
+def test_each_held_out_row_is_judged_as_by_one_process(tiny):
+    rows = [{"prompt": f"Ticket {number}?", "completion": ["no", "yes", "yet"][number % 3]} for number in range(24)]
+    data = {"train": write_jsonl("labels.jsonl", rows), "eval": 0.4}
+    run = assert_same_run(tiny("sixes"), 2, "fsdp", data=data, train={"max_steps": 1})
+    assert 0 < run.evaluations[-1]["eval_accuracy"] < 1
+    assert (run.folder / "eval_rows.jsonl").read_text() == (run.folder.parent / "alone/eval_rows.jsonl").read_text()
 
 
 @pytest.mark.parametrize("parallel", ["fsdp", "tensor"])

@@ -50,6 +50,7 @@ from tests.support import (
     save_adapter,
     step_of,
     write_chats,
+    write_jsonl,
 )
 
 RATES = "train.learning_rate=[1e-5,1e-4,3e-3,1e-2]"
@@ -374,3 +375,12 @@ def test_each_gpu_gets_trials_of_its_own(tiny, monkeypatch):
     sweep = Sweep("train.learning_rate=[1e-5,1e30,1e-2]")
     assert sweep.column("status") == ["stopped", "failed", "finished"]
     assert [run.plan["processes"] for run in sweep.runs] == [1] * 3
+
+
+def test_all_trials_leave_out_the_rows_that_any_is_trained_on(tiny):
+    rows = [{"prompt": f"Ticket {number}?", "completion": ["no", "yes"][number % 2]} for number in range(12)]
+    data = {"train": write_jsonl("rows.jsonl", rows), "eval": write_jsonl("held.jsonl", rows[3:])}
+    write_recipe(tiny(), data=data, train={"max_steps": 1})
+    sweep = Sweep("data.max_rows=[4,6]", f"data.eval={{path: {data['eval']}, max_rows: 9}}")
+    assert [run.record["eval"]["rows"] for run in sweep.runs] == [6, 6]
+    assert all("eval_accuracy" in run.evaluations[-1] for run in sweep.runs)
