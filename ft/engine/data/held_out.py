@@ -17,7 +17,7 @@ class Division(NamedTuple):
     eval: Rows | None
     prompts: PromptDigests  # of a model that is trained on `train`
     split_by: SplitBy
-    trained_rows: int = 0  # among those that were given to evaluate on
+    trained_rows: int = 0  # of those that were given to evaluate on, the rows whose prompt is trained
     is_held_out: bool = False  # no row of `eval` is trained
 
 
@@ -64,21 +64,20 @@ class Divider:
             self.note(f"{path} has no `{name}`, so its rows are held out by their prompts alone.")
 
     def _with_unseen(self, division: Division, rows: Rows) -> Division:
-        """Trained rows are left out, unless all are."""
-        is_trained = rows.trained_by(division.prompts)
-        count = int(is_trained.sum())
+        """Rows whose prompt or group is trained are left out, unless all are."""
+        has_prompt = rows.trained_by(division.prompts)
+        is_seen = has_prompt | is_among(rows.column("groups"), division.prompts.trained)
+        division = division._replace(eval=rows, trained_rows=int(has_prompt.sum()))
+        if not (count := int(is_seen.sum())):
+            return division._replace(is_held_out=True)
+        what = "prompt" if count == division.trained_rows else f"prompt or a `{self.recipe.data.group_by}`"
         where = "here or in a run under this one" if len(self.history.digests.trained) else "in this run"
-        found = f"{count:,} of the {len(rows):,} rows to evaluate on have a prompt that is trained {where}"
-        if count == len(rows) or (count and division.split_by == "row"):
+        found = f"{count:,} of the {len(rows):,} rows to evaluate on have a {what} that is trained {where}"
+        if count == len(rows) or division.split_by == "row":
             self.note(f"Warning: {found}. So the eval figures are not those of unseen rows.")
-            return division._replace(eval=rows, trained_rows=count)
-        if count:
-            self.note(f"{found}, and are left out of its scores.")
-            rows = rows.only(~is_trained)
-        if related := int(is_among(rows.column("groups"), division.prompts.trained).sum()):
-            name = self.recipe.data.group_by
-            self.note(f"Warning: {related:,} rows of `data.eval` have a `{name}` that trained rows have too.")
-        return division._replace(eval=rows, trained_rows=count, is_held_out=True)
+            return division
+        self.note(f"{found}, and are left out of its scores.")
+        return division._replace(eval=rows.only(~is_seen), is_held_out=True)
 
     def _with_scored(self, division: Division) -> Division:
         """Notes which rows of `data.eval`'s sources are scored: in a sweep, none that any trial is trained on."""

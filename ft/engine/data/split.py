@@ -48,7 +48,7 @@ def held_out_rows(rows: RowDigests, share: float, seed: int, history: History) -
     if history.split_by == "row":
         # RandomState, because NumPy promises never to change its numbers.
         return np.random.RandomState(seed).permutation(total) < count
-    was_held = is_among(rows.prompts, history.digests.held_out)
+    was_held = is_among(rows.prompts, history.digests.held_out) | is_among(rows.aliases, history.digests.held_out)
     if history.is_own and was_held.any() and not was_held.all():
         return was_held
     # In this order, a cluster's first row has its lowest rank.

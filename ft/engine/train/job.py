@@ -80,7 +80,7 @@ class _Started:
 
     @property
     def key(self) -> object:
-        digests = self.prompts and self.prompts.held_out, self.flags.scored
+        digests = self.prompts.held_out if self.prompts else None, self.flags.scored
         checksums = [None if each is None else zlib.crc32(each.tobytes()) for each in digests]
         return asdict(self.layout), self.run.record["split_by"] if self.run else self.flags.split_by, checksums
 

@@ -228,3 +228,19 @@ def test_gemma_4s_processor_for_older_libraries_gives_what_its_own_does():
     stand_in = without_torchvision.Gemma4(own.image_processor, own.tokenizer)
     given = {"text": ["A<soft> and <soft>?"], "images": [[noise(1), noise(2, (32, 64))]], "max_soft_tokens": 140}
     torch.testing.assert_close(dict(stand_in(**given)), dict(own(**given, return_tensors="pt")), rtol=0, atol=0)
+
+
+def test_a_prompt_is_known_by_the_content_of_its_pictures(base):
+    for name, number in (("a.png", 1), ("copy.png", 1), ("b.png", 2)):
+        noise(number).save(name)
+    rows = [{"image": name, "prompt": "What?", "completion": name} for name in ("a.png", "copy.png", "b.png")]
+    first, copy, other = job_for(base, data={"train": write_jsonl("rows.jsonl", rows)}).corpus.train.column("prompts")
+    assert first == copy != other
+
+
+def test_the_test_folders_of_classes_are_not_trained(base):
+    for number, name in enumerate(["cat/train/1.png", "cat/test/2.png", "dog/train/test.png", "dog/val/4.png"]):
+        Path("pets", name).parent.mkdir(parents=True, exist_ok=True)
+        noise(number).save(Path("pets", name))
+    [part] = job_for(base, data={"train": Path("pets").absolute()}).corpus.train.parts
+    assert part.inputs[0].dataset == ("cat/train/1.png", "dog/train/test.png")

@@ -49,6 +49,7 @@ def test_no_trained_prompt_is_ever_scored_as_unseen(months):
     rows = [(100 + number, str, 100 + number, "a") for number in range(3)]
     history = NO_HISTORY
     trained = set()
+    groups = set()
     for month in months:
         rows += month["appended"]
         has_file = isinstance(month["eval"], list)
@@ -58,16 +59,14 @@ def test_no_trained_prompt_is_ever_scored_as_unseen(months):
         file = written("rows.jsonl", rows, month["as_chats"])
         corpus = Loaded(file, history=history, **data).corpus
         trained |= {rows[number][0] for number in numbers(corpus.train)}
+        if month["group_by"]:
+            groups |= {rows[number][2] for number in numbers(corpus.train)} - {0}
         scored = [candidates[number] for number in numbers(corpus.eval)] if corpus.eval else []
         if corpus.eval:
-            assert {row[0] in trained for row in scored} == {not corpus.is_held_out}
+            is_seen = {row[0] in trained or (bool(month["group_by"]) and row[2] in groups) for row in scored}
+            assert is_seen == {False} if corpus.is_held_out else True in is_seen
         if has_file:
             assert corpus.trained_rows == sum(row[0] in trained for row in candidates)
-        elif corpus.eval:
-            assert len(corpus.train) + len(scored) + corpus.trained_rows * corpus.is_held_out == len(rows)
-            if month["group_by"]:
-                own_groups = {rows[number][2] for number in numbers(corpus.train)} - {0}
-                assert own_groups.isdisjoint(row[2] for row in scored)
         corpus.prompts.write(Path())
         stored = PromptDigests.read(Path())
         resumed = Loaded(file, history=History(stored, is_own=True), **data).corpus
@@ -108,6 +107,9 @@ def test_a_group_that_an_earlier_run_trained_is_not_held_out():
     rows = [row | {"Customer": float(at)} for at, row in enumerate(asked(12, start=100))]
     second = Loaded(rows, eval=0.9, group_by="customer", history=History(first.prompts)).corpus
     assert numbers(second.eval) == [10, 11]
+    file = str(write_jsonl("test.jsonl", rows))
+    third = Loaded(asked(1), eval=file, group_by="customer", history=History(first.prompts)).corpus
+    assert (numbers(third.eval), third.trained_rows) == ([10, 11], 0)
 
 
 def test_groups_and_prompts_tie_rows_together_through_any_chain():
