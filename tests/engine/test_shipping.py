@@ -88,7 +88,7 @@ def test_pairs_go_by_accuracy_and_grpo_by_its_sampled_reward(tiny, method, figur
     blocks = method_blocks(method)
     blocks["data"]["eval"] = 0.5
     run = Run(tiny(), **blocks, train={"max_steps": 1})
-    assert job_for(tiny(), **blocks).criterion.figure == figure
+    assert job_for(tiny(), **blocks).criterion.figure == f"eval_{figure}"
     assert np.mean(row_figures(run)[1]) == pytest.approx(getattr(run.summary, f"eval_{figure}"), abs=1e-4)
     assert ("(sampled)" in _outcome(run.summary, "")) == (method == "grpo")
 
@@ -96,19 +96,19 @@ def test_pairs_go_by_accuracy_and_grpo_by_its_sampled_reward(tiny, method, figur
 def test_a_climbing_loss_does_not_outweigh_a_rising_accuracy():
     figures = [(2, 0.2), (0.5, 0.7), (0.9, 0.8), (1.5, 0.8)]
     lines = [{"step": step, "eval_loss": x, "eval_accuracy": hits} for step, (x, hits) in enumerate(figures)]
-    assert (Criterion("accuracy").best(lines)["step"], Criterion().best(lines)["step"]) == (2, 1)
-    assert not Criterion("accuracy", chance=0.8).has_helped(lines[0], lines[2])
+    assert (Criterion("eval_accuracy").best(lines)["step"], Criterion().best(lines)["step"]) == (2, 1)
+    assert not Criterion("eval_accuracy", chance=0.8).has_helped(lines[0], lines[2])
 
 
 def test_only_a_clear_difference_counts():
     random = np.random.RandomState(0)
     prompts = np.arange(200)
     tries = [random.rand(2, 200) < 0.7 for _ in range(400)]
-    assert sum(Criterion("accuracy").is_clearly_better(*each.astype(float), prompts) for each in tries) < 20
+    assert sum(Criterion("eval_accuracy").is_clearly_better(*each.astype(float), prompts) for each in tries) < 20
     right, wrong = np.ones(200), (prompts >= 6).astype(float)
-    assert Criterion("accuracy").is_clearly_better(right, wrong, prompts)
-    assert not Criterion("accuracy").is_clearly_better(wrong, right, prompts)
-    assert not Criterion("accuracy").is_clearly_better(right, wrong, prompts // 3)  # only two prompts differ
+    assert Criterion("eval_accuracy").is_clearly_better(right, wrong, prompts)
+    assert not Criterion("eval_accuracy").is_clearly_better(wrong, right, prompts)
+    assert not Criterion("eval_accuracy").is_clearly_better(right, wrong, prompts // 3)  # only two prompts differ
     losses = 1 + random.rand(200)
     assert Criterion().is_clearly_better(losses, losses * 1.05, prompts)
     assert not Criterion().is_clearly_better(losses, losses * 1.001, prompts)

@@ -11,7 +11,7 @@ from tests.support import Run, job_for, method_blocks
 
 
 def warnings_for(losses, held_out=()):
-    symptoms = Symptoms((during := []).append, warmup=0, ship="last", figure="loss")
+    symptoms = Symptoms((during := []).append, warmup=0, ship="last", figure="eval_loss")
     for step, loss in enumerate(losses, start=1):
         symptoms.add({"step": step, "loss": loss})
     for step, loss in enumerate(held_out):

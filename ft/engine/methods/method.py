@@ -15,9 +15,9 @@ from ft.engine.core.example import Example
 from ft.engine.data.pack import micro_batches
 from ft.engine.generation.requests import Completion, Request, Sampler
 from ft.engine.methods.episodes.play import Player
-from ft.engine.methods.labels import Labels
 from ft.engine.methods.rewards.functions import Rewards
 from ft.engine.model.base import Base
+from ft.engine.model.labels import Labels
 from ft.engine.model.model import Model
 from ft.engine.model.teacher import Teacher
 from ft.recipes.methods import MethodSpec

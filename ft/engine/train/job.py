@@ -25,7 +25,6 @@ from ft.engine.data.transcript import Transcript
 from ft.engine.device.detect import detect
 from ft.engine.methods.episodes.play import reply_room
 from ft.engine.methods.episodes.toolbox import Toolbox
-from ft.engine.methods.labels import Labels
 from ft.engine.methods.rewards.functions import Rewards
 from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.methods.user_code import UserCode
@@ -33,6 +32,7 @@ from ft.engine.model.adapter import adapter_size, check_adapter, target_counts
 from ft.engine.model.base import Base, inspect_recipe
 from ft.engine.model.freezing import frozen_size
 from ft.engine.model.hub import cached_commit
+from ft.engine.model.labels import Labels
 from ft.engine.model.lineage import origin_of
 from ft.engine.model.modalities import media_settings
 from ft.engine.model.origin import resolve_origin
@@ -152,10 +152,10 @@ class Job:
     def criterion(self) -> Criterion:
         method = method_of(self.recipe)
         if method.needs_rewards:
-            return Criterion("reward")
+            return Criterion("eval_reward")
         if self.recipe.train.ship == "auto" and method.rows.sides:
-            return Criterion("accuracy", chance=0.5)
-        return Criterion("accuracy" if self.labels else "loss")
+            return Criterion("eval_accuracy", chance=0.5)
+        return Criterion("eval_accuracy" if self.labels else "eval_loss")
 
     @cached_property
     def eval_every(self) -> int | None:

@@ -97,7 +97,7 @@ class Symptoms:
 
     def _climbing_loss(self, *, is_over: bool) -> str | None:
         """A classifier's loss may climb while its accuracy still rises."""
-        if not self.evaluations or self.figure != "loss":
+        if not self.evaluations or self.figure != "eval_loss":
             return None
         best, last = min(self.evaluations, key=lambda line: line["eval_loss"]), self.evaluations[-1]
         if last["eval_loss"] - best["eval_loss"] <= _CLIMB * abs(best["eval_loss"]):

@@ -87,7 +87,9 @@ def test_an_upload_is_private_whole_and_free_of_the_token(sorter, hub):
     result = command(*pushing(sorter, "out"))
     assert hub.private is True
     assert hub.files == {
-        file.name: file.read_bytes() for file in Path("out").iterdir() if file.name != "ft-export.json"
+        file.name: file.read_bytes()
+        for file in Path("out").iterdir()
+        if file.name not in ("ft-export.json", "prompts.npz")
     }
     assert {"README.md", "model.safetensors"} <= set(hub.files) and hub.blobs
     assert f"{hub.url}/me/sorter" in result.stdout
