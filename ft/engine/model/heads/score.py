@@ -75,7 +75,8 @@ class ScoreHead(Head):
         return network.score
 
     def auto_class(self, config: Any, *, with_towers: bool = False) -> Any:
-        return _composed_class(type(config)) if _lacks_a_class(config) else AutoModelForSequenceClassification
+        config_class: type = type(config)
+        return _composed_class(config_class) if _lacks_a_class(config) else AutoModelForSequenceClassification
 
     def skeleton(self, config: Any, settings: ModelSettings) -> Any:
         if self.is_saved_with(config) and config.num_labels != 1:
