@@ -8,6 +8,7 @@ import datetime
 import io
 import json
 import math
+import re
 import resource
 import signal
 import zipfile
@@ -212,7 +213,9 @@ def test_a_workbook_stays_as_it_was_stored():
     content = io.BytesIO()
     book.save(content)
     with zipfile.ZipFile(content) as plain, zipfile.ZipFile("in.xlsx", "w") as computed:
-        parts = {name: plain.read(name).replace(b"</f><v />", b"</f><v>2469.1356</v>") for name in plain.namelist()}
+        parts = {
+            name: re.sub(rb"</f><v( />|></v>)", b"</f><v>2469.1356</v>", plain.read(name)) for name in plain.namelist()
+        }
         for name, part in parts.items():
             computed.writestr(name, part)
     with pytest.raises(UserError, match="`--sheet Sheet`"):

@@ -6,6 +6,7 @@ from typing import Any
 
 from ft.engine.core.events import Notice
 from ft.engine.core.task import Task
+from ft.engine.data.read.inputs import DOCUMENTS
 from ft.engine.data.reread import OWN_SETTINGS, settings_for
 from ft.engine.data.rows import Rows
 from ft.engine.store import given_rows
@@ -118,7 +119,7 @@ def _refuse_rows_without_answers(rows: Rows, task: Task) -> None:
     part = rows.parts[0]
     is_text = all(mapping.startswith("text <- ") for mapping in part.report.mappings)
     learned_answers = task.columns and not any(layout.keys() & _TEXT_ROLES for layout in task.columns)
-    if is_text and learned_answers and any(each.kind != "document" for each in part.inputs):
+    if is_text and learned_answers and any(each.kind not in DOCUMENTS for each in part.inputs):
         raise UserError(part.source.path, "these rows have no answers, and the run learned answers", _GIVE_ANSWERS)
 
 

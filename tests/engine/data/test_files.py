@@ -300,7 +300,7 @@ def test_bad_rows_are_shown_counted_and_can_be_skipped():
         ("rows.jsonl.gz", gzip.compress(as_jsonl().encode())[:-9], "damaged or cut short"),
         ("rows.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("rows.xls", b"\xd0\xcf\x11\xe0", "save it as plain .xlsx"),
-        ("rows.pdf", b"%PDF", "JSONL, JSON, CSV"),
+        ("rows.rtf", b"{rtf", "JSONL, JSON, CSV"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )

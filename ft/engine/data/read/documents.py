@@ -1,17 +1,20 @@
-"""Plain text files: one document, a prompt on each line, or rows under the ending .txt."""
+"""Files that are one document. Under the ending .txt there may also be rows, or a prompt on each line."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
+from typing import IO
 
 from ft.engine.data.names import KNOWN_COLUMNS, fold
 from ft.engine.data.read.delimited import SEPARATORS
 from ft.engine.data.read.json_values import parse_json
-from ft.engine.data.read.record import MAX_DOCUMENT_CHARS, MAX_ROW_CHARS, BadRow, Note, Record
+from ft.engine.data.read.record import MAX_ROW_CHARS, BadRow, Note, Record
 from ft.engine.data.read.tables import Grid, Line, read_grid
 from ft.engine.data.read.text import TextFile, check_decoded
 from ft.errors import UserError
 
+FORMATTED = ("pdf", "word", "html")
 _FIRST_KEY = re.compile(r'\s*\[?\s*\{\s*"([^"]+)"\s*:')
 _LONGEST_HEADER = 2000
 
@@ -37,16 +40,30 @@ def kind_of_text(file: TextFile, wanted: frozenset[str]) -> str:
 
 
 def read_document(file: TextFile) -> Iterator[Record]:
-    with file.open() as stream:
-        text = stream.read(MAX_DOCUMENT_CHARS + 1)
-    if len(text) > MAX_DOCUMENT_CHARS:
-        fix = "split it into several files, and name their folder"
-        raise UserError(str(file.path), f"the document is larger than {MAX_DOCUMENT_CHARS >> 20} MB", fix)
+    text = file.whole()
     try:
         check_decoded(text)
     except BadRow as problem:
         offset = next(index for index, character in enumerate(text) if "\udc80" <= character <= "\udcff")
         yield Record(text.count("\n", 0, offset) + 1, problem)
+    else:
+        yield Record(1, {"text": text})
+
+
+def read_formatted(kind: str, path: Path, content: IO[bytes], encoding: str | None, note: Note) -> Iterator[Record]:
+    try:
+        from ft.engine.data.read.markup import html_text, word_text
+        from ft.engine.data.read.pdf import pdf_text
+    except ImportError:
+        fix = 'install ft\'s `documents` extra: run `pip install ".[documents]"` in its folder'
+        raise UserError(str(path), "PDF, Word and HTML files need libraries that are not installed", fix) from None
+    try:
+        if kind == "html":
+            text = html_text(path, content, encoding, note)
+        else:
+            text = pdf_text(path, content, note) if kind == "pdf" else word_text(path, content, note)
+    except BadRow as problem:
+        yield Record(1, problem)
     else:
         yield Record(1, {"text": text})
 

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from ft.engine.data.read.columnar import read_columnar, read_hub_data, stored_batches
 from ft.engine.data.read.delimited import read_delimited
-from ft.engine.data.read.documents import kind_of_text, read_document, read_lines
+from ft.engine.data.read.documents import FORMATTED, kind_of_text, read_document, read_formatted, read_lines
 from ft.engine.data.read.folders import is_picture, picture_names, read_pictures
 from ft.engine.data.read.hub import load_hub_data
 from ft.engine.data.read.json_values import parse_json
@@ -37,10 +37,14 @@ _KINDS = {
     **dict.fromkeys((".xlsx", ".xlsm"), "workbook"),
     **dict.fromkeys((".parquet", ".pq", ".arrow", ".feather"), "columnar"),
     **dict.fromkeys((".txt", ".text", ".md", ".markdown"), "document"),
+    ".pdf": "pdf",
+    **dict.fromkeys((".docx", ".docm"), "word"),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), "html"),
 }
+DOCUMENTS = ("document", *FORMATTED)
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-_MAGIC = {b"PK\x03\x04": "workbook", b"PAR1": "columnar", b"ARROW1": "columnar"}
-_SUPPORTED = "JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow, .txt or .md, plain or with gzip or zstd"
+_MAGIC = {b"PK\x03\x04": "workbook", b"PAR1": "columnar", b"ARROW1": "columnar", b"%PDF-": "pdf"}
+_SUPPORTED = "JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow, .txt, .md, PDF, .docx or HTML, plain or with gzip or zstd"
 _MARKS_AN_OUTPUT = ("ft-export.json", "sweep.json")
 _ABOUT_THE_DATA = ("state.json", "dataset_info.json", "dataset_dict.json", "readme.md")
 
@@ -64,6 +68,8 @@ class Input:
     def where(self, number: int) -> str:
         if self.kind == "pictures":
             return str(self.folder / self.dataset[number - 1])
+        if self.kind in FORMATTED:
+            return self.name
         return f"{self.name}, row {number}" if self.kind in ("workbook", "columnar", "hub") else f"{self.name}:{number}"
 
     def content_digest(self) -> str:
@@ -94,6 +100,9 @@ class Input:
             elif self.kind == "workbook":
                 with _seekable(path) as content:
                     yield read_workbook(path, content, self.source.sheet, wanted, note)
+            elif self.kind in FORMATTED:
+                with _seekable(path) as content:
+                    yield read_formatted(self.kind, path, content, self.source.encoding, note)
             else:
                 yield self._text(wanted, note, by_line)
 
@@ -141,13 +150,26 @@ def find_inputs(source: Source, note: Note) -> list[Input]:
         with _reading(source.path):
             inputs = _local_inputs(path, source, note)
     kinds = {each.kind for each in inputs}
-    texts = {"json", "csv", "tsv", "document"}
+    texts = {"json", "csv", "tsv", "document", "html"}
     serves = {key: {"hub"} for key in ("subset", "revision", "stream")}
     serves |= {"sheet": {"workbook"}, "encoding": texts}
     for key, served in serves.items():
         if getattr(source, key) and not kinds & served:
             raise UserError(source.path, f"`{key}` has no meaning for this kind of source", "remove it")
     return inputs
+
+
+def find_documents(source: Source, note: Note) -> list[Input]:
+    """The documents of a file, folder or pattern. Files of any other kind are left out."""
+    path = Path(source.path)
+    with _reading(source.path):
+        found = [path] if path.is_file() else _files_in(path, source)
+        files = [file for file in found if _KINDS.get(_suffix(file)) in DOCUMENTS]
+        if not files:
+            raise UserError(source.path, "there is no document here", "use .txt, .md, PDF, .docx or HTML files")
+        if others := [file for file in sorted(set(found) - set(files)) if not is_picture(file)]:
+            note(f"{path}: {len(others)} of its files are not documents and were left out: {_listed(others)}")
+        return [Input(str(file), _kind(file), source) for file in files]
 
 
 def _local_inputs(path: Path, source: Source, note: Note) -> list[Input]:
@@ -158,21 +180,38 @@ def _local_inputs(path: Path, source: Source, note: Note) -> list[Input]:
         return [Input(str(path), _kind(path), source)]
     if path.exists() and not path.is_dir():
         raise UserError(str(path), "this is a pipe or device, and streamed data is not supported", "save it to a file")
-    if source.files:
-        found = [file for name in source.files for file in _named_files(path, name)]
-    else:
-        found = _matching(Path(glob.escape(str(path)), "**", "*") if path.is_dir() else path)
-    found = [file for file in found if file.is_file() and not file.name.startswith("~$")]  # Excel's lock files
-    found = _without_outputs(path, found) if path.is_dir() else found
-    has_rows = any(_suffix(file) in _KINDS and file.name.lower() not in _ABOUT_THE_DATA for file in found)
+    found = _files_in(path, source)
+    data = _readable(found)
+    has_rows = any(file.name.lower() not in _ABOUT_THE_DATA for file in data)
     if path.is_dir() and any(map(is_picture, found)) and not has_rows:
         if split not in (None, Split.name):
             raise UserError(str(path), f"there is no folder `{split}` here", "set `split` to a folder's name")
         return [Input(str(path), "pictures", source, picture_names(path, found, note))]
     if split and has_rows:
-        found = [file for file in found if _suffix(file) in _KINDS and file.name.lower() not in _ABOUT_THE_DATA]
+        found = [file for file in data if file.name.lower() not in _ABOUT_THE_DATA]
         found = files_of_split(path, found, split)
     return [Input(str(file), _kind(file), source) for file in _data_files(path, found, note)]
+
+
+def _files_in(path: Path, source: Source) -> list[Path]:
+    """Of a folder or a pattern."""
+    if source.files:
+        found = [file for name in source.files for file in _named_files(path, name)]
+    else:
+        found = _matching(Path(glob.escape(str(path)), "**", "*") if path.is_dir() else path)
+    found = [file for file in found if file.is_file() and not file.name.startswith("~$")]  # Office's lock files
+    return _without_outputs(path, found) if path.is_dir() else found
+
+
+def _readable(found: list[Path]) -> list[Path]:
+    """Beside files of rows, or among a greater number of pictures, a PDF or a web page only describes the data."""
+    kinds = {file: _KINDS[_suffix(file)] for file in found if _suffix(file) in _KINDS}
+    plain = [file for file, kind in kinds.items() if kind not in FORMATTED]
+    has_rows = any(kind not in DOCUMENTS for kind in kinds.values())
+    is_of_pictures = all(file.name.lower() in _ABOUT_THE_DATA for file in plain) and sum(map(is_picture, found)) > len(
+        kinds
+    )
+    return plain if has_rows or is_of_pictures else list(kinds)
 
 
 def _without_outputs(folder: Path, files: list[Path]) -> list[Path]:
@@ -195,17 +234,17 @@ def _named_files(folder: Path, name: str) -> list[Path]:
 
 
 def _data_files(path: Path, found: list[Path], note: Note) -> list[Path]:
-    files = [file for file in found if _suffix(file) in _KINDS]
-    if path.is_dir() and any(_KINDS[_suffix(file)] != "document" for file in files):
+    files = _readable(found)
+    if path.is_dir() and any(_KINDS[_suffix(file)] not in DOCUMENTS for file in files):
         files = [file for file in files if file.name.lower() not in _ABOUT_THE_DATA]
     if not files:
         raise UserError(str(path), "there is no data file here", f"use {_SUPPORTED}")
     if (path / "dataset_dict.json").exists():
         raise UserError(str(path), "this folder holds several splits", f"name one of them, such as {files[0].parent}")
-    may_name_pictures = any(_KINDS[_suffix(file)] != "document" for file in files)
+    may_name_pictures = any(_KINDS[_suffix(file)] not in DOCUMENTS for file in files)
     if left_out := sorted(file for file in set(found) - set(files) if not (may_name_pictures and is_picture(file))):
         note(f"{path}: {len(left_out)} of its files are not data and were left out: {_listed(left_out)}")
-    if 0 < len(documents := [file for file in files if _KINDS[_suffix(file)] == "document"]) < len(files):
+    if 0 < len(documents := [file for file in files if _KINDS[_suffix(file)] in DOCUMENTS]) < len(files):
         note(f"{path}: beside its files of rows, each of these is trained as a plain document: {_listed(documents)}")
     return files
 
@@ -222,12 +261,13 @@ def _kind(path: Path) -> str:
     with open_bytes(path) as stream:
         head = stream.read(64)
     if head.startswith(b"\xd0\xcf\x11\xe0"):
-        raise UserError(str(path), "this is an old or password-protected Office file", "save it as plain .xlsx or CSV")
+        fix = "save it as plain .xlsx, CSV or .docx"
+        raise UserError(str(path), "this is an old or password-protected Office file", fix)
     if head.startswith(b"version https://git-lfs"):
         raise UserError(str(path), "this is a Git LFS pointer, not the data", "run `git lfs pull`")
     for magic, kind in _MAGIC.items():
         if head.startswith(magic):
-            return kind
+            return "word" if kind == "workbook" and _KINDS.get(_suffix(path)) == "word" else kind  # both are zip files
     if _suffix(path) not in _KINDS:
         raise UserError(str(path), "the file's name does not say what format it is in", f"use {_SUPPORTED}")
     return _KINDS[_suffix(path)]

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from ft.errors import UserError
 
 MAX_ROW_CHARS = 16 << 20
 MAX_DOCUMENT_CHARS = 256 << 20
@@ -110,6 +113,18 @@ def too_deep() -> BadRow:
 def too_large() -> BadRow:
     fix = "split it, or save the file with one row to a line"
     return BadRow(f"the row is larger than {MAX_ROW_CHARS >> 20} MB", fix)
+
+
+def no_text(*, is_scan: bool) -> BadRow:
+    if is_scan:
+        return BadRow("it has only pictures and no text, like a scan", "give it a text layer with OCR, or remove it")
+    return BadRow("it has no text", "remove it")
+
+
+def check_document_size(path: Path, characters: int) -> None:
+    if characters > MAX_DOCUMENT_CHARS:
+        fix = "split it into several files, and name their folder"
+        raise UserError(str(path), f"the document is larger than {MAX_DOCUMENT_CHARS >> 20} MB", fix)
 
 
 def expands_too_far(expanded: int, stored: int) -> bool:

@@ -6,7 +6,7 @@ import io
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,16 @@ from typing import IO, Any
 
 import chardet
 
-from ft.engine.data.read.record import MAX_EXPANSION, MAX_ROW_CHARS, BadRow, Note, expands_too_far, too_large
+from ft.engine.data.read.record import (
+    MAX_DOCUMENT_CHARS,
+    MAX_EXPANSION,
+    MAX_ROW_CHARS,
+    BadRow,
+    Note,
+    check_document_size,
+    expands_too_far,
+    too_large,
+)
 from ft.errors import UserError, brief, quoted
 
 _CHUNK = 1 << 20
@@ -24,6 +33,7 @@ _WESTERN = "cp1252"
 # What else spreadsheets save CSV in. A file that looks like one of these is refused, because a wrong guess garbles it.
 _OTHERS = ("mac-roman", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874")
 _OTHERS_OF_ASIA = ("cp932", "cp949", "gb18030", "big5hkscs")
+_DECLARED_BY_HABIT = (*_UNICODE, "ascii", "iso8859-1")
 _SAMPLED_PLACES = 500
 _NEAR_TIE = 0.85  # of the best confidence
 _BEYOND_ASCII = re.compile(rb"(?:[^\r\n\x80-\xff]{0,24}+[\x80-\xff]++)++[^\r\n\x80-\xff]{0,24}")
@@ -35,9 +45,10 @@ class TextFile:
     encoding: str
 
     @classmethod
-    def detect(cls, path: Path, encoding: str | None, note: Note) -> "TextFile":
+    def detect(cls, path: Path, encoding: str | None, note: Note, declared: str | None = None) -> "TextFile":
+        """`declared` is what the file says of itself. Editors keep that when saving as Unicode, so it comes second."""
         if encoding is None:
-            return cls(path, _detect_encoding(path, note))
+            return cls(path, _detect_encoding(path, note, declared))
         try:
             io.TextIOWrapper(io.BytesIO(), encoding)
         except (LookupError, ValueError):
@@ -60,6 +71,12 @@ class TextFile:
         except UnicodeError as error:
             cause = f"the file is not valid {self.encoding} text ({getattr(error, 'reason', error)})"
             raise UserError(str(self.path), cause, _set_encoding()) from None
+
+    def whole(self) -> str:
+        with self.open() as stream:
+            text = stream.read(MAX_DOCUMENT_CHARS + 1)
+        check_document_size(self.path, len(text))
+        return text
 
     def lines(self, newline: str | None = None) -> Iterator[str]:
         with self.open(newline) as stream:
@@ -121,7 +138,7 @@ def expansion_error(path: Path) -> UserError:
     return UserError(str(path), f"the file expands to more than {MAX_EXPANSION} times its size", fix)
 
 
-def _detect_encoding(path: Path, note: Note) -> str:
+def _detect_encoding(path: Path, note: Note, declared: str | None) -> str:
     if not (sample := _telling_bytes(path)):
         return "utf-8"
     candidates = (*_UNICODE, _WESTERN, *_OTHERS, *_OTHERS_OF_ASIA)
@@ -134,6 +151,9 @@ def _detect_encoding(path: Path, note: Note) -> str:
     as_utf8 = sample.decode("utf-8", "replace")
     if len(re.findall("[^\0-\x7f]", as_utf8)) >= 2 * as_utf8.count("\ufffd"):
         return "utf-8"  # which chardet rules out for one stray byte. That costs its row, and garbles no other
+    with suppress(LookupError):
+        if declared and (name := codecs.lookup(declared).name) not in _DECLARED_BY_HABIT:
+            return TextFile.detect(path, name, note).encoding
     western = next((guess["confidence"] for guess in guesses if guess["encoding"] == _WESTERN), -1.0)
     reads_alike = sample.decode(encoding, "replace") == sample.decode(_WESTERN, "replace")
     if western < _NEAR_TIE * guesses[0]["confidence"] and not reads_alike:
