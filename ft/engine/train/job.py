@@ -1,14 +1,11 @@
 """All that can be known of a job before its weights are loaded."""
 
-import math
 import zlib
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from ft.backends.attention import AttentionNeeds
 from ft.backends.hardware import Hardware
@@ -50,17 +47,16 @@ from ft.engine.store.spec import Unfrozen, WeightLayout
 from ft.engine.train.arguments import warmup_steps
 from ft.engine.train.common import NOTHING_IN_COMMON, Common
 from ft.engine.train.criterion import Criterion
+from ft.engine.train.evaluations import criterion_of, labels_to_measure, steps_between_evaluations
 from ft.engine.train.history import history_of, prompts_of_model
 from ft.engine.train.requirements import check_requirements
 from ft.engine.train.rows import read_corpus, sampled_tokens
 from ft.engine.train.settings import with_started_values
 from ft.errors import UserError
-from ft.recipes.methods import ANSWERS, TOKENS
+from ft.recipes.methods import TOKENS
 from ft.recipes.schema import Recipe, generation_settings, learning_rate, method_of
 
 _NO_FLAGS = StartFlags()
-_EVALUATIONS = 10
-_EVALUATED_SHARE = 0.1  # the most tokens that evaluations take, as a share of the steps' tokens
 _SAMPLED_STEPS = 100
 _MOST_SAMPLED_TOKENS = 1 << 17
 _Opened = tuple[Hardware, Base, Frozen | None, Corpus, UserCode]
@@ -140,38 +136,15 @@ class Job:
 
     @cached_property
     def labels(self) -> Labels | None:
-        """The closed set of answers, if `train.ship` goes by their accuracy."""
-        rows = self.corpus.eval
-        choices = self.base.task.choices
-        if not (rows and choices and self.recipe.train.ship == "auto" and method_of(self.recipe).rows is ANSWERS):
-            return None
-        labels = Labels.of(self.base.renderer.with_task(choices=choices), choices)
-        return labels if any(labels.rivals_in(sides[0][-1]) is not None for sides in rows) else None
+        return labels_to_measure(self.recipe, self.base, self.corpus.eval) if self.corpus.eval else None
 
     @cached_property
     def criterion(self) -> Criterion:
-        method = method_of(self.recipe)
-        if method.needs_rewards:
-            return Criterion("eval_reward")
-        if self.recipe.train.ship == "auto" and method.rows.sides:
-            return Criterion("eval_accuracy", chance=0.5)
-        return Criterion("eval_accuracy" if self.labels else "eval_loss")
+        return criterion_of(self.recipe, self.labels)
 
     @cached_property
     def eval_every(self) -> int | None:
-        """The steps between evaluations. None if there are none but at both ends."""
-        stated = self.recipe.train.eval_every
-        if not (rows := self.corpus.eval):
-            return None
-        if stated != "auto":
-            return stated
-        sampled = sampled_tokens(self.recipe)
-        epoch = self.schedule.epoch(0)
-        step_tokens = (self.corpus.train.tokens[np.concatenate(epoch)] + sampled).sum() / len(epoch)
-        affordable = (rows.tokens + sampled).sum() / (_EVALUATED_SHARE * step_tokens)
-        steps = len(self.schedule)
-        count = min(_EVALUATIONS, int(steps / math.ceil(affordable)))
-        return math.ceil(steps / count) if count > 1 else None
+        return steps_between_evaluations(self.recipe, self.schedule, self.corpus.eval) if self.corpus.eval else None
 
     @cached_property
     def targets(self) -> dict[str, dict[str, int]]:
