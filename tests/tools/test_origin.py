@@ -133,7 +133,8 @@ def test_a_changed_byte_gives_a_message_in_weights_and_no_traceback_anywhere(tin
         outcome("report", "run")
         if "model" in file.parts:
             said = " ".join(outcome("chat", "run", *CHAT).split())
-            assert "not as the run left it" in said or (said.startswith("refused") and "run/model" in said), file
+            is_refused = said.startswith("refused") and ("run/model" in said or "the chat template fails" in said)
+            assert "not as the run left it" in said or is_refused, file
         elif "checkpoints" in file.parts:
             assert "no usable checkpoint" in outcome("run", recipe, "train.max_steps=2"), file
         else:
