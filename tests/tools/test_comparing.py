@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from itertools import combinations
 from pathlib import Path
@@ -19,8 +20,8 @@ from ft.tools.evaluate import shown
 from ft.tools.evaluate.figures import Outcome
 from ft.tools.evaluate.metric import load_metrics
 from ft.tools.evaluate.sampled import by_question, pass_at, pass_marks
-from tests.shipping import LEARNING, TICKETS, command, evaluation, refusal, run_in, write_csv
-from tests.support import Run, write_jsonl
+from tests.shipping import LEARNING, TICKETS, command, evaluation, refusal, run_in, ticket_data, write_csv
+from tests.support import ROOT, Run, write_jsonl
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 NEW = [{"ticket": f"{word} {n}", "team": team} for word, team in (("pay", "bills"), ("box", "post")) for n in (21, 22)]
@@ -192,3 +193,17 @@ def test_a_score_that_has_no_mean_is_refused(score):
     question = SimpleNamespace(where="rows.csv:2", expected_text="a", columns={}, prompt="b")
     with pytest.raises(ft.UserError, match=r"rows.csv:2: the metric `lambda` returned"):
         metric([question], ["a"])
+
+
+def test_a_months_retraining_goes_as_the_manual_says(tiny):
+    page = (ROOT / "docs/evaluating.md").read_text()
+    lines = re.findall(r"^ +ft (.*)", page[page.index("## A month's") : page.index("## `ft chat`")], re.MULTILINE)
+    recipe = {"model": str(tiny()), "data": ticket_data(".", eval=0.1), "train": {"max_steps": 1}}
+    Path("tickets.yaml").write_text(json.dumps(recipe, default=str))
+    command("run", "tickets.yaml", "output=runs/may")
+    write_csv("tickets.csv", ("ticket", "team"), TICKETS + [(f"June's {ticket}", team) for ticket, team in TICKETS])
+    write_csv("last-week.csv", ("ticket", "team"), [row.values() for row in NEW])
+    printed = [command(*line.split(), *["--max-new-tokens", 1] * line.startswith("eval")).stdout for line in lines]
+    assert printed[1].startswith("8 rows of tickets.csv (held out), against may")
+    assert Path("runs/june/report.html").read_text().count(", against may,") == 2
+    assert ft.evaluate("runs/may", data="tickets.csv", against="june-merged", max_new_tokens=1)["trained_rows"] == 72

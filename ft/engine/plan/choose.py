@@ -5,7 +5,6 @@ from typing import Any
 
 from ft.backends.attention import SELECTABLE, TUNED, backend_problem
 from ft.backends.hardware import Hardware, Probe
-from ft.backends.kernels import SCANS
 from ft.engine.core.facts import DataFacts, FrozenFacts, ModelFacts
 from ft.engine.core.plan import Choice, Plan, Route
 from ft.engine.plan.attention import AttentionTimings, Autotune, repays_timing
@@ -66,15 +65,11 @@ class Planner:
     def reused(self, record: dict[str, Any], compare: Compare) -> Plan | None:
         """The plan that run.json holds, if it was made for these settings and still fits and matches."""
         try:
-            route = Route(
-                **{key: value for key, value in record["route"].items() if key != "samples_merged"}
-            )  # once a key
+            route = Route(**record["route"])
             choices = {key: Choice(each["choice"], each["reason"]) for key, each in record["plan"].items()}
         except (KeyError, TypeError):
             return None
         if record.get("planned_for") != self.settings() or not self.memory.fits(route):
-            return None
-        if route.scan not in ("torch", *SCANS):  # an earlier version planned it
             return None
         # The comparison may be remembered from a time when this machine had a compiler.
         takes_c = "c" in (route.kernels, route.attention, route.scan)

@@ -46,7 +46,14 @@ def migrate(folder: RunFolder, record: dict[str, Any], values: dict[str, Any]) -
     }
     origin = _origin(recipe, learned) | record.get("origin", {})
     model = record["model"] if "model" in record else _spec(folder, record, recipe).as_json()
-    return missing | record | {"learned": learned, "origin": origin, "model": model}, recipe
+    return missing | record | {"learned": learned, "origin": origin, "model": model, "route": _route(record)}, recipe
+
+
+def _route(record: dict[str, Any]) -> dict[str, Any] | None:
+    """None, so that the run is planned again, if it took flash-linear-attention's scan."""
+    if not isinstance(route := record.get("route"), dict) or route.get("scan") == "fla":
+        return None
+    return {key: value for key, value in route.items() if key != "samples_merged"}
 
 
 def _spec(folder: RunFolder, record: dict[str, Any], recipe: Recipe) -> ModelSpec:

@@ -13,7 +13,7 @@ from ft.engine.train.job import load_corpus
 from ft.errors import UserError
 from ft.recipes.schema import Recipe
 from ft.tools.evaluate.reading import ReadRows, read_rows, with_data, with_system
-from ft.tools.evaluate.rows import Selection, unseen
+from ft.tools.evaluate.rows import Selection, seen_by, unseen
 from ft.tools.options import EvalOptions
 from ft.tools.trained import Trained
 
@@ -31,7 +31,7 @@ def select_for_both(owner: Trained, guest: Trained, wanted: EvalOptions) -> tupl
     # Each may have read the prompt from other columns, so each model's digests are held against both readings.
     is_trained = np.zeros(len(shared), bool)
     for model in (owner, guest):
-        is_trained |= own.rows.trained_by(model.prompts)[shared] | theirs.rows.trained_by(model.prompts)[places[shared]]
+        is_trained |= seen_by(model, own.rows, wanted)[shared] | seen_by(model, theirs.rows, wanted)[places[shared]]
     selection = unseen(own, shared, is_trained, [owner, guest], wanted.limit)
     return selection, replace(selection, read=theirs, indices=places[selection.indices].tolist())
 

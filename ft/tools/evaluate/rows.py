@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ft.engine.data.rows import Rows
+from ft.engine.store.prompts import is_among
 from ft.recipes.schema import Recipe
 from ft.tools.evaluate.reading import ReadRows, read_rows
 from ft.tools.options import EvalOptions
@@ -32,7 +33,13 @@ class Selection:
 
 def select_rows(trained: Trained, wanted: EvalOptions) -> Selection:
     read = read_rows(trained, wanted)
-    return unseen(read, np.arange(len(read.rows)), read.rows.trained_by(trained.prompts), [trained], wanted.limit)
+    return unseen(read, np.arange(len(read.rows)), seen_by(trained, read.rows, wanted), [trained], wanted.limit)
+
+
+def seen_by(model: Trained, rows: Rows, wanted: EvalOptions) -> np.ndarray:
+    """Among a run's own rows, those of a trained group count too, as they do while it trains."""
+    is_trained = rows.trained_by(model.prompts)
+    return is_trained if wanted.data else is_trained | is_among(rows.column("groups"), model.prompts.trained)
 
 
 def unseen(

@@ -102,14 +102,18 @@ def _series(run: StoredRun, name: str) -> list[chart.Point]:
 
 def _about(run: StoredRun, name: str) -> dict[str, Any]:
     steps = [line for line in run.metrics if "loss" in line]
-    seconds, last = sum(line["seconds"] for line in steps), {key: v for line in run.metrics for key, v in line.items()}
+    seconds = sum(line["seconds"] for line in steps)
+    shipped = [line for line in run.metrics if not run.is_finished or line["step"] <= run.shipped_step]
+    last = {key: value for line in shipped for key, value in line.items()}
+    earlier = f"; step {run.shipped_step:,} ships" * (len(shipped) < len(run.metrics))
+    on_trained = ", on rows that are not held out" * (not run.has_held_out_rows)
     facts = {
         "status": run.record["status"],
         "method": run.recipe.method + (", LoRA" if run.recipe.lora else f", {ModelSpec.of(run.recipe).unfrozen}"),
         "model": without_folders(run.recipe.model.name),
-        "steps": f"{len(steps):,}",
+        "steps": f"{len(steps):,}{earlier}",
         "loss": chart.number(last["loss"]) if "loss" in last else "-",
-        "eval loss": chart.number(last["eval_loss"]) if "eval_loss" in last else "-",
+        "eval loss": chart.number(last["eval_loss"]) + on_trained if "eval_loss" in last else "-",
         "time in steps": str(timedelta(seconds=round(seconds))),
         "tokens/s": f"{sum(line['tokens'] for line in steps) / seconds:,.0f}" if seconds else "-",
     }
