@@ -161,7 +161,9 @@ class Trained:
             base = replace(base, spec=self.untuned)
         elif side == "base":
             base = replace(inspect_base(self.untuned), modality=base.modality)
-        self.report(Working(f"Loading the {side} model" if self.run else f"Loading {base.settings.name}"))
+        self.report(
+            Working(f"Loading the {side} model of {self.name}" if self.run else f"Loading {base.settings.name}")
+        )
         return load_model(base, device or self.hardware.device, dtype or self.dtype, trains=False, weights=weights)
 
     def new_toolbox(self) -> Toolbox | None:

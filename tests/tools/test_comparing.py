@@ -99,6 +99,7 @@ def test_pairs_that_turn_round_are_rows_that_got_worse(sorter, rival):
     Run(rival, method="dpo", data=data, train={"max_steps": 1})
     summary = ft.evaluate("run", against=sorter.folder, max_new_tokens=1)
     assert (summary["base"]["preference_accuracy"], summary["tuned"]["preference_accuracy"]) == (1, 0)
+    assert summary["intervals"]["base"]["preference_accuracy"] == pytest.approx([0.342, 1], abs=1e-3)
     assert summary["changes"]["worse"] == [f"{pairs}:1", f"{pairs}:2"]
 
 

@@ -75,7 +75,7 @@ def test_a_moved_run_is_compared_with_its_base_on_the_rows_it_held_out(sorter, m
     assert Path(summary["saved"]).is_relative_to(moved.absolute())
     for line in saved(summary)[::3]:
         assert line["prompt"][0]["content"] == SYSTEM
-        assert line["base"]["answer"] == plain_answer(tiny("wide"), line["prompt"])
+        assert line["base"]["answer"] == plain_answer(tiny("wide"), line["prompt"], 16)
         assert line["tuned"]["answer"] == plain_answer(sorter.model, line["prompt"]) == line["expected"]
     shown = command("eval", moved).stdout
     assert all(part in shown for part in ("exact match", "100.0%", "Better: ", "All 8 answers"))

@@ -37,6 +37,7 @@ from ft.tools.trained import Trained
 
 _GREEDY = Decoding()
 _WITHOUT_TEACHER = "Any loss here is the cross-entropy, and not the divergence from the teacher."
+_SHOWN_TOKENS = 16  # of an answer that is no label
 _MOST_LABEL_TOKENS = 64  # of a tree of labels in which the base is also given a confidence
 
 
@@ -215,7 +216,9 @@ class Evaluator:
                 answers = play_all(trained, generator, player, rewards, self._asked, self.decoding, limit, self.step)
             return replace(outcome, answers=answers)
         choices = [trained.renderer.choice_tokens(each.sample, self.labels) for each in self.questions if self.labels]
-        size = max((Branch.of(own).size for own in {id(own): own for own in choices}.values()), default=0)
+        distinct = list({id(own): own for own in choices}.values())
+        size = max((Branch.of(own).size for own in distinct), default=0)
+        limits = self._limits_for_labels(distinct)
         # An untrained model spreads its probability over all labels, so their sum takes longer than the winner.
         wants_confidence = side == "tuned" or size <= _MOST_LABEL_TOKENS
         answers = []
@@ -226,13 +229,21 @@ class Evaluator:
             for start in range(0, len(self.questions), rows):
                 batch = dict(enumerate(self.questions[start : start + rows], start))
                 count = partial(self._count, start)
-                answers += answer_all(trained, generator, batch, self._limits, self.decoding, count)
+                answers += answer_all(trained, generator, batch, limits, self.decoding, count)
                 if choices:
                     asked = [(each.tokens, choices[at]) for at, each in batch.items()]
                     for chosen in generator.choose(asked, wants_confidence=wants_confidence):
                         confidence = chosen.confidence if wants_confidence else None
                         labels.append((self.labels[chosen.answer].strip(), confidence))
         return replace(outcome, answers=answers, labels=labels)
+
+    def _limits_for_labels(self, choices: list[list[list[int]]]) -> dict[bytes, int]:
+        """An answer that is longer than every label is wrong, unless it reasons or the user's code judges it."""
+        reasons = any(each.expected and each.expected.reasoning for each in self.questions)
+        if not choices or reasons or self._longest_answer or self.metrics:
+            return self._limits
+        longest = max(_SHOWN_TOKENS, *(len(tokens) for own in choices for tokens in own))
+        return {prompt: min(limit, longest) for prompt, limit in self._limits.items()}
 
     def _count(self, before: int, done: int) -> None:
         self.trained.report(Counted("Answering", before + done, len(self.questions)))

@@ -95,6 +95,11 @@ def score_outcome(recipe: Recipe | None, own: Outcome, base: Outcome, truths: li
     values |= {name: value for name, (value, _) in own.tasks.items()}
     finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
     hits = {name: column.astype(bool).tolist() for name, column in marked.items() if np.isin(column, (0, 1)).all()}
+    for name in (
+        name for name in draws.keys() - marked.keys() if name.endswith("_accuracy") and finite[name] in (0, 1)
+    ):
+        assert own.likelihoods is not None
+        hits[name] = [bool(finite[name])] * len(own.likelihoods.sums)  # resampling finds no spread among these pairs
     return Scores(finite, draws, hits, own.tasks)
 
 
