@@ -13,7 +13,8 @@ from ft.errors import RunError, UserError, suggest
 AUTO = "auto"
 PROJECTOR_PREFIX = "mmproj-"  # of the file with the tower and the projector
 _CONVERTER, _QUANTIZER, _SERVER = "convert_hf_to_gguf.py", "llama-quantize", "llama-server"
-_CONVERTERS_OWN = ("f16", "bf16", "f32", "q8_0")
+UNQUANTIZED = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
+_CONVERTERS_OWN = (*UNQUANTIZED, "q8_0")
 # Those that need no importance matrix.
 _QUANTIZERS_OWN = (
     *("q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0", "iq4_nl", "iq4_xs"),
@@ -32,7 +33,7 @@ class LlamaCpp:
     kind: str
     converter: Path
     quantizer: Path | None
-    server: Path | None = None  # to try the types, under `auto`
+    server: Path | None = None  # to measure a quantized type; `auto` cannot do without it
 
     @classmethod
     def find(cls, folder: Path | None, kind: str) -> "LlamaCpp":
@@ -51,8 +52,13 @@ class LlamaCpp:
         libraries = ["gguf"] * (not (converter.parent / "gguf-py").is_dir()) + ["sentencepiece"]
         if missing := " ".join(name for name in libraries if not find_spec(name)):
             raise UserError("--format gguf", "llama.cpp's converter lacks a library", f"run: pip install {missing}")
-        server = find_server(folder, "--quantize") if kind == AUTO else None
+        server = find_server(folder, "--quantize") if kind == AUTO else _server(folder)
         return cls(kind, converter, Path(quantizer) if quantizer and kind in _QUANTIZERS_OWN else None, server)
+
+    @property
+    def source_dtype(self) -> str:
+        """Of the weights to convert. The converter rounds to the nearest, so it must get them in its own type."""
+        return UNQUANTIZED.get(self.kind, "float16")
 
     def convert(self, folder: Path, name: str, file: Path) -> None:
         """It runs in ft's Python, which has the torch and the transformers that it needs."""
@@ -74,9 +80,14 @@ class LlamaCpp:
 
 
 def find_server(folder: Path | None, needed_by: str) -> Path:
-    if server := shutil.which(_SERVER, path=os.pathsep.join(map(str, _places(folder)))):
-        return Path(server)
+    if server := _server(folder):
+        return server
     raise UserError(needed_by, f"llama.cpp's {_SERVER} is not {f'in {folder}' if folder else 'on PATH'}", _INSTALL)
+
+
+def _server(folder: Path | None) -> Path | None:
+    server = shutil.which(_SERVER, path=os.pathsep.join(map(str, _places(folder))))
+    return Path(server) if server else None
 
 
 def _places(folder: Path | None) -> list[Path]:

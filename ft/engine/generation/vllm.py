@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
+from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from ft.engine.generation.requests import Completion, Request, Sampling
 from ft.engine.model.model import Model
+from ft.engine.model.rounding import round_stochastically
 from ft.errors import UserError
 from ft.recipes.schema import Recipe
 
@@ -27,6 +31,28 @@ def as_in_checkpoint(network: Any, weights: Iterable[tuple[str, Tensor]]) -> Ite
     for name, weight in weights:
         for key, tensor in revert_weight_conversion(network, {name: weight}).items():
             yield key, tensor.contiguous()
+
+
+def with_whole_updates(network: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Merges each adapted 16-bit weight again: TRL rounds the sum to the nearest, which undoes a small update."""
+    adapted = {
+        f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}": layer
+        for path, layer in network.named_modules()
+        if isinstance(layer, LoraLayer)
+    }
+    for name, weight in weights:
+        if name in adapted and weight.dtype != torch.float32:
+            weight = round_stochastically(_merged_in_float32(adapted[name]), weight.dtype, name)
+        yield name, weight
+
+
+@torch.no_grad()
+def _merged_in_float32(layer: Any) -> Tensor:
+    own = layer.get_param() if isinstance(layer, ParamWrapper) else dequantize_module_weight(layer.get_base_layer())
+    (adapter,) = layer.active_adapters
+    if variant := layer.lora_variant.get(adapter):  # DoRA
+        return variant.merge_safe(layer, adapter, own.float())
+    return own.float() + layer.get_delta_weight(adapter)
 
 
 @dataclass
@@ -64,7 +90,7 @@ class VllmSampler:
 
         class Client(VLLMGeneration):
             def _iter_named_params(self) -> Iterator[tuple[str, Tensor]]:
-                return as_in_checkpoint(network, super()._iter_named_params())
+                return as_in_checkpoint(network, with_whole_updates(network, super()._iter_named_params()))
 
         recipe = self.recipe
         trl = recipe.trl

@@ -122,6 +122,7 @@ class DpoMethod(Method):
         return {
             **({"loss": float(loss(pairs).mean())} if loss else Method.evaluate(recipe, own, base)),
             "preference_accuracy": float((own.sums[:, 0] > own.sums[:, 1]).double().mean()),
+            "margin": None if own is base else float(pairs.margin.mean()),
             "margin_accuracy": None if own is base else float((pairs.margin > 0).double().mean()),
         }
 

@@ -72,7 +72,8 @@ class KtoMethod(Method):
         size, ratios, is_good = recipe.train.batch_size, (own.sums - base.sums).sum(dim=1), own.tokens[:, 0] > 0
         steps = zip(ratios.split(size), is_good.split(size), own.baselines, base.baselines, strict=True)
         losses = [kto_loss(rows, good, max(0.0, kl - zero), recipe.kto, len(ratios)) for rows, good, kl, zero in steps]
-        return {"loss": float(sum(losses))}
+        margin = recipe.kto.beta * float(own.margins_over(base).mean())
+        return {"loss": float(sum(losses)), "margin": None if own is base else margin}
 
     @staticmethod
     def trl_arguments(recipe: Recipe) -> dict[str, Any]:

@@ -67,6 +67,11 @@ class Likelihoods:
     tokens: Tensor
     baselines: list[float]  # for each step, the mean log-probability of its `baseline_examples`
 
+    def margins_over(self, base: "Likelihoods") -> Tensor:
+        """For each row, how much more its wanted answer has risen in log-probability than its unwanted one."""
+        ratios = self.sums - base.sums
+        return ratios[:, 0] - ratios[:, 1]
+
 
 @dataclass
 class Method:

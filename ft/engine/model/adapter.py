@@ -252,6 +252,9 @@ def try_loading(model: Any, folder: Path, dropout: float, base: Base) -> tuple[A
         tensors = _fitted_to_head(config, with_all_token_rows(tensors, model), model)
         tensors = with_checkpoint_names(tensors, model)
         adapted = _inject(model, config, base.settings.revision)
+        for weight in adapted.parameters():
+            if weight.requires_grad:  # else a layer that was trained whole is rounded to the base's type
+                weight.data = weight.data.float()
         return adapted, fill(adapted, tensors)
     except (UserError, torch.OutOfMemoryError):
         raise

@@ -10,12 +10,13 @@ import subprocess
 import tempfile
 import time
 import urllib.request
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os import environ
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,14 +34,17 @@ _FORCING_BIAS = 1000.0
 _LINES_OF_LOG = 4
 
 
-class Runtime(Protocol):
+class Runtime(ABC):
+    @abstractmethod
     def answer(self, prompt: str | list[Message], tools: Tools, limit: int) -> tuple[list[int], bool]:
         """The greedy answer's tokens, and whether the runtime ended it."""
-        ...
+
+    @abstractmethod
+    def log_probs(self, example: Example) -> np.ndarray:
+        """Of its supervised tokens."""
 
     def totals(self, examples: list[Example]) -> list[float]:
-        """The summed log-probability of each example's supervised tokens."""
-        ...
+        return [float(self.log_probs(example).sum()) for example in examples]
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class Export:
                 yield server
 
 
-class _Transformers:
+class _Transformers(Runtime):
     def __init__(self, folder: Path, device: str, trust_remote_code: bool, *, media: tuple[str, ...]) -> None:
         from transformers import AutoConfig, AutoTokenizer
 
@@ -102,17 +106,15 @@ class _Transformers:
         return tokens, tokens[-1] in np.atleast_1d(self.model.generation_config.eos_token_id)
 
     @torch.no_grad()
-    def totals(self, examples: list[Example]) -> list[float]:
-        totals = []
-        for example in examples:
-            ids, wanted = (torch.from_numpy(x).to(self.model.device) for x in (example.tokens, example.supervised[1:]))
-            logits = self.model(input_ids=ids[None].long(), use_cache=False).logits[0, :-1][wanted].float()
-            totals.append(-float(torch.nn.functional.cross_entropy(logits, ids[1:][wanted].long(), reduction="sum")))
-        return totals
+    def log_probs(self, example: Example) -> np.ndarray:
+        ids = torch.from_numpy(example.tokens).to(self.model.device).long()
+        wanted = torch.from_numpy(example.supervised[1:]).to(self.model.device)
+        logits = self.model(input_ids=ids[None], use_cache=False).logits[0, :-1][wanted].float()
+        return -torch.nn.functional.cross_entropy(logits, ids[1:][wanted], reduction="none").cpu().double().numpy()
 
 
 @dataclass(frozen=True)
-class _LlamaServer:
+class _LlamaServer(Runtime):
     port: int
     key: str
 
@@ -156,14 +158,15 @@ class _LlamaServer:
         reply = self._ask("/completion", prompt=asked, n_predict=limit, temperature=0, return_tokens=True)
         return reply["tokens"], reply["stop_type"] != "limit"
 
-    def totals(self, examples: list[Example]) -> list[float]:
+    def log_probs(self, example: Example) -> np.ndarray:
         """The server scores only what it samples, so each token is forced in turn. It reports the unforced chance."""
+        tokens = example.tokens.tolist()
 
-        def log_prob(tokens: list[int], at: int) -> float:
+        def log_prob(at: int) -> float:
             forced = {"logit_bias": [[tokens[at], _FORCING_BIAS]], "n_predict": 1, "n_probs": 1, "temperature": 0}
             return self._ask("/completion", prompt=tokens[:at], **forced)["completion_probabilities"][0]["logprob"]
 
-        return [sum(log_prob(x.tokens.tolist(), at) for at in np.flatnonzero(x.supervised).tolist()) for x in examples]
+        return np.array([log_prob(at) for at in np.flatnonzero(example.supervised).tolist()])
 
     def _is_ready(self) -> bool:
         with suppress(RunError):

@@ -21,6 +21,7 @@ from ft.tools.export.layout import Layout
 from ft.tools.export.links import refuse_linked_files
 from ft.tools.export.merge import Merge
 from ft.tools.export.original import original_tensors
+from ft.tools.export.precision import Precision
 from ft.tools.export.quantized import Dequantizer, Rounding
 from ft.tools.export.shards import write_shards
 from ft.tools.export.tokenizer_files import write_tokenizer_files
@@ -29,18 +30,20 @@ from ft.tools.trained import Trained
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 
 
-def write_merged(trained: Trained, dtype: str, run_dtype: str, folder: Path) -> None:
+def write_merged(trained: Trained, precision: Precision, folder: Path) -> None:
     keep_bitsandbytes_off_the_hub()
     base = trained.base
+    dtype = precision.written
     tensors = Dequantizer(SourceModel(base.settings), base.config, base.dequantized_from, base.skeleton)
     values = Layout(base.skeleton, tensors)
     original = Layout(base.skeleton, found) if (found := original_tensors(trained)) else values
-    rounding, source = Rounding(base, getattr(torch, run_dtype), trained.hardware.device), original.tensors.source
-    merge = Merge(base, values, original, rounding, trained.spec.saved_adapter)
+    rounding = Rounding(base, getattr(torch, precision.computed), trained.hardware.device)
+    source = original.tensors.source
+    merge = Merge(base, values, original, rounding, getattr(torch, precision.loaded))
     stored = sum(math.prod(source.header(key)[1]) for key in source.files)
     _check_room(folder, max(base.facts().parameters, stored) * getattr(torch, dtype).itemsize)
     trained.report(Working("Merging the weights" if trained.spec.adapter else "Writing the weights"))
-    write_shards(merge, getattr(torch, dtype), folder, merge.kept_in_float32())
+    write_shards(merge, getattr(torch, dtype), folder, merge.kept_in_float32)
     write_json(folder / "config.json", settings := _config(source.json("config.json"), merge, dtype))
     if base.head.writes_text:
         write_json(folder / GENERATION_CONFIG, {**base.generation_config, "eos_token_id": trained.task.stop_tokens})

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ft.engine.model.rounding import round_stochastically
 from ft.engine.model.source import INDEX, WEIGHTS
 from ft.errors import UserError
 
@@ -27,7 +28,7 @@ def write_shards(
         held.clear()
 
     for key, weight in weights:
-        weight = cast(weight, torch.float32 if key in in_float32 else dtype, key)
+        weight = cast(weight, torch.float32 if key in in_float32 else dtype, key, stochastically=True)
         if held and weight.nbytes + sum(each.nbytes for each in held.values()) > SHARD_BYTES:
             flush()
         held[key] = weight
@@ -44,10 +45,11 @@ def write_shards(
         (folder / INDEX).write_text(index_text + "\n", encoding="utf-8")
 
 
-def cast(tensor: Tensor, dtype: torch.dtype, key: str) -> Tensor:
+def cast(tensor: Tensor, dtype: torch.dtype, key: str, *, stochastically: bool) -> Tensor:
     if not tensor.is_floating_point():
         return tensor
-    narrow = tensor.to(dtype).contiguous()
+    narrow = (round_stochastically(tensor, dtype, key) if stochastically else tensor.to(dtype)).contiguous()
     if dtype == torch.float16 and narrow.isinf().any() and not tensor.isinf().any():
-        raise UserError("--dtype", f"{key} holds values that are too large for float16", "use bfloat16")
+        fix = "use `--dtype bfloat16`, or for GGUF `--quantize bf16`"
+        raise UserError(key, "this weight holds values that are too large for float16", fix)
     return narrow

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.model.origin import checked_spec, find_model
-from ft.engine.model.source import SourceModel
 from ft.engine.store.folder import PROMPTS
 from ft.engine.store.spec import ModelSpec
 from ft.errors import UserError
@@ -15,9 +14,11 @@ from ft.tools.export.gguf import added_opening, write_gguf
 from ft.tools.export.merged import write_merged
 from ft.tools.export.modelfile import modelfile
 from ft.tools.export.order import Order
+from ft.tools.export.precision import Precision
 from ft.tools.export.smallest import TypeChooser
-from ft.tools.export.verify import compare_logits
-from ft.tools.llama_cpp import AUTO, PROJECTOR_PREFIX, LlamaCpp
+from ft.tools.export.verdict import Verdict
+from ft.tools.export.verify import check_export
+from ft.tools.llama_cpp import AUTO, PROJECTOR_PREFIX, UNQUANTIZED
 from ft.tools.trained import Trained
 
 
@@ -45,17 +46,14 @@ def export(order: Order, report: Report) -> Shipped:
         made, merged = scratch / "made", scratch / ("merged" if tools else "made")
         for folder in {made, merged}:
             folder.mkdir()
-        run_dtype = _computed_in(trained)
-        is_quantized = trained.base.is_quantized or bool(trained.spec.weights.quantize)
-        dtype = options.dtype or _fitting_dtype(trained, run_dtype, tools, is_quantized=is_quantized)
-        write_merged(trained, dtype, run_dtype, merged)
-        facts = {"weights": tools.kind if tools else dtype}
+        precision = Precision.of(trained, options.dtype, tools)
+        write_merged(trained, precision, merged)
+        facts = {"weights": tools.kind if tools else precision.written}
         if trained.spec.adapter:
-            facts["base"] = _base_used(trained, order, is_quantized=is_quantized)
-        difference = compare_logits(trained, merged, dtype) if options.check else None
-        reference = "base plus adapter" if trained.spec.adapter else "the model"
-        when = "before conversion, " * bool(tools)
-        facts["check"] = f"{when}logits differ from {reference} by {difference}" if difference else "not made"
+            facts["base"] = _base_used(trained, order)
+        check = check_export(trained, merged, precision) if options.check else None
+        verdict = check and Verdict(order, trained, check)
+        facts |= verdict.of_merged(precision.written) if verdict else {"check": "not made"}
         stops = _stops(trained) if trained.base.head.writes_text else []
         if tools and target.gguf:
             (scratch / "types").mkdir()
@@ -64,6 +62,8 @@ def export(order: Order, report: Report) -> Shipped:
             if chooser:
                 facts["weights"], file, facts["chosen as"] = chooser.choose(file)
                 name = name if target.is_file else name.replace(f"-{AUTO}.gguf", f"-{facts['weights']}.gguf")
+            if verdict and facts["weights"] not in UNQUANTIZED:
+                facts |= verdict.of_quantized(file, facts["weights"], tools.server)
             target = replace(target, gguf=name)
             file.replace(made / name)
             projector = target.projector if trained.spec.media else None
@@ -104,26 +104,9 @@ def _on_base(spec: ModelSpec, base: str | Path) -> ModelSpec:
     return spec.with_weights(name=name, revision=revision, quantize=None)
 
 
-def _computed_in(trained: Trained) -> str:
-    """The run's dtype. Any other model has that of its files."""
-    if trained.run:
-        return trained.run.record["plan"].get("dtype", {}).get("choice", "float32")
-    return str(trained.base.config.dtype or "float32").removeprefix("torch.")
-
-
-def _fitting_dtype(trained: Trained, run_dtype: str, tools: LlamaCpp | None, *, is_quantized: bool) -> str:
-    """No narrower than the run computed in, or than its base is stored in."""
-    if tools:  # the weights are then rounded only once
-        usual = "float32" if run_dtype == "float32" else "float16"
-        return {"f32": "float32", "bf16": "bfloat16"}.get(tools.kind, usual)
-    if is_quantized:
-        return "float16" if run_dtype == "float16" else "bfloat16"
-    return "float32" if SourceModel(trained.spec.weights).is_float32 else run_dtype
-
-
-def _base_used(trained: Trained, order: Order, *, is_quantized: bool) -> str:
+def _base_used(trained: Trained, order: Order) -> str:
     bits = (trained.spec.weights.quantize or "quantized").replace("bit", "-bit")
-    if is_quantized:
+    if trained.base.is_quantized or trained.spec.weights.quantize:
         return f"the {bits} base that the adapter was trained on, dequantized, and not the original weights"
     if stored := trained.base.dequantized_from:
         return (

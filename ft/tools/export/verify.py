@@ -1,22 +1,29 @@
-"""Compares an exported folder, loaded by plain transformers, with the model as ft runs it."""
+"""Compares an exported folder, loaded by plain transformers, with the model as ft loads it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import AutoConfig
 
 from ft.engine.core.events import Notice, Working
 from ft.engine.core.tolerances import tolerance
 from ft.engine.device.detect import detect
 from ft.engine.device.memory import free_memory, is_out_of_memory
-from ft.engine.model.base import Base
-from ft.engine.model.heads.lookup import head_on
+from ft.engine.model.base import Base, inspect_base
+from ft.engine.model.load import load_model
+from ft.engine.model.modality import Tower
+from ft.engine.model.model import Model
 from ft.engine.model.targets import expert_weights
 from ft.engine.model.towers import auto_class, saved_class
-from ft.errors import RunError
+from ft.errors import RunError, UserError
+from ft.tools.export.effect import Effect, Kept
+from ft.tools.export.outputs import compute_in_float32, logits_of, values_of
+from ft.tools.export.precision import Precision
+from ft.tools.export.sample import Sample, draw_sample
 from ft.tools.trained import Trained
 
 _PROBE = "The train leaves at 7:45, so please pack two sandwiches and a map. What else might we need?"
@@ -36,67 +43,132 @@ class Difference:
         return f"at most {self.largest:.1e}; the top token agrees at {self.same_top_tokens} of {self.tokens} places"
 
 
-def compare_logits(trained: Trained, folder: Path, dtype: str) -> Difference | None:
-    """One model is in memory at a time. None if not even one fits."""
-    place = _where_it_fits(trained)
-    if place is None:
-        trained.report(Notice("The whole model does not fit in memory here, so its logits are not compared."))
+@dataclass(frozen=True)
+class Check:
+    """`effect` and `kept` are None if there is no model from before training, or if that computes the same."""
+
+    difference: Difference
+    rows: str = ""
+    effect: Effect | None = None
+    kept: Kept | None = None
+    kept_if_narrowed: Kept | None = None  # by a runtime that rounds float32 weights to bfloat16 as it loads them
+
+
+def check_export(trained: Trained, folder: Path, precision: Precision) -> Check | None:
+    """Refuses logits that differ by more than rounding. None if not even one model fits in memory."""
+    if (device := _where_it_fits(trained, precision)) is None:
+        trained.report(Notice("The whole model does not fit in memory here, so the export is not checked."))
         return None
-    (device, compute), base = place, trained.base
-    tokens = base.tokenizer(_PROBE)["input_ids"][: base.context // 2] + base.new_token_ids[:_MOST_NEW_TOKENS]
-    stop = trained.template and trained.template.end_of_turn_id
     try:
-        model = trained.load("tuned", device, compute)
-        row = base.media.with_sample(np.array(tokens + ([stop] if stop else [])))
-        inputs = {"input_ids": (ids := torch.tensor(row[None], dtype=torch.long, device=device))}
-        inputs |= model.tower.own_inputs([row], ids)
-        with model.autocast():
-            expected = _logits(model.network, inputs)
-        del model
-        free_memory(torch.device(device))
-        trained.report(Working("Comparing the export with it"))
-        found = _logits(_load_plainly(folder, device, compute, base), inputs)
+        return _Checker(trained, folder, precision, device).check()
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        trained.report(Notice("Memory ran out, so the export's logits are not compared."))
+        trained.report(Notice("Memory ran out, so the export is not checked."))
         return None
-    gap = found - expected
-    # Rounding sends a few tokens to another expert, and those differ widely. A wrong merge shows at every place.
-    by_place = gap.square().mean(dim=1)
-    has_experts = bool(expert_weights(base.skeleton)) and by_place.isfinite().all()
-    relative = float(
-        (by_place.median() if has_experts else by_place.mean()).sqrt() / expected.std(dim=1).mean().clamp(min=1e-6)
-    )
-    same = int((found.argmax(dim=1) == expected.argmax(dim=1)).sum())
-    difference = Difference(float(gap.abs().max()), same, len(found))
-    if not relative <= max(tolerance("export", dtype), tolerance("export", compute)):
-        raise RunError(f"The export's logits differ from the tuned model's by {difference}. It was not kept.")
-    return difference
 
 
-def _where_it_fits(trained: Trained) -> tuple[str, str] | None:
-    parameters, device = trained.base.facts().parameters, trained.hardware.device
-    places = [(device, "float32"), (device, trained.dtype), ("cpu", "bfloat16")]
-    return next((each for each in places if _has_room(each[0], parameters * getattr(torch, each[1]).itemsize)), None)
+@dataclass(frozen=True)
+class _Checker:
+    """One model is in memory at a time."""
+
+    trained: Trained
+    folder: Path
+    precision: Precision
+    device: str
+
+    def check(self) -> Check:
+        trained = self.trained
+        start = _before_training(trained)
+        sample = draw_sample(trained) if start else Sample([], "")
+        probe = _probe(trained)
+        before = self._values_before(start, sample) if start and sample.examples else None
+        trained.report(Working("Running the tuned model"))
+        model = self._load(trained.base)
+        expected = logits_of(model.network, model.tower, probe)
+        effect = None
+        if before is not None:
+            effect = Effect(sample.examples, before, values_of(model.network, model.tower, sample.examples))
+        del model
+        trained.report(Working("Comparing the export with it"))
+        network, tower = self._load_export()
+        difference = self._compared(logits_of(network, tower, probe), expected)
+        if not (effect and effect.is_measurable):
+            return Check(difference)
+        check = Check(
+            difference, sample.description, effect, effect.kept_by(values_of(network, tower, effect.examples))
+        )
+        if not self.precision.is_wider_than_base:
+            return check
+        for weight in network.parameters():
+            weight.data = weight.data.bfloat16().float()
+        return replace(check, kept_if_narrowed=effect.kept_by(values_of(network, tower, effect.examples)))
+
+    def _values_before(self, start: Base, sample: Sample) -> np.ndarray:
+        self.trained.report(Working("Running the model from before training"))
+        model = self._load(start)
+        return values_of(model.network, model.tower, sample.examples)
+
+    def _load(self, base: Base) -> Model:
+        free_memory(torch.device(self.device))
+        is_quantized = base.is_quantized or base.settings.quantize  # its packed weights cannot be widened later
+        model = load_model(base, self.device, "float32" if is_quantized else self.precision.loaded, trains=False)
+        compute_in_float32(model.network)
+        return model
+
+    def _load_export(self) -> tuple[Any, Tower]:
+        free_memory(torch.device(self.device))
+        base = self.trained.base
+        trust = {"trust_remote_code": base.settings.trust_remote_code}
+        options = {"dtype": getattr(torch, self.precision.written), "device_map": {"": self.device}, **trust}
+        class_for = saved_class if base.media else auto_class
+        loader = class_for(AutoConfig.from_pretrained(self.folder, **trust))
+        network, found = loader.from_pretrained(self.folder, output_loading_info=True, **options)
+        if missing := sorted(found["missing_keys"]):
+            raise RunError(f"The export lacks {len(missing)} weights, such as {missing[0]}, so it was not kept.")
+        compute_in_float32(network)
+        return network, base.modality.tower(network, torch.device(self.device), trains=False)
+
+    def _compared(self, found: Tensor, expected: Tensor) -> Difference:
+        gap = found - expected
+        # Rounding sends a few tokens to another expert, and those differ widely. A wrong merge shows at every place.
+        by_place = gap.square().mean(dim=1)
+        has_experts = bool(expert_weights(self.trained.base.skeleton)) and by_place.isfinite().all()
+        typical = (by_place.median() if has_experts else by_place.mean()).sqrt()
+        relative = float(typical / expected.std(dim=1).mean().clamp(min=1e-6))
+        same = int((found.argmax(dim=1) == expected.argmax(dim=1)).sum())
+        difference = Difference(float(gap.abs().max()), same, len(found))
+        if not relative <= tolerance("export", self.precision.written):
+            raise RunError(f"The export's logits differ from the tuned model's by {difference}. It was not kept.")
+        return difference
+
+
+def _probe(trained: Trained) -> np.ndarray:
+    """A row that also has the new tokens, the end of a turn, and an attachment if the model takes any."""
+    base = trained.base
+    tokens = base.tokenizer(_PROBE)["input_ids"][: base.context // 2] + base.new_token_ids[:_MOST_NEW_TOKENS]
+    stop = trained.template and trained.template.end_of_turn_id
+    return base.media.with_sample(np.array(tokens + ([stop] if stop else [])))
+
+
+def _before_training(trained: Trained) -> Base | None:
+    """The model as the run found it. If that has changed or is gone, an adapter's base stands in for it."""
+    spec = trained.spec
+    try:
+        start = replace(trained, report=lambda event: None).untuned
+        if not spec.adapter:
+            return replace(inspect_base(start), modality=trained.base.modality) if trained.run else None
+    except UserError:
+        start = replace(spec, adapter=None)
+    return replace(trained.base, spec=replace(start, weights=spec.weights)) if spec.adapter else None
+
+
+def _where_it_fits(trained: Trained, precision: Precision) -> str | None:
+    facts = trained.base.facts()
+    width = max(getattr(torch, name).itemsize for name in (precision.loaded, precision.written))
+    size = (facts.parameters - facts.embedding_parameters) * width + facts.embedding_parameters * 4
+    return next((device for device in (trained.hardware.device, "cpu") if _has_room(device, size)), None)
 
 
 def _has_room(device: str, size: int) -> bool:
     return _ROOM * size <= detect(device).free_memory
-
-
-def _load_plainly(folder: Path, device: str, dtype: str, base: Base) -> Any:
-    trust_remote_code, class_for = base.settings.trust_remote_code, saved_class if base.media else auto_class
-    options = {"dtype": getattr(torch, dtype), "device_map": {"": device}, "trust_remote_code": trust_remote_code}
-    loader = class_for(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
-    model, found = loader.from_pretrained(folder, output_loading_info=True, **options)
-    if missing := sorted(found["missing_keys"]):
-        raise RunError(f"The export lacks {len(missing)} weights, such as {missing[0]}, so it was not kept.")
-    return model
-
-
-@torch.no_grad()
-def _logits(network: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-    """As [places, width]. A head with one output has no spread at a place, so all its places count as one."""
-    outputs = head_on(network).plain_outputs(network, inputs)[0].float().cpu()
-    return outputs.T if outputs.shape[1] == 1 else outputs
