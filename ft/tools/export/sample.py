@@ -10,7 +10,7 @@ from ft.engine.data.corpus import Rows
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.render import LAST_TOKEN
 from ft.engine.generation.requests import Handle, Request, Sampling
-from ft.engine.train.job import load_corpus
+from ft.engine.train.history import corpus_of
 from ft.errors import UserError
 from ft.recipes.schema import method_of
 from ft.tools.generator import generating, plan_room
@@ -59,10 +59,10 @@ def draw_sample(trained: Trained) -> Sample:
 
 def _training_rows(trained: Trained) -> Rows | None:
     run = trained.run
-    if not run or run.recipe.grpo.has_tools:  # reading those rows would run the tools' code
+    if not run:
         return None
     try:
-        corpus = load_corpus(run.recipe, trained.base, lambda event: None)
+        corpus = corpus_of(run, trained.base, lambda event: None)
     except UserError:
         return None
     return corpus.train if corpus.digest == run.record.get("data") else None

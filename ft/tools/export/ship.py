@@ -88,7 +88,8 @@ def _open(order: Order, scratch: Path, report: Report) -> Trained:
     if isinstance(model, str):
         spec = find_model(model, report)
         return Trained(_on_base(spec, base) if base else spec, report)
-    started = _on_base(model.spec, base) if base else checked_spec(model, report, loads_base=True)
+    is_there = Path(model.spec.weights.name).is_dir()  # a run that trained every weight can do without its base
+    started = _on_base(model.spec, base) if base else checked_spec(model, report, loads_base=is_there)
     return Trained.at(model, started, order.options.checkpoint, scratch, report)
 
 

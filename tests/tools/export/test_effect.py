@@ -117,6 +117,7 @@ def test_every_weight_trained_in_float32_and_then_narrowed_without_its_data(narr
 
 
 @pytest.mark.parametrize("dora", [False, True])
+@torch.no_grad()
 def test_vllm_gets_the_whole_update_and_a_layer_trained_whole_loads_unrounded(narrow, dora):
     adapter = save_adapter(narrow, lora_alpha=0.01, use_dora=dora, modules_to_save=["norm"])
     stored = PeftModel.from_pretrained(load_plainly(narrow), adapter)

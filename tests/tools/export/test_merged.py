@@ -213,7 +213,8 @@ def test_a_changed_model_is_pointed_out_and_a_broken_one_refused(moved):
         file.seek(-4, 2)
         file.write(bytes(4))
         file.flush()
-        assert "does not match its checksum" in command("export", moved, "--no-check", "--out", "out").stderr
+        assert "--accept-changes" in refusal("export", moved, "--no-check", "--out", "out")
+        assert "does not match its checksum" in command("export", moved, "--accept-changes", "--out", "out").stderr
         file.truncate(1000)
     for name in ("export", "eval", "chat"):
         assert "sorter/model" in refusal(name, moved)
