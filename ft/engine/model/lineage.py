@@ -70,7 +70,9 @@ class Lineage:
             return model
         stored = self.record["origin"]["base"]
         if stored["name"] != model.name:
-            self._object(model.name, f"the run in {self.folder} was trained on {stored['name']}", is_needed=is_needed)
+            self.refuse_or_warn(
+                model.name, f"the run in {self.folder} was trained on {stored['name']}", is_needed=is_needed
+            )
             return model
         commit = stored["commit"]
         if not isinstance(commit, str):
@@ -79,7 +81,7 @@ class Lineage:
             return model.model_copy(update={"revision": commit})
         if cached_commit(model.name, model.revision) or not is_offline(model.name, model.revision):
             cause = f"the run in {self.folder} was trained on its commit {commit[:12]}, which cannot be fetched"
-            self._object(model.name, cause, is_needed=True)
+            self.refuse_or_warn(model.name, cause)
         return model
 
     def check(self, role: Role, name: str, *, is_needed: bool = True) -> None:
@@ -94,9 +96,9 @@ class Lineage:
         if has_changed:
             what = "base model" if role == "base" else "adapter"
             cause = f"this {what} has changed since the run in {self.folder} was trained on it"
-            self._object(name, cause, is_needed=is_needed)
+            self.refuse_or_warn(name, cause, is_needed=is_needed)
 
-    def _object(self, name: str, cause: str, *, is_needed: bool) -> None:
+    def refuse_or_warn(self, name: str, cause: str, *, is_needed: bool = True) -> None:
         if is_needed and not self.accept_changes:
             fix = "put the old one back, or train the run again; or add `--accept-changes` to use it as it is now"
             raise UserError(name, cause, fix)

@@ -7,7 +7,7 @@ from typing import Any
 from ft.engine.core.events import Notice, Report
 from ft.engine.model.lineage import Lineage
 from ft.engine.store.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config
-from ft.engine.store.checksums import damage, remembered_checksum
+from ft.engine.store.checksums import damage, listed_files, remembered_checksum
 from ft.engine.store.folder import RunFolder
 from ft.engine.store.run import StoredRun
 from ft.engine.store.spec import ModelSpec
@@ -16,12 +16,12 @@ from ft.errors import UserError
 from ft.recipes.schema import Lora, Model, Recipe
 
 
-def find_model(name: str, report: Report) -> ModelSpec:
+def find_model(name: str, report: Report, *, accept_changes: bool = False) -> ModelSpec:
     """A model to ask. `name` is a Hub name, or the absolute path of a run, a sweep, an adapter or a model."""
     is_folder = Path(name).is_absolute()
-    if is_folder and (run := StoredRun.find(Path(name))):
+    if is_folder and (run := StoredRun.find(Path(name), accept_changes=accept_changes)):
         return tuned_spec(run, checked_spec(run, report), report)
-    model, lora = _resolved(Model(name=name), Lora(), report, accept_changes=False)
+    model, lora = _resolved(Model(name=name), Lora(), report, accept_changes)
     spec = ModelSpec(model, lora if lora and lora.start_from else None)
     if is_folder and (run := StoredRun.that_made(Path(name))):  # a checkpoint
         own = run.spec.after_training(run.folder.model) if run.folder.model.is_dir() else run.spec
@@ -104,14 +104,21 @@ def _base_of(adapter: Path) -> dict[str, Any]:
 
 
 def _check_files(folder: Path, accept_changes: bool, report: Report) -> None:
-    """Holds a folder that ft wrote against its checksums. People do edit configs, so only the weights are refused."""
+    """Holds a folder that ft wrote against its checksums. People do edit configs, so an edit is only reported."""
     run = StoredRun.that_made(folder)
     if not (run and run.record["has_checksums"] and (problem := damage(folder, measure=remembered_checksum))):
         return
-    if not accept_changes and (in_weights := damage(folder, ".safetensors", remembered_checksum)):
+    if not accept_changes and (serious := _serious_damage(folder)):
         fix = "run its recipe again, which restores it from a checkpoint; or add `--accept-changes` to use it as it is"
-        raise UserError(str(folder), f"this is not as the run left it: {in_weights}", fix)
+        raise UserError(str(folder), f"this is not as the run left it: {serious}", fix)
     report(Notice(f"Warning: {folder} is not as the run left it: {problem}."))
+
+
+def _serious_damage(folder: Path) -> str | None:
+    """Any change to the weights, or to a file that is not text, as one with a block of zeros is not."""
+    others = [folder / name for name in listed_files(folder) or () if not name.endswith(".safetensors")]
+    endings = [".safetensors", *(file.name for file in others if file.is_file() and b"\0" in file.read_bytes())]
+    return next(filter(None, (damage(folder, ending, remembered_checksum) for ending in endings)), None)
 
 
 def _model_folder(path: Path, key: str) -> Path:

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from ft.backends.hardware import Hardware
@@ -21,7 +19,6 @@ from ft.engine.plan.dtype import choose_dtype
 from ft.engine.plan.probe import ChildProbe
 from ft.engine.plan.route import RouteChooser
 from ft.engine.plan.verify import Comparison
-from ft.engine.store.identity import content_digest
 from ft.engine.store.run import StoredRun
 from ft.errors import RunError, UserError
 from ft.recipes.schema import Engine, Recipe
@@ -51,7 +48,7 @@ class Frozen:
         The run's trust in remote code extends to a plain model, and not to another run, which has its own.
         """
         with _blaming(key):
-            found = find_model(name, report)
+            found = find_model(name, report, accept_changes=True)  # a command that trains or scores has checked it
             spec = replace(found, **changes)
             if not found.media:
                 spec = with_media_settings(spec, run)
@@ -59,15 +56,6 @@ class Frozen:
             settings = run.model.model_dump(include=shared)
             spec = spec.with_weights(quantize=quantize or spec.weights.quantize, **settings)
             return cls(key, name, inspect_base(spec))
-
-    @cached_property
-    def identity(self) -> list[Any]:
-        """Its content, by which a resumed run knows that it has not changed."""
-        model = self.base.settings
-        adapter = self.base.spec.saved_adapter
-        is_local = Path(model.name).is_absolute()
-        weights = content_digest(Path(model.name)) if is_local else cached_commit(model.name, model.revision)
-        return [weights, content_digest(adapter) if adapter else False]
 
     def has_the_base_of(self, other: Base) -> bool:
         """Whether it stands on the same frozen weights as the run's model, and neither adapter changes those."""

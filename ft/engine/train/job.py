@@ -27,6 +27,7 @@ from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.methods.user_code import UserCode
 from ft.engine.model.adapter import adapter_size, check_adapter, target_counts
 from ft.engine.model.base import Base, inspect_recipe
+from ft.engine.model.consulted import learned_from, refuse_damaged
 from ft.engine.model.freezing import frozen_size
 from ft.engine.model.hub import cached_commit
 from ft.engine.model.labels import Labels
@@ -122,10 +123,8 @@ class Job:
         """What run.json stores in order to recognise this job on resuming."""
         commit = cached_commit(self.recipe.model.name, self.recipe.model.revision)
         keys = learned(self.recipe, commit)
-        if self.teacher:
-            keys["distill.teacher"] = self.teacher.identity
-        if models := self.code.reward_models:
-            keys["grpo.reward_models"] = [each.frozen.identity for each in models]
+        reward_models = [each.frozen.base.spec for each in self.code.reward_models]
+        keys |= learned_from(self.teacher.base.spec if self.teacher else None, reward_models)
         digests = {"data": self.corpus.digest, "tokens": self.corpus.token_digest}
         return {"learned": keys, **digests, "planned_steps": len(self.schedule)}
 
@@ -203,6 +202,8 @@ def prepare(
     folder = RunFolder(Path(str(recipe.output)))
     started = None if flags.overwrite else process_group.on_main(lambda: _started_run(folder, recipe))
     recipe = process_group.on_each(lambda: resolve_origin(recipe, report, accept_changes=flags.accept_changes))
+    if not flags.accept_changes:
+        process_group.on_main(lambda: refuse_damaged(recipe))
     recipe = with_started_values(recipe, started, report) if started else recipe
     stored = process_group.on_main(lambda: PromptDigests.read(folder.path)) if started else None
     opened = process_group.on_each(lambda: _open_once(recipe, _Started(started, stored, flags), report, common))

@@ -89,6 +89,7 @@ def _check_best(folder: RunFolder, start: Start, criterion: Criterion) -> None:
 def _refuse_changes(job: Job, folder: RunFolder, record: dict[str, Any], planned: int) -> None:
     now = job.identity
     changed = changed_keys(record["learned"], now["learned"])
+    changed = {key.removesuffix("_checksums"): was for key, was in changed.items()}
     changed |= dict.fromkeys(changed_parts(record["origin"], job.origin))
     changes = [_BY_CONTENT.get(key, f"`{key}` (it was {{}})").format(_shown(was)) for key, was in changed.items()]
     if record.get("data") != now["data"]:

@@ -19,6 +19,10 @@ class Kept:
     margin: float
 
     @property
+    def gap(self) -> float:
+        return abs(1 - self.share)
+
+    @property
     def is_clearly_too_little(self) -> bool:
         return not self.share + self.margin >= ENOUGH
 

@@ -79,7 +79,7 @@ class Merge:
 
     def _as_loaded(self, key: str, tensor: Tensor) -> Tensor:
         is_wide = self.dtype == torch.float32 or key in self.kept_in_float32
-        return tensor if is_wide else cast(tensor, self.dtype, key, stochastically=False)
+        return tensor if is_wide else cast(tensor, self.dtype, key)
 
     def _unloaded(self, key: str) -> Tensor:
         """A tensor that training never saw. A multi-token-prediction layer's own embeddings get rows for new tokens."""

@@ -43,7 +43,7 @@ def write_merged(trained: Trained, precision: Precision, folder: Path) -> None:
     stored = sum(math.prod(source.header(key)[1]) for key in source.files)
     _check_room(folder, max(base.facts().parameters, stored) * getattr(torch, dtype).itemsize)
     trained.report(Working("Merging the weights" if trained.spec.adapter else "Writing the weights"))
-    write_shards(merge, getattr(torch, dtype), folder, merge.kept_in_float32)
+    write_shards(merge, getattr(torch, dtype), folder, merge.kept_in_float32, precision.draw)
     write_json(folder / "config.json", settings := _config(source.json("config.json"), merge, dtype))
     if base.head.writes_text:
         write_json(folder / GENERATION_CONFIG, {**base.generation_config, "eos_token_id": trained.task.stop_tokens})

@@ -17,6 +17,7 @@ class Precision:
     loaded: str
     written: str
     is_wider_than_base: bool  # an adapter in float32, on a base that is stored in 16 bits
+    draw: int = 0  # seeds the rounding
 
     @classmethod
     def of(cls, trained: Trained, asked: str | None, tools: LlamaCpp | None) -> "Precision":

@@ -1,12 +1,13 @@
 """A few rows to measure an export on. Only the figure leaves the check: no row is stored or shown."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ft.engine.core.example import Example
 from ft.engine.data.corpus import Rows
+from ft.engine.data.media import Entry
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.render import LAST_TOKEN
 from ft.engine.generation.requests import Handle, Request, Sampling
@@ -37,6 +38,7 @@ _GENERAL_ROWS = (
 class Sample:
     examples: list[Example]
     description: str
+    attachments: list[Entry] = field(default_factory=list)  # their tokens mean them only while these are held
 
 
 def draw_sample(trained: Trained) -> Sample:
@@ -54,7 +56,7 @@ def draw_sample(trained: Trained) -> Sample:
         count += 1
     if method_of(trained.run.recipe).generates:
         examples = _answered(trained, [each.tokens for each in examples])
-    return Sample(examples, f"{count} of the run's rows")
+    return Sample(examples, f"{count} of the run's rows", trained.base.media.entries_in(x.tokens for x in examples))
 
 
 def _training_rows(trained: Trained) -> Rows | None:

@@ -16,8 +16,9 @@ SHARD_BYTES = 10**9
 
 
 def write_shards(
-    weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, folder: Path, in_float32: Container[str] = ()
+    weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, folder: Path, in_float32: Container[str], draw: int
 ) -> None:
+    """Weights that are wider than `dtype` are rounded stochastically, and `draw` seeds that."""
     shards: list[list[str]] = []
     held: dict[str, Tensor] = {}
     total = 0
@@ -28,7 +29,7 @@ def write_shards(
         held.clear()
 
     for key, weight in weights:
-        weight = cast(weight, torch.float32 if key in in_float32 else dtype, key, stochastically=True)
+        weight = cast(weight, torch.float32 if key in in_float32 else dtype, key, draw)
         if held and weight.nbytes + sum(each.nbytes for each in held.values()) > SHARD_BYTES:
             flush()
         held[key] = weight
@@ -45,10 +46,11 @@ def write_shards(
         (folder / INDEX).write_text(index_text + "\n", encoding="utf-8")
 
 
-def cast(tensor: Tensor, dtype: torch.dtype, key: str, *, stochastically: bool) -> Tensor:
+def cast(tensor: Tensor, dtype: torch.dtype, key: str, draw: int | None = None) -> Tensor:
+    """Without a `draw`, it rounds to the nearest."""
     if not tensor.is_floating_point():
         return tensor
-    narrow = (round_stochastically(tensor, dtype, key) if stochastically else tensor.to(dtype)).contiguous()
+    narrow = (tensor.to(dtype) if draw is None else round_stochastically(tensor, dtype, f"{key} {draw}")).contiguous()
     if dtype == torch.float16 and narrow.isinf().any() and not tensor.isinf().any():
         fix = "use `--dtype bfloat16`, or for GGUF `--quantize bf16`"
         raise UserError(key, "this weight holds values that are too large for float16", fix)

@@ -1,5 +1,6 @@
 """Compares an exported folder, loaded by plain transformers, with the model as ft loads it."""
 
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from ft.engine.model.targets import expert_weights
 from ft.engine.model.towers import auto_class, saved_class
 from ft.errors import RunError, UserError
 from ft.tools.export.effect import Effect, Kept
+from ft.tools.export.merged import write_merged
 from ft.tools.export.outputs import compute_in_float32, logits_of, values_of
 from ft.tools.export.precision import Precision
 from ft.tools.export.sample import Sample, draw_sample
@@ -28,6 +30,8 @@ from ft.tools.trained import Trained
 
 _PROBE = "The train leaves at 7:45, so please pack two sandwiches and a map. What else might we need?"
 _MOST_NEW_TOKENS = 16
+_MOST_DRAWS = 8
+_CLOSE_ENOUGH = 0.05  # to the whole effect
 _ROOM = 1.3  # times the weights
 
 
@@ -43,7 +47,7 @@ class Difference:
         return f"at most {self.largest:.1e}; the top token agrees at {self.same_top_tokens} of {self.tokens} places"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Check:
     """`effect` and `kept` are None if there is no model from before training, or if that computes the same."""
 
@@ -53,19 +57,50 @@ class Check:
     kept: Kept | None = None
     kept_if_narrowed: Kept | None = None  # by a runtime that rounds float32 weights to bfloat16 as it loads them
 
+    @property
+    def is_off(self) -> bool:
+        return bool(self.kept and self.kept.gap > max(_CLOSE_ENOUGH, self.kept.margin))
+
 
 def check_export(trained: Trained, folder: Path, precision: Precision) -> Check | None:
-    """Refuses logits that differ by more than rounding. None if not even one model fits in memory."""
+    """Refuses logits that differ by more than rounding. None if not even one model fits in memory.
+
+    In a small model, chance can move the effect of a small update. Then the weights are rounded again with other draws.
+    """
     if (device := _where_it_fits(trained, precision)) is None:
         trained.report(Notice("The whole model does not fit in memory here, so the export is not checked."))
         return None
+    checker = _Checker(trained, folder, precision, device)
     try:
-        return _Checker(trained, folder, precision, device).check()
+        reference = checker.reference()
+        checks = [checker.check(reference)]
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         trained.report(Notice("Memory ran out, so the export is not checked."))
         return None
+    while precision.written != "float32" and checks[-1].is_off and len(checks) < _MOST_DRAWS:
+        _write_again(trained, replace(precision, draw=len(checks)), folder)
+        checks.append(checker.check(reference))
+    if not checks[-1].is_off or len(checks) == 1:
+        return checks[-1]
+    closest = min(checks, key=lambda check: check.kept.gap if check.kept else 0)
+    _write_again(trained, replace(precision, draw=checks.index(closest)), folder)
+    return closest
+
+
+def _write_again(trained: Trained, precision: Precision, folder: Path) -> None:
+    shutil.rmtree(folder)
+    folder.mkdir()
+    write_merged(trained, precision, folder)
+
+
+@dataclass(frozen=True)
+class _Reference:
+    probe: np.ndarray
+    logits: Tensor
+    sample: Sample
+    effect: Effect | None
 
 
 @dataclass(frozen=True)
@@ -77,27 +112,28 @@ class _Checker:
     precision: Precision
     device: str
 
-    def check(self) -> Check:
+    def reference(self) -> _Reference:
         trained = self.trained
         start = _before_training(trained)
         sample = draw_sample(trained) if start else Sample([], "")
-        probe = _probe(trained)
         before = self._values_before(start, sample) if start and sample.examples else None
         trained.report(Working("Running the tuned model"))
         model = self._load(trained.base)
-        expected = logits_of(model.network, model.tower, probe)
-        effect = None
-        if before is not None:
-            effect = Effect(sample.examples, before, values_of(model.network, model.tower, sample.examples))
-        del model
-        trained.report(Working("Comparing the export with it"))
+        probe = _probe(trained)
+        logits = logits_of(model.network, model.tower, probe)
+        if before is None:
+            return _Reference(probe, logits, sample, None)
+        effect = Effect(sample.examples, before, values_of(model.network, model.tower, sample.examples))
+        return _Reference(probe, logits, sample, effect if effect.is_measurable else None)
+
+    def check(self, reference: _Reference) -> Check:
+        self.trained.report(Working("Comparing the export with it"))
         network, tower = self._load_export()
-        difference = self._compared(logits_of(network, tower, probe), expected)
-        if not (effect and effect.is_measurable):
+        difference = self._compared(logits_of(network, tower, reference.probe), reference.logits)
+        if not (effect := reference.effect):
             return Check(difference)
-        check = Check(
-            difference, sample.description, effect, effect.kept_by(values_of(network, tower, effect.examples))
-        )
+        kept = effect.kept_by(values_of(network, tower, effect.examples))
+        check = Check(difference, reference.sample.description, effect, kept)
         if not self.precision.is_wider_than_base:
             return check
         for weight in network.parameters():

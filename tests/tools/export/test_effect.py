@@ -13,7 +13,7 @@ from ft.engine.generation.vllm import with_whole_updates
 from ft.engine.model.load import load_model
 from ft.engine.model.rounding import round_stochastically
 from ft.errors import RunError
-from ft.tools.export import shards
+from ft.tools.export import shards, verify
 from ft.tools.export.effect import Effect
 from tests.shipping import command, evaluation, load_plainly, run_in
 from tests.support import TOKENIZER, Run, chat_tokens, example, job_for, plain_loss, save_adapter, write_jsonl
@@ -91,12 +91,13 @@ def test_a_short_run_in_bfloat16_keeps_its_effect_and_exports_the_same_bytes(sho
         r"keeps (9\d|10\d)% \(.*\) of the adapter's effect on \d of the run's rows", said("export", short.folder)
     )
     assert kept("run-merged", narrow, short.model) == pytest.approx(1, abs=0.1)
-    command("export", short.folder, "--out", "again", "--no-check")
+    command("export", short.folder, "--out", "again")
     assert Path("again/model.safetensors").read_bytes() == Path("run-merged/model.safetensors").read_bytes()
 
 
 def test_rounding_to_the_nearest_is_refused_and_shows_in_the_margin(short, monkeypatch):
     monkeypatch.setattr(shards, "round_stochastically", lambda weight, dtype, name: weight.to(dtype))
+    monkeypatch.setattr(verify, "_MOST_DRAWS", 2)
     with pytest.raises(RunError, match=r"In bfloat16 the export keeps only [1-6]?\d%"):
         command("export", short.folder, "--out", "out")
     assert not Path("out").exists()

@@ -154,8 +154,8 @@ def test_the_text_part_of_a_multimodal_model(tiny):
 def test_only_one_shard_is_in_memory(sorter, tiny, monkeypatch):
     alive, most, cast = [], [], shards.cast
 
-    def watched(*arguments, **options):
-        alive.append(weakref.ref(tensor := cast(*arguments, **options)))
+    def watched(*arguments):
+        alive.append(weakref.ref(tensor := cast(*arguments)))
         most.append(sum(each().nbytes for each in alive if each() is not None))
         return tensor
 
