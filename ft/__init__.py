@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from ft.errors import RunError, UserError
 
 if TYPE_CHECKING:
-    from ft.api import evaluate, export, load, run
+    from ft.api import audit, evaluate, export, load, run
     from ft.recipes.schema import Recipe
 
 __version__ = "0.1.0"
-__all__ = ["Recipe", "RunError", "UserError", "evaluate", "export", "kernels", "load", "run"]
+__all__ = ["Recipe", "RunError", "UserError", "audit", "evaluate", "export", "kernels", "load", "run"]
 
 
 def __getattr__(name: str) -> Any:

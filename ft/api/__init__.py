@@ -51,3 +51,9 @@ def export(model: Name, format: str = "merged", out: Name | None = None, **optio
         exported = commands.export(model, call.caller, format=format, out=out, **options)
         exported.upload()
     return exported.order.target.path
+
+
+def audit(run: Name, *, accept_changes: bool = False, trust: bool = False) -> list[dict[str, Any]]:
+    """A run's training rows with `suspicion` and `suggested`, the likeliest wrong answer first."""
+    with python_call() as call:
+        return commands.audit(run, call.caller, None, overwrite=False, accept_changes=accept_changes, trust=trust).rows

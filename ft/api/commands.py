@@ -4,18 +4,21 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ft.engine.core.events import Report, Summary
 from ft.engine.model.libraries import use_huge_pages
 from ft.engine.store.run import StoredRun
 from ft.errors import UserError, quoted
-from ft.recipes.schema import Recipe
+from ft.recipes.schema import Recipe, method_of
 from ft.tools.export.order import Order
 from ft.tools.options import EvalOptions, ExportOptions
 from ft.tools.stored import Named, open_run_or_model
+from ft.tools.table.output import check_output
 
 if TYPE_CHECKING:
+    from ft.tools.audit.job import Audit
     from ft.tools.evaluate.compare import Evaluation
     from ft.tools.export.ship import Shipped
     from ft.tools.runner import Runner
@@ -83,3 +86,19 @@ def export(model: Any, caller: Caller, *, accept_changes: bool = False, trust: b
         from ft.tools.export import ship
 
     return Exported(order, ship.export(order, caller.report))
+
+
+def audit(run: Any, caller: Caller, out: Path | None, *, overwrite: bool, accept_changes: bool, trust: bool) -> "Audit":
+    named = find(run, accept_changes=accept_changes, trust=trust)
+    if isinstance(named, str):
+        raise UserError(named, "this is not a run, so it has no training rows", "give the folder that `ft run` wrote")
+    if method_of(named.recipe).generates:
+        fix = "audit a run whose rows have answers, pairs or ratings"
+        raise UserError(str(named.path), "its rows are only prompts, so they have no answers that could be wrong", fix)
+    if out:
+        data = named.recipe.data
+        check_output(out, *data.train, *(data.eval if isinstance(data.eval, list) else []), overwrite=overwrite)
+    with caller.importing():
+        from ft.tools.audit import job
+
+    return job.audit(named, out, caller.report)

@@ -11,6 +11,7 @@ import typer
 
 import ft
 from ft.cli import (
+    audit,
     bench,
     cache,
     canary,
@@ -40,6 +41,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
     "sweep": sweep.sweep,
     "eval": evaluate.evaluate,
+    "audit": audit.audit,
     "chat": chat.chat,
     "predict": predict.predict,
     "serve": serve.serve,
@@ -51,7 +53,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "canary": canary.canary,
     "bench": bench.bench,
 }
-_LONG_WORK = ("run", "sweep", "eval", "predict", "serve", "export")
+_LONG_WORK = ("run", "sweep", "eval", "audit", "predict", "serve", "export")
 for name, command in _COMMANDS.items():
     app.command(name)(surviving_closed_output()(command) if name in _LONG_WORK else command)
 

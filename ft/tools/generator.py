@@ -1,6 +1,6 @@
 """A loaded model behind the generation engine, as `ft eval`, `chat`, `predict` and `serve` use it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,7 @@ import numpy as np
 from ft.engine.generation.choices import Branch, Choices, Chosen, score_all, search
 from ft.engine.generation.engine import CachedEngine, Room
 from ft.engine.generation.generate import GenerateEngine
-from ft.engine.generation.requests import Sampling
+from ft.engine.generation.requests import Handle, Sampling
 from ft.engine.methods.episodes.episode import Episode
 from ft.engine.methods.episodes.play import Opening, Player
 from ft.engine.model.model import Model
@@ -48,6 +48,15 @@ class Generator:
             )
             found |= zip(prompts, chosen, strict=True)
         return [found[at] for at in range(len(questions))]
+
+    def complete(self, handles: Iterable[Handle]) -> Iterator[int]:
+        """Samples them to their ends. After each step it yields how many have ended."""
+        for handle in handles:
+            self.engine.submit(handle)
+        done = 0
+        while self.engine.is_busy:
+            done += sum(handle.is_finished for handle in self.engine.step())
+            yield done
 
     def play(self, player: Player, openings: Sequence[Opening], sampling: Sampling) -> list[Episode]:
         return player.play(lambda *sizes: self.engine, openings, sampling)

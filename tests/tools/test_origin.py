@@ -17,7 +17,7 @@ from ft.errors import RunError
 from ft.recipes.schema import Model
 from tests.processes import write_recipe
 from tests.shipping import command, refusal
-from tests.support import Run, Stored, job_for, recipe_for
+from tests.support import Run, Stored, job_for, method_blocks, recipe_for, write_jsonl
 
 ONE_STEP = {"train": {"max_steps": 1}, "data": {"eval": 0.2}}
 CHAT, EVAL = ("--prompt", "Hi", "--max-new-tokens", 1), ("--limit", 1, "--max-new-tokens", 1)
@@ -140,3 +140,39 @@ def test_a_changed_byte_gives_a_message_in_weights_and_no_traceback_anywhere(tin
         else:
             outcome("export", "run", "--no-check", "--overwrite")
             outcome("run", recipe, "train.max_steps=2")
+
+
+@pytest.mark.parametrize("method", ["distill", "grpo"])
+def test_a_teacher_or_a_reward_model_is_held_to_what_the_run_learned_from(tiny, method):
+    own = {} if method == "distill" else method_blocks("reward")
+    Run(tiny(), **own, train={"max_steps": 1}, output="asked")
+    blocks = method_blocks(method, "asked") | {"train": {"max_steps": 1}}
+    blocks["data"] = blocks.get("data", {}) | {"eval": 0.2}
+    if method == "grpo":
+        blocks["grpo"]["rewards"] = [{"name": "model", "args": {"run": "asked"}}]
+    Run(tiny(), **blocks)
+    assert "changed" not in command("eval", "run", *EVAL).output
+    flip("asked/model/adapter_model.safetensors")
+    with pytest.raises(UserError, match=r"(?s)does not match its checksum.*--accept-changes"):
+        job_for(tiny(), **blocks)
+    assert "--accept-changes" in refusal("eval", "run", *EVAL)
+    Run(tiny(), **own, train={"max_steps": 2}, output="asked")
+    assert "has changed since the run" in refusal("eval", "run", *EVAL)
+    assert "has changed since the run" in command("eval", "run", *EVAL, "--accept-changes").output
+    with pytest.raises(UserError, match=r"differs in the (teacher|`model` reward) \([^()]*\)\n"):
+        Run(tiny(), overwrite=False, **blocks)
+
+
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "chat_template.jinja"])
+def test_every_command_refuses_a_model_with_a_block_of_zeros(moved, name):
+    with (moved / "model" / name).open("r+b") as file:
+        file.seek(-30, os.SEEK_END)
+        file.write(bytes(30))
+    rows = "--data", write_jsonl("rows.jsonl", [{"ticket": "pay"}])
+    for action, *options in (
+        *(("chat", *CHAT), ("eval", *EVAL), ("export",), ("serve", "--port", 0)),
+        *(("predict", *rows, "--out", "out.csv"), ("audit", "--out", "out.csv")),
+    ):
+        assert f"{name} does not match its checksum" in refusal(action, moved, *options)
+    with pytest.raises(UserError, match="does not match its checksum"):
+        job_for(moved)

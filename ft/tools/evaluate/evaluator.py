@@ -14,6 +14,7 @@ from ft.engine.generation.choices import Branch
 from ft.engine.methods.episodes.play import Player
 from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.methods.user_code import UserCode
+from ft.engine.model.consulted import check_unchanged
 from ft.engine.model.modalities import trains_media
 from ft.engine.model.modality import Tower
 from ft.engine.model.model import Model
@@ -57,6 +58,8 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         trained = self.trained
+        if trained.run and self.selection:
+            check_unchanged(trained.run, trained.report)
         if self.has_export and self.recipe.grpo.has_tools:
             fix = "evaluate the run itself; for GGUF, name a type such as q8_0"
             raise UserError(str(self.recipe.output), "ft cannot play episodes with tools in an export's runtime", fix)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ft.engine.core.events import Counted
 from ft.engine.core.example import Example
 from ft.engine.data.corpus import Rows
 from ft.engine.data.media import Entry
@@ -99,8 +100,6 @@ def _answered(trained: Trained, prompts: list[np.ndarray]) -> list[Example]:
     handles = [Handle(Request(prompt, 1, (number,)), sampling) for number, prompt in enumerate(prompts)]
     model = trained.load("tuned")
     with model.using(trained.fastest_route(model)), generating(model, plan_room(trained, longest + limit)) as generator:
-        for handle in handles:
-            generator.engine.submit(handle)
-        while generator.engine.is_busy:
-            generator.engine.step()
+        for done in generator.complete(handles):
+            trained.report(Counted("Sampling answers to check on", done, len(handles)))
     return [Example.of(prompt, each.completion.tokens) for prompt, each in zip(prompts, handles, strict=True)]
