@@ -44,7 +44,7 @@ def test_the_page_for_users_of_other_tools_names_keys_that_exist():
 
 
 def test_the_public_names():
-    assert ft.__all__ == ["Recipe", "RunError", "UserError", "evaluate", "export", "kernels", "load", "run"]
+    assert ft.__all__ == ["Recipe", "RunError", "UserError", "audit", "evaluate", "export", "kernels", "load", "run"]
     assert ft.kernels.__all__ == ["token_logprobs"]
 
 
