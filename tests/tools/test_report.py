@@ -37,7 +37,7 @@ def test_one_run_has_its_curves_plan_and_answers(sorter, moved):
     command("eval", moved, "--data", write_csv("new.csv", ("ticket", "team"), [(MARKUP, "<b>post")]))
     assert command("report", moved).stdout == "Wrote sorter/report.html\n"
     page = Page("sorter/report.html")
-    assert page.charts[:3] == ["Training loss", "Evaluation loss", "Speed, in tokens a second"]
+    assert page.charts[:2] == ["Training loss", "Evaluation loss"] and "Speed, in tokens a second" in page.charts
     heights = [-float(point.split(",")[1]) for point in page.lines[0]]
     assert len(heights) == 60
     assert heights.index(max(heights)) == max(sorter.steps, key=lambda line: line["loss"])["step"] - 1

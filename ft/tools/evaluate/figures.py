@@ -15,6 +15,7 @@ from ft.tools.evaluate.answers import Answer
 from ft.tools.evaluate.intervals import Z, differs_in_hits, middle_of, resampled, share_interval
 from ft.tools.evaluate.labels import describe_labels, macro_f1
 from ft.tools.evaluate.marks import Marks, mean_marks
+from ft.tools.evaluate.shown import REWARD
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def score_outcome(recipe: Recipe | None, own: Outcome, base: Outcome, truths: li
 
         values, draws = values | evaluate(recipe, ours, theirs), resampled(on_rows, len(ours.sums))
     if recipe and method_of(recipe).needs_rewards:
-        values["reward"] = None
+        values[REWARD] = None
     values |= (means := mean_marks(own.marks))
     marked = {name: np.array([each[name] for each in own.marks if name in each]) for name in means}
     for name, column in marked.items():
@@ -96,7 +97,7 @@ def score_outcome(recipe: Recipe | None, own: Outcome, base: Outcome, truths: li
     finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
     hits = {name: column.astype(bool).tolist() for name, column in marked.items() if np.isin(column, (0, 1)).all()}
     for name in (
-        name for name in draws.keys() - marked.keys() if name.endswith("_accuracy") and finite[name] in (0, 1)
+        name for name in finite.keys() - marked.keys() if name.endswith("_accuracy") and finite[name] in (0, 1)
     ):
         assert own.likelihoods is not None
         hits[name] = [bool(finite[name])] * len(own.likelihoods.sums)  # resampling finds no spread among these pairs

@@ -15,6 +15,7 @@ from ft.recipes.schema import Recipe
 from ft.tools.evaluate.answers import Answer
 from ft.tools.evaluate.calls import makes_the_calls
 from ft.tools.evaluate.questions import Question
+from ft.tools.evaluate.shown import REWARD
 
 Marks = dict[str, float]
 
@@ -43,7 +44,7 @@ def reward_marks(rewards: Rewards, rollouts: list[Rollout], step: int) -> list[M
     state = TrainerState(global_step=step, max_steps=step)  # a reward may follow a schedule
     hooks = {"trainer_state": state, "log_metric": _ignore, "log_extra": _ignore}
     scores = rewards(rollouts, hooks)
-    names = ["reward", *(f"rewards/{name}" for name in rewards.names if len(rewards.names) > 1)]
+    names = [REWARD, *(f"rewards/{name}" for name in rewards.names if len(rewards.names) > 1)]
     return [
         {name: float(value) for name, value in zip(names, [total, *own], strict=False) if not math.isnan(value)}
         for total, own in zip(rewards.total(scores), scores, strict=True)

@@ -8,6 +8,7 @@ from itertools import chain
 from ft.engine.methods.rewards.functions import Rewards
 from ft.tools.evaluate.figures import Outcome
 from ft.tools.evaluate.marks import Marks, mean_marks
+from ft.tools.evaluate.shown import REWARD
 
 PassMarks = Mapping[str, float]  # what a sample must reach in each of these figures
 
@@ -29,8 +30,8 @@ def pass_marks(outcomes: Iterable[Outcome], rewards: Rewards | None) -> PassMark
     metrics = {name: 1.0 for name in names if name.startswith("metrics/")}
     parts: dict[str, float] = {}
     full: dict[str, float] = {}
-    if rewards and "reward" in names and (highest := float(rewards.weights.clip(min=0).sum())):
-        full = {"reward": highest}
+    if rewards and REWARD in names and (highest := float(rewards.weights.clip(min=0).sum())):
+        full = {REWARD: highest}
         parts = {f"rewards/{name}": 1.0 for name, x in zip(rewards.names, rewards.weights, strict=True) if x > 0}
     matches: dict[str, float] = {name: 1.0 for name in ("tool_call_match", "exact_match") if name in names}
     return binary(metrics) or binary(parts) or binary(full) or matches or full

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, zip_longest
 from typing import Any
 
+REWARD = "reward"  # the figure: the weighted sum of a run's rewards
 SHARES = (
     *("exact_match", "label_accuracy", "macro_f1", "tool_call_match"),
     *("preference_accuracy", "margin_accuracy", "pair_accuracy", "cut_off"),
 )
 _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "ter", "failed_calls")
 _NEITHER_IS_BETTER = ("metrics/", "tool_calls")
-_VERDICT_BY = ("reward", "tool_call_match", "exact_match")
+_VERDICT_BY = (REWARD, "tool_call_match", "exact_match")
 _NAMED = {"base": "the base", "tuned": "the tuned model", "export": "the export"}
 _PASS_AT = "pass_at_"
 
@@ -85,7 +86,7 @@ def figure_rows(summary: Summary, *, with_intervals: bool = False) -> list[tuple
 
     def title(name: str) -> str:
         how = "sampled" if summary.get("samples") else "greedy"
-        return f"{how} {name}" if name == "reward" else _spelled(name, summary)
+        return f"{how} {name}" if name == REWARD else _spelled(name, summary)
 
     names = dict.fromkeys(name for side in ("tuned", *sides(summary)) for name in summary[side])
     return [(title(name), *(cell(name, side) for side in sides(summary))) for name in filter(applies, names)]
@@ -138,8 +139,8 @@ def notable_answers(
     for each in answers:
         tuned = each["tuned"]
         base = each.get("base", tuned)
-        name = next((name for name in _VERDICT_BY if name in base and name in tuned), "reward")
-        is_missed = name != "reward" and not tuned[name]
+        name = next((name for name in _VERDICT_BY if name in base and name in tuned), REWARD)
+        is_missed = name != REWARD and not tuned[name]
         if gained := gain(each):
             kinds["better" if gained > 0 else "worse"].append(each)
         elif is_missed and ("label" in tuned or base is tuned):

@@ -97,8 +97,8 @@ class Card:
             parts += caveats(summary | {"passes_by": None})  # which would be the user's own names, unquoted
         losses = {line["step"]: line["eval_loss"] for line in run.metrics if "eval_loss" in line}
         if not parts and {0, self.step} <= set(losses):
-            rows = "held-out rows" if run.has_held_out_rows else "rows that were not held out, but trained on,"
-            return [f"The loss on {rows} went from {losses[0]:.4f} to {losses[self.step]:.4f}."]
+            scored = "held-out rows" if run.has_held_out_rows else "rows that were not held out, but trained on,"
+            return [f"The loss on {scored} went from {losses[0]:.4f} to {losses[self.step]:.4f}."]
         return parts or ["None was made."]
 
     def _data(self, run: StoredRun) -> str:
