@@ -12,11 +12,26 @@ from peft import PeftModel
 from ft.engine.generation.vllm import with_whole_updates
 from ft.engine.model.load import load_model
 from ft.engine.model.rounding import round_stochastically
+from ft.engine.store.run import StoredRun
 from ft.errors import RunError
+from ft.tools.evaluate.evaluator import Evaluator
 from ft.tools.export import shards, verify
 from ft.tools.export.effect import Effect
+from ft.tools.export.smallest import TypeChooser
+from ft.tools.llama_cpp import LlamaCpp
+from ft.tools.trained import Trained
 from tests.shipping import command, evaluation, load_plainly, run_in
-from tests.support import TOKENIZER, Run, chat_tokens, example, job_for, plain_loss, save_adapter, write_jsonl
+from tests.support import (
+    TOKENIZER,
+    Run,
+    chat_tokens,
+    example,
+    job_for,
+    method_blocks,
+    plain_loss,
+    save_adapter,
+    write_jsonl,
+)
 
 PAIRS = [
     {"prompt": f"Is it {n}?", "chosen": f"Yes, it is {n}.", "rejected": "No, go away" + "!" * n} for n in range(16)
@@ -132,3 +147,22 @@ def test_vllm_gets_the_whole_update_and_a_layer_trained_whole_loads_unrounded(na
     sent = dict(with_whole_updates(network, [(name, before.bfloat16())]))[name]
     assert sent.dtype == torch.bfloat16
     assert float(((sent - before) * update).sum() / update.square().sum()) == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize("method", ["dpo", "kto"])
+def test_auto_passes_over_a_type_that_loses_the_margin(tiny, method, monkeypatch):
+    def exported(evaluator, export):
+        return evaluator.run_on("base" if export.path.stem == "q2_k" else "tuned")
+
+    blocks = method_blocks(method)
+    Run(tiny(), method=method, data=blocks["data"] | {"eval": 0.4}, train={"learning_rate": 1e-4})
+    monkeypatch.setattr(Evaluator, "run_on_export", exported)
+    monkeypatch.setattr(LlamaCpp, "quantize", lambda tools, source, file: file.touch())
+    trained = Trained.open(StoredRun.open(Path("run")), lambda event: None)
+    kind, _, reason = TypeChooser(trained, LlamaCpp("auto", Path(), None), 0).choose(Path("f16.gguf"))
+    assert kind == "q3_k_m" and "margin" in reason
+
+
+def test_a_run_on_prompts_alone_is_checked_on_sampled_answers(tiny):
+    Run(tiny(), **method_blocks("grpo"), train={"max_steps": 1})
+    assert "100% (100 to 100) of the adapter's effect on 10 of the run's rows" in said("export", "run")

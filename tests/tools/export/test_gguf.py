@@ -154,7 +154,7 @@ def test_a_quantized_file_beside_a_users_own_files(shipped):
     for name in ("README.md", "Modelfile"):
         Path(name).write_text("mine")
     options = "export", shipped / "run", "--format", "gguf", "--out", "small.gguf", "--quantize", "Q4_K_M"
-    command(*options)
+    assert "keeps in llama.cpp, " in " ".join(command(*options).stdout.split())
     assert Path("README.md").read_text() == Path("Modelfile").read_text() == "mine"
     assert sorted(each.name for each in Path().glob("*small*")) == ["small.Modelfile", "small.gguf", "small.md"]
     assert Path("small.gguf").stat().st_size < (shipped / "out/run-f16.gguf").stat().st_size * 0.6
