@@ -58,6 +58,7 @@ def test_a_teacher_sees_pictures_through_its_own_processor(kind):
         found = evaluation("run", "--data", write_jsonl("four.jsonl", rows[:4]), "--max-new-tokens", 2)
         assert found["tuned"]["loss"] == pytest.approx(divergence(rows[:4]).item(), rel=2e-3)
         assert "logits differ" in command("export", "run", "--out", "out").stdout
+        assert "suspicion" in command("audit", "run", "--out", "audit.jsonl").stdout
 
 
 def test_a_student_that_is_its_own_teacher_diverges_nowhere_on_its_own_answers():
