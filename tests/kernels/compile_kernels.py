@@ -192,7 +192,9 @@ def launch_all(dtype):
         adapter_gradients.add_gradients(empty(1, dtype=torch.float32), slots, wide, thin, wide, thin)
     refresh.copier([Copy(0, empty(16, 1024))])(empty(1, dtype=torch.float32))
     dequantize.dequantize(*in_4_bits(64, 1024)[:2], empty(64, 1088)[:, :1024])
-    sample.sample(empty(2, 49_168)[:, :49_159], empty(2, 3, dtype=torch.float32), empty(2, dtype=torch.int64))
+    drawn = empty(2, 49_168)[:, :49_159], empty(2, 3, dtype=torch.float32), empty(2, dtype=torch.int64)
+    sample.sample(*drawn)
+    sample.sample(*drawn, empty(2, 6148, dtype=torch.uint8))
     new, pool = [empty(2, heads, 128) for heads in (16, 8, 8)], [empty(8, 16, 128), empty(8, 16, 128)]
     table, positions = torch.zeros(2, 2048, dtype=torch.int32), torch.zeros(2, dtype=torch.int64)
     cached_attention.attend(*new, *pool, Layout(table, positions), Scoring(1.0, 512, 50.0, empty(16)))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ft.engine.core.example import Example
+from ft.kernels.sample import unpacked
 
 Group = tuple[Example, ...]
 
@@ -134,13 +135,16 @@ class Batch:
         return values.new_zeros(2 * len(self.groups)).index_add(0, to_device(slots, values.device), sums).view(2, -1)
 
     def keep_mask(self, rows: slice, vocabulary: int) -> Tensor | None:
-        """The top-p candidates of these targets, as a boolean [targets, vocabulary]. None without top-p."""
+        """The candidates that these targets were drawn from, as a boolean [targets, vocabulary]. None if all were."""
         if not (kept := self._kept[rows]):
             return None
-        owners = np.repeat(np.arange(len(kept)), list(map(len, kept)))
-        places = to_device(owners * vocabulary + np.concatenate(kept), self.targets.device)
-        mask = places.new_zeros(len(kept) * vocabulary, dtype=torch.bool)
-        return mask.index_fill_(0, places, True).view(len(kept), -1)
+        bits = np.zeros((len(kept), -(-vocabulary // 8)), np.uint8)
+        for row, own in zip(bits, kept, strict=True):
+            if own.dtype == np.uint8:
+                row[: len(own)] = own[: len(row)]
+            else:
+                np.bitwise_or.at(row, own >> 3, (1 << (own & 7)).astype(np.uint8))
+        return unpacked(to_device(bits, self.targets.device), vocabulary)
 
     @property
     def has_keep_mask(self) -> bool:

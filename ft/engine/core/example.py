@@ -15,7 +15,8 @@ class Example:
     tokens: np.ndarray
     supervised: np.ndarray
     side: int = 0  # 1 for a rejected or undesirable answer
-    kept: Sequence[np.ndarray] | None = None  # under top-p, the candidates that each supervised token was drawn from
+    # The candidates that each supervised token was drawn from: their ids, or as uint8 a bit for each token.
+    kept: Sequence[np.ndarray] | None = None
 
     @classmethod
     def of(cls, prompt: np.ndarray, answer: Sequence[int]) -> "Example":

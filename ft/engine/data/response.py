@@ -57,6 +57,17 @@ class _Thought:
     gap: str = "\n\n"
 
 
+@dataclass(frozen=True)
+class Frame:
+    """What a model writes before its answer: `lead`, or else `opening`, its reasoning, `closing` and `gap`."""
+
+    lead: str
+    opening: str
+    closing: str
+    gap: str
+    has_thoughts: bool  # the template knows of reasoning, and its prompt does not close it
+
+
 class ResponseParser:
     """Learns the markup from made-up turns that have been through the template and the tokenizer.
 
@@ -72,6 +83,8 @@ class ResponseParser:
         self._thoughts = [_Thought()]
         self._header = ""  # of the assistant's turn, which some templates leave to the model after a tool's reply
         self._lead = self._closing = self._channel = ""
+        self._written_lead = ""  # with any empty thought
+        self._has_thoughts = False
         self.ends_in_text = False  # a turn ends in ordinary tokens, so that no stop token shows its end
         if normalizer:
             self._learn(normalizer.template)
@@ -116,6 +129,18 @@ class ResponseParser:
         """None if the template writes no calls, or none that can be read."""
         return call_syntax(self._written_calls) if self._normalizer else None
 
+    @property
+    def frame(self) -> Frame:
+        thought = self._thoughts[0]
+        gap = thought.gap or (self._header + self._lead if self._channel else "")
+        return Frame(self._written_lead, thought.opening, thought.closing, gap, self._has_thoughts)
+
+    def opens_a_thought(self, prompt: Sequence[int] | np.ndarray) -> bool:
+        return self._ending(prompt).endswith(self._thoughts[0].opening)
+
+    def _ending(self, prompt: Sequence[int] | np.ndarray) -> str:
+        return self.decoder(list(map(int, prompt[-_PROMPT_TOKENS:]))).rstrip()
+
     def _without_end(self, written: Sequence[int]) -> tuple[str, bool]:
         end = next((at for at, token in enumerate(written) if token in self.stop_tokens), None)
         text = self.decoder.escaped(written[:end])
@@ -136,7 +161,7 @@ class ResponseParser:
             parts = list(self._channels(text, openers, is_complete=is_complete))
             thoughts = [part for is_thought, part in parts if is_thought]
             return "\n".join(thoughts), "".join(part for is_thought, part in parts if not is_thought)
-        asked = self.decoder(list(map(int, prompt[-_PROMPT_TOKENS:]))).rstrip()
+        asked = self._ending(prompt)
         for thought in self._thoughts:
             is_open = asked.endswith(thought.opening)
             if not is_complete and thought.opening.startswith(begun) and (begun or is_growing):
@@ -177,6 +202,10 @@ class ResponseParser:
         self._thoughts = list(dict.fromkeys([self._learned_thought(lead), _Thought()]))
         self._lead = "" if self._thoughts[0].closing in lead else lead
         self._channel = "".join(TAG.findall(self._lead)[-1:])
+        self._written_lead = lead
+        thought = self._thoughts[0]
+        is_closed = self.as_decoded(template.prompt([QUESTION], None)).rstrip().endswith(thought.closing)
+        self._has_thoughts = (thought != _Thought() or CLOSE_THOUGHT in template.source) and not is_closed
 
     def _learned_thought(self, lead: str) -> _Thought:
         """`lead` is what the model writes before content that has no reasoning."""

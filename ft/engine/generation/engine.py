@@ -22,6 +22,9 @@ from ft.engine.model.score import flat_logits
 from ft.kernels.cached_attention import Layout
 
 _LEAST_IDLE_NODES = 8
+# Forced tokens for each row, on average, from which a pass over them is faster than steps that are replayed as graphs,
+# or that update recurrent states in place.
+_FORCED_FOR_A_PASS = 3
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class CachedEngine(Engine):
     """The running rows are always the first lanes. A row gets all its slots when it joins, so it never has to give way.
 
     With `looks_ahead`, each step is queued before the last one's tokens are read, so the device does not wait for the
-    host. A row that has ended then gets one more token, which is dropped.
+    host. A row that has ended then gets one more token, which is dropped. Under a constraint the last tokens are read
+    before the next are drawn, so the masks are made while the layers run.
     """
 
     def __init__(self, model: Model, room: Room, *, looks_ahead: bool | None = None) -> None:
@@ -57,6 +61,7 @@ class CachedEngine(Engine):
         self._waiting: deque[Handle] = deque()
         self._running: list[_Row] = []
         self._pending: Draw | None = None
+        self._served: dict[Handle, None] = {}  # in this step
         self.cache = Cache(model, room.slots, max(room.lanes, _LEAST_IDLE_NODES))
         self._states = LaneStates(room.lanes, self.cache.kernels)
         self._table = torch.full((room.lanes, room.longest), SCRATCH_SLOT, dtype=torch.int32, device=model.device)
@@ -105,13 +110,15 @@ class CachedEngine(Engine):
 
     @torch.no_grad()
     def step(self) -> list[Handle]:
+        self._served = {}
         self._retire()
-        draw = self._start(joining) if (joining := self._admit()) else self._advance() if self._running else None
-        if self.looks_ahead:
-            draw, self._pending = self._pending, draw
-        served = draw.deliver() if draw else []
+        draw = self._start(joining) if (joining := self._admit()) else self._go_on()
+        self._deliver()
+        self._pending = draw
+        if not self.looks_ahead:
+            self._deliver()
         self._retire()
-        return served
+        return list(self._served)
 
     def forget(self) -> None:
         """Empties the cache, as is needed once the weights have changed. No row may be running."""
@@ -151,13 +158,66 @@ class CachedEngine(Engine):
             shifts[lanes] = to_device([self.model.tower.position_shift(x.handle.request.prompt) for x in rows], device)
         self._states.load(first, prompts)
         self._running += rows
-        return Draw([row.handle for row in rows], logits, self._tokens[lanes], self.cache.kernels)
+        return self._draw(lanes, logits)
+
+    def _go_on(self) -> Draw | None:
+        forced = sum(row.handle.forced_tokens for row in self._running)
+        has_quick_steps = self.graphs.enabled or self.model.has_mixers
+        if forced and (not has_quick_steps or forced >= _FORCED_FOR_A_PASS * len(self._running)):
+            counts = self._add_forced()
+            if any(counts[row.handle] for row in self._running):
+                return self._advance_by([1 + counts[row.handle] for row in self._running])
+        return self._advance() if self._running else None
+
+    def _add_forced(self) -> dict[Handle, int]:
+        """Gives the rows their forced tokens, as far as one pass holds them. Returns how many each has got."""
+        self._deliver()
+        counts = {}
+        room = self.cache.pass_tokens
+        for handle in (row.handle for row in self._running):
+            counts[handle] = handle.add_forced(room)
+            room -= counts[handle]
+            if counts[handle]:
+                self._served[handle] = None
+        self._retire()
+        return counts
 
     def _advance(self) -> Draw:
         places = [len(row.prompt) + row.handle.drawn - 1 for row in self._running]
         self._visible = self.room.longest if self.graphs.enabled else max(places) + 1
         (logits,) = (self._recorded or self.graphs)(to_device(np.array(places), self.model.device))
-        return Draw([row.handle for row in self._running], logits, self._tokens[: len(places)], self.cache.kernels)
+        return self._draw(slice(len(places)), logits)
+
+    def _advance_by(self, counts: list[int]) -> Draw:
+        """One pass over each row's last so many tokens."""
+        device = self.model.device
+        lanes = slice(len(counts))
+        tokens, ends = [], []
+        for row, count in zip(self._running, counts, strict=True):
+            row.handle.drawn += count - 1
+            tokens.append(np.array(row.handle.completion.tokens[-count:]))
+            ends.append(len(row.prompt) + row.handle.drawn)
+        places = np.concatenate([np.arange(end - count, end) for count, end in zip(counts, ends, strict=True)])
+        columns = np.stack([np.concatenate(tokens), places, np.repeat(np.arange(len(counts)), counts)])
+        ids, at, owners = to_device(columns, device, torch.long)
+        attention = self.cache.attention(Layout(self._table[lanes], at, tuple(counts), tuple(ends), owners))
+        positions = sum((shifts[owners] for shifts in self._shifts), at)
+        lasts = to_device(np.cumsum(counts) - 1, device, torch.long)
+        with self._states.extended(tokens, device, self.model.route.scan) as recurrence:
+            inputs = ids[None], positions[None], attention, recurrence, lasts, self._adapters[owners]
+            logits = flat_logits(self.model, *inputs)
+        return self._draw(lanes, logits)
+
+    def _draw(self, lanes: slice, logits: Tensor) -> Draw:
+        handles = [row.handle for row in self._running[lanes]]
+        if any(handle.cursor for handle in handles):
+            self._deliver()
+        return Draw(handles, logits, self._tokens[lanes], self.cache.kernels)
+
+    def _deliver(self) -> None:
+        if draw := self._pending:
+            self._pending = None
+            self._served |= dict.fromkeys(draw.deliver())
 
     def _retire(self) -> None:
         """Frees the rows that are done, and moves the last rows into their lanes."""

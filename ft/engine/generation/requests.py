@@ -6,6 +6,8 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from ft.engine.data.schema.constraint import Constraint
+
 T = TypeVar("T")
 _LEAST_TEMPERATURE = 1e-8  # far below it, the scaled logits overflow, and all the larger ones tie
 
@@ -18,8 +20,9 @@ class Sampling:
     stop_tokens: frozenset[int]
     temperature: float = 1.0
     top_p: float = 1.0
-    records_kept: bool = True  # under top-p, the tokens that each was drawn from
+    records_kept: bool = True  # under top-p or a constraint, the tokens that each was drawn from
     alternatives: int = 0  # how many of the likeliest tokens to record beside each
+    constraint: Constraint | None = None
 
     @property
     def is_greedy(self) -> bool:
@@ -44,7 +47,7 @@ class Completion:
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
-    kept: list[np.ndarray] = field(default_factory=list)
+    kept: list[np.ndarray] = field(default_factory=list)  # as `Example.kept`
     alternatives: list[list[tuple[int, float]]] = field(default_factory=list)
 
 
@@ -57,6 +60,7 @@ class Handle:
         self.is_cancelled = False
         self.drawn = 0  # tokens that have been asked of the device, of which the last may not have arrived
         self.random = np.random.Generator(np.random.PCG64([*request.key, index]))
+        self.cursor = sampling.constraint.start(request.prompt) if sampling.constraint else None
 
     on_token: Callable[["Handle"], object]
 
@@ -65,6 +69,38 @@ class Handle:
         tokens = self.completion.tokens
         has_stopped = bool(tokens) and tokens[-1] in self.sampling.stop_tokens
         return self.is_cancelled or has_stopped or len(tokens) == self.sampling.max_new_tokens
+
+    @property
+    def forced_tokens(self) -> int:
+        """How many of its next tokens need no draw. One that is still on its way counts too."""
+        return len(self.cursor.forced) if self.cursor and not self.is_finished else 0
+
+    def add(
+        self, token: int, log_prob: float, entropy: float, kept: np.ndarray | None, likeliest: list[tuple[int, float]]
+    ) -> None:
+        completion = self.completion
+        completion.tokens.append(token)
+        completion.log_probs.append(log_prob)
+        completion.entropies.append(entropy)
+        if kept is not None and self.sampling.records_kept:
+            completion.kept.append(kept)
+        if self.sampling.alternatives:
+            completion.alternatives.append(likeliest[: self.sampling.alternatives])
+        if self.cursor:
+            self.cursor.advance(token)
+            if self.cursor.problem:
+                self.cancel()
+        self.on_token(self)
+
+    def add_forced(self, most: int) -> int:
+        """Adds tokens that the constraint leaves no choice in, just as drawing them would. Returns how many."""
+        count = 0
+        while self.cursor and self.forced_tokens and count < most:
+            token = self.cursor.forced[0]
+            self.random.random(2, dtype=np.float32)
+            self.add(token, 0.0, 0.0, np.array([token], np.int32), [(token, 0.0)])
+            count += 1
+        return count
 
     def cancel(self) -> None:
         """Frees its room at the engine's next step. Any thread may call it."""

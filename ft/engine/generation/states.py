@@ -3,7 +3,8 @@
 A state is in float32: a convolution's last inputs, or a scan's matrix for each head.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate
 
@@ -107,6 +108,16 @@ class LaneStates:
         for name, state in nodes[0].states.items():
             own = self._of(name, state, state.shape)[first : first + len(nodes)]
             torch.stack([node.states[name] for node in nodes], out=own)
+
+    @contextmanager
+    def extended(self, tokens: Sequence[np.ndarray], device: torch.device, scanner: str) -> Iterator[RecurrentExtend]:
+        """For a pass over several tokens of each of the first lanes, after which they have its states."""
+        nodes = []
+        for lane, own in enumerate(tokens):
+            before = Node(None, own[:0], own[:0], 0, states={name: x[lane] for name, x in self.stored.items()})
+            nodes.append(Node(before, own, own[:0], 0))
+        yield RecurrentExtend(nodes, device, scanner)
+        self.load(0, nodes)
 
     def of_lane(self, lane: int) -> dict[Hashable, Tensor]:
         return {name: stored[lane].clone() for name, stored in self.stored.items()}

@@ -9,6 +9,7 @@ typedef struct {
     Typed logits;
     View settings, results;
     int64_t *tokens;
+    const uint32_t *allowed; /* a bit for each token, or NULL */
     long vocabulary;
 } Sampling;
 
@@ -21,6 +22,13 @@ INLINE long block_scores(const Sampling *s, long row, long block, float temperat
         float score = logits[at] / temperature;
         score = score > -HUGE_SCORE ? score : -HUGE_SCORE;
         scores[at] = score < HUGE_SCORE ? score : HUGE_SCORE;
+    }
+    if (!s->allowed) return count;
+    const uint32_t *words = s->allowed + row * PARTS(s->vocabulary, 32) + block * BLOCK / 32;
+    for (long first = 0; first < count; first += 32) {
+        const uint32_t word = words[first / 32];
+#pragma omp simd
+        for (uint32_t bit = 0; bit < 32; bit++) scores[first + bit] = word >> bit & 1 ? scores[first + bit] : -2 * HUGE_SCORE;
     }
     return count;
 }
@@ -70,7 +78,7 @@ static void sample_row(const void *job, long row) {
     results[1] = scores[within] - top - __builtin_log(total), results[2] = __builtin_log(total) - weighted / total;
 }
 
-void sample(Typed logits, View settings, View results, int64_t *tokens, long rows, long vocabulary) {
-    Sampling s = {logits, settings, results, tokens, vocabulary};
+void sample(Typed logits, View settings, View results, int64_t *tokens, const uint32_t *allowed, long rows, long vocabulary) {
+    Sampling s = {logits, settings, results, tokens, allowed, vocabulary};
     in_parallel(sample_row, &s, rows);
 }

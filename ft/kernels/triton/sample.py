@@ -12,12 +12,12 @@ _BLOCKS = 32  # at a time
 _HUGE = tl.constexpr(HUGE)
 
 
-def sample(logits: Tensor, settings: Tensor, tokens: Tensor) -> Tensor:
+def sample(logits: Tensor, settings: Tensor, tokens: Tensor, allowed: Tensor | None = None) -> Tensor:
     logits, results = unit_stride(logits), settings.new_empty(len(logits), 3, dtype=torch.float32)
     blocks = min(_BLOCKS, triton.next_power_of_2(triton.cdiv(logits.shape[1], BLOCK)))
     _sample[(len(logits),)](
-        logits, settings, tokens, results, logits.stride(0), settings.stride(0),
-        VOCABULARY=logits.shape[1], BLOCK=BLOCK, BLOCKS=blocks, num_warps=8,
+        logits, settings, tokens, results, tokens if allowed is None else allowed, logits.stride(0), settings.stride(0),
+        VOCABULARY=logits.shape[1], BLOCK=BLOCK, BLOCKS=blocks, MASKS=allowed is not None, num_warps=8,
     )  # fmt: skip
     return results
 
@@ -29,25 +29,31 @@ def _scaled(logits, temperature):
 
 
 @triton.jit
-def _scores(logits_ptr, start, offsets, temperature, VOCABULARY: tl.constexpr):
+def _scores(logits_ptr, allowed_ptr, start, offsets, temperature, VOCABULARY: tl.constexpr, MASKS: tl.constexpr):
     x = _scaled(load_part(logits_ptr, start, offsets, VOCABULARY), temperature)
-    return tl.where(start + offsets < VOCABULARY, x, -2 * _HUGE)
+    ids = start + offsets
+    is_allowed = ids < VOCABULARY
+    if MASKS:
+        bits = tl.load(allowed_ptr + ids // 8, is_allowed, 0).to(tl.int32)
+        is_allowed = ((bits >> (ids % 8)) & 1) == 1
+    return tl.where(is_allowed, x, -2 * _HUGE)
 
 
 @triton.jit
 def _sample(
-    logits_ptr, settings_ptr, tokens_ptr, results_ptr, logits_stride, settings_stride,
-    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+    logits_ptr, settings_ptr, tokens_ptr, results_ptr, allowed_ptr, logits_stride, settings_stride,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, MASKS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits_ptr, settings_ptr = logits_ptr + row * logits_stride, settings_ptr + row * settings_stride
+    allowed_ptr += row * ((VOCABULARY + 31) // 32 * 4)
     asked = tl.load(settings_ptr)
     temperature = tl.where(asked > 0, asked, 1.0)
     blocks, within = tl.arange(0, BLOCKS), tl.arange(0, BLOCK)
     offsets = blocks[:, None] * BLOCK + within[None, :]
     top, total, weighted, token = tl.full([], -1.5 * _HUGE, tl.float32), 0.0, 0.0, 0
     for start in range(0, VOCABULARY, BLOCKS * BLOCK):
-        x = _scores(logits_ptr, start, offsets, temperature, VOCABULARY)
+        x = _scores(logits_ptr, allowed_ptr, start, offsets, temperature, VOCABULARY, MASKS)
         higher = tl.maximum(top, tl.max(x))
         token = tl.where(higher > top, tl.min(tl.where(x == higher, start + offsets, VOCABULARY)), token)
         decay, weights = tl.exp(top - higher), tl.exp(x - higher)
@@ -56,13 +62,14 @@ def _sample(
     if asked > 0:
         wanted, before, block = tl.load(settings_ptr + 1) * total, 0.0, VOCABULARY
         for start in range(0, VOCABULARY, BLOCKS * BLOCK):
-            sums = tl.sum(tl.exp(_scores(logits_ptr, start, offsets, temperature, VOCABULARY) - top), axis=1)
+            x = _scores(logits_ptr, allowed_ptr, start, offsets, temperature, VOCABULARY, MASKS)
+            sums = tl.sum(tl.exp(x - top), axis=1)
             is_reached = (before + tl.cumsum(sums, axis=0) >= wanted) & (sums > 0)
             block = tl.minimum(block, tl.min(tl.where(is_reached, start // BLOCK + blocks, VOCABULARY)))
             before += tl.sum(sums)
         first = tl.where(block < VOCABULARY, block, token // BLOCK) * BLOCK  # rounding may reach none
         ids = first + within
-        own = tl.exp(_scores(logits_ptr, first, within, temperature, VOCABULARY) - top)
+        own = tl.exp(_scores(logits_ptr, allowed_ptr, first, within, temperature, VOCABULARY, MASKS) - top)
         running = tl.cumsum(own, axis=0)
         drawn = tl.min(tl.where((running >= tl.load(settings_ptr + 2) * tl.max(running)) & (own > 0), ids, VOCABULARY))
         token = tl.where(drawn < VOCABULARY, drawn, token)
