@@ -28,6 +28,20 @@ def _choices(value: Any) -> Any:
     return [each.strip() for each in value.split(",")] if is_list else value
 
 
+def _schema(value: Any) -> Any:
+    """Reads and checks any that is given. A pydantic class stands for its schema."""
+    if value is False or value in ("auto", "off"):
+        return value or "off"
+    from ft.engine.data.schema.checked import BadSchema, check_schema, load_schema
+
+    if isinstance(value, str | Path):
+        return load_schema(value, "--schema")
+    try:
+        return check_schema(value.model_json_schema() if hasattr(value, "model_json_schema") else value)
+    except BadSchema as error:
+        raise error.at("--schema") from None
+
+
 def given_source(data: Any) -> Source:
     """What `--data` names."""
     try:
@@ -56,7 +70,14 @@ class Options(BaseModel):
             raise UserError(f"--{name.replace('_', '-')}", f"{quoted(values[name])} is not valid here", fix) from None
 
 
-class AnswerOptions(Options):
+class SchemaOptions(Options):
+    schema: Annotated[Literal["auto", "off"] | dict[str, Any], BeforeValidator(_schema)] = "auto"  # type: ignore[assignment]
+
+    def given_schema(self) -> dict[str, Any] | None:
+        return self.schema if isinstance(self.schema, dict) else None
+
+
+class AnswerOptions(SchemaOptions):
     base: bool = False
     system: str | None = None  # in place of the run's; an empty one is none
     max_new_tokens: Count = 512
@@ -76,6 +97,8 @@ class PredictOptions(AnswerOptions):
     def model_post_init(self, context: Any) -> None:
         if not isinstance(self.choices, list):
             return
+        if self.given_schema() is not None:
+            raise UserError("--schema", "an answer is either one of `--choices`, or JSON", "remove one")
         if len({each.strip() for each in self.choices} - {""}) < max(2, len(self.choices)):
             fix = "write it like `yes,no`; or `auto`, `off`"
             raise UserError("--choices", "it needs two or more different answers", fix)
@@ -84,7 +107,7 @@ class PredictOptions(AnswerOptions):
             raise UserError("--temperature", cause, "remove one")
 
 
-class EvalOptions(Options):
+class EvalOptions(SchemaOptions):
     data: Annotated[Source | None, BeforeValidator(lambda data: data if data is None else given_source(data))] = None
     limit: Count | None = None
     max_new_tokens: Count | None = None

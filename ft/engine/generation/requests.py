@@ -68,7 +68,8 @@ class Handle:
     def is_finished(self) -> bool:
         tokens = self.completion.tokens
         has_stopped = bool(tokens) and tokens[-1] in self.sampling.stop_tokens
-        return self.is_cancelled or has_stopped or len(tokens) == self.sampling.max_new_tokens
+        is_stuck = bool(self.cursor and self.cursor.problem)
+        return self.is_cancelled or has_stopped or is_stuck or len(tokens) == self.sampling.max_new_tokens
 
     @property
     def forced_tokens(self) -> int:
@@ -88,8 +89,6 @@ class Handle:
             completion.alternatives.append(likeliest[: self.sampling.alternatives])
         if self.cursor:
             self.cursor.advance(token)
-            if self.cursor.problem:
-                self.cancel()
         self.on_token(self)
 
     def add_forced(self, most: int) -> int:

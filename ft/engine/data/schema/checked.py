@@ -70,7 +70,8 @@ def check_schema(schema: Any) -> Schema:
     except SchemaError as error:
         place = error.json_path
         raise BadSchema(f"it is not a JSON Schema: at {place}, {error.message[:_LONGEST_MESSAGE]}", "fix it") from None
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(json.dumps(schema | {"x-guidance": {}}))
+    grammar = LLMatcher.grammar_from_json_schema(schema | {"x-guidance": {}})
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if is_error:
         raise BadSchema.of_library(messages[0])
     return schema
