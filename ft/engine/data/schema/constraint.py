@@ -130,8 +130,9 @@ def markup(renderer: Renderer, text: str) -> str:
     """A template's text in Lark, in which each special token is that token."""
     vocabulary = _vocabulary_of(renderer)
     parts = []
-    for is_special, run in groupby(vocabulary.tokenize_str(text, parse_special=True), vocabulary.is_special_token):
-        parts += [f"<[{token}]>" for token in run] if is_special else [literal(vocabulary.decode_str(list(run)))]
+    for is_special, group in groupby(vocabulary.tokenize_str(text, parse_special=True), vocabulary.is_special_token):
+        run = list(group)
+        parts += [f"<[{token}]>" for token in run] if is_special else [literal(vocabulary.decode_str(run))]
     return " ".join(parts)
 
 
