@@ -17,7 +17,16 @@ def test_a_row_is_predicted_by_a_fit_to_the_others():
     views, targets = torch.randn(9, 2, 5), torch.randn(9, 3)
     similarity = similarities(views, centred=True)
     fitted = torch.linalg.solve(similarity[1:, 1:] + 0.5 * torch.eye(8), targets[1:])
-    torch.testing.assert_close(left_out_predictions(similarity, targets)[0], similarity[0, 1:] @ fitted)
+    torch.testing.assert_close(left_out_predictions(similarity, targets, range(9))[0], similarity[0, 1:] @ fitted)
+
+
+def test_copies_that_agree_do_not_vouch_for_each_other():
+    similarity = similarities(torch.randn(7, 2, 5)[[0, 0, 1, 1, 2, 3, 4, 5, 6]], centred=True)
+    targets = torch.randn(8, 3)[[0, 0, 1, 2, 3, 4, 5, 6, 7]]
+    predicted = left_out_predictions(similarity, targets, "aabbcdefg")
+    fitted = torch.linalg.solve(similarity[2:, 2:] + 0.5 * torch.eye(7), targets[2:])
+    torch.testing.assert_close(predicted[:2], similarity[:2, 2:] @ fitted)
+    torch.testing.assert_close(predicted[2:], left_out_predictions(similarity, targets, range(9))[2:])
 
 
 def test_scores_that_know_nothing_raise_no_suspicion():

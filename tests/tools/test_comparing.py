@@ -18,10 +18,11 @@ from ft.engine.store.run import StoredRun
 from ft.engine.store.sweep import SweepFolder, SweepRecord, Trial
 from ft.tools.evaluate import shown
 from ft.tools.evaluate.figures import Outcome
+from ft.tools.evaluate.intervals import share_interval
 from ft.tools.evaluate.metric import load_metrics
 from ft.tools.evaluate.sampled import by_question, pass_at, pass_marks
 from tests.shipping import LEARNING, TICKETS, command, evaluation, refusal, run_in, ticket_data, write_csv
-from tests.support import ROOT, Run, write_jsonl
+from tests.support import ROOT, Run, method_blocks, write_jsonl
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 NEW = [{"ticket": f"{word} {n}", "team": team} for word, team in (("pay", "bills"), ("box", "post")) for n in (21, 22)]
@@ -55,6 +56,38 @@ def test_trained_rows_are_left_out_and_counted(moved):
     assert warning in (moved / "report.html").read_text() and warning in (folder / "README.md").read_text()
     exported = ft.evaluate(folder, data=[{"prompt": x, "completion": y} for x, y in TICKETS], max_new_tokens=1)
     assert (exported["base"], exported["rows"], exported["trained_rows"]) == (None, 8, 32)
+
+
+def chat(*texts):
+    return {"messages": [{"role": ("user", "assistant")[at % 2], "content": x} for at, x in enumerate(texts)]}
+
+
+def test_an_earlier_turn_of_a_trained_chat_is_not_asked_and_a_run_that_did_not_help_says_so(tiny):
+    trained = [chat("Add 1", "2", "3 more", "5", "Stop", "Yes"), chat("Hi", "Hello", "Bye", "Bye")]
+    trained[1]["messages"][1]["weight"] = 0
+    seen = [chat("ADD  1", "7"), chat("Add 1", "2", "3 more", "6")]
+    unseen = [chat("Add 1", "2", "4 more", "6"), chat("Hi", "Hello"), chat("Add 12", "3", "more", "No")]
+    data = {"train": write_jsonl("a.jsonl", trained), "eval": write_jsonl("b.jsonl", seen + unseen), "system": "Go."}
+    run = Run(tiny(), data=data, train={"max_steps": 1, "learning_rate": 0})
+    assert StoredRun.open(run.folder).record["eval"]["trained_rows"] == 2
+    summary = ft.evaluate(run.folder, max_new_tokens=1)
+    assert (summary["rows"], summary["trained_rows"], summary["trained_turns"]) == (3, 2, 1)
+    asked = [json.loads(x)["prompt"][-1]["content"] for x in Path(summary["saved"]).read_text().splitlines()]
+    assert asked == ["4 more", "Hi", "Add 12", "more"]
+    command("report", run.folder)
+    assert "did not help" in (run.folder / "report.html").read_text()
+    assert "did not help" in (ft.export(run.folder, check=False) / "README.md").read_text()
+
+
+def test_two_preference_runs_are_compared_alike_from_either_side(tiny):
+    blocks = method_blocks("dpo")
+    runs = [Run(tiny(), **blocks, train={"max_steps": 1, "seed": x}, output=f"run{x}").folder for x in range(2)]
+    rows = [{"prompt": f"New {n // 2}?", "chosen": "Yes" + "!" * n, "rejected": "No"} for n in range(16)]
+    one, other = (ft.evaluate(x, against=y, data=rows, max_new_tokens=1) for x, y in (runs, runs[::-1]))
+    there, back = (each["differences"]["tuned"] for each in (one, other))
+    assert "loss" not in there and there["margin"]["difference"] == pytest.approx(one["tuned"]["margin"])
+    assert there["margin"]["interval"] == pytest.approx([-x for x in back["margin"]["interval"][::-1]], abs=1e-5)
+    assert one["intervals"]["tuned"]["exact_match"] == pytest.approx(share_interval(0, 8))
 
 
 def test_against_has_the_figures_that_each_model_has_alone(moved, rival):

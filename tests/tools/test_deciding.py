@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from ft.engine.store.run import StoredRun
-from ft.tools.evaluate.figures import Outcome, differences, score_outcome
+from ft.tools.evaluate.figures import Outcome, Repeats, all_figures, differences, score_outcome
 from ft.tools.evaluate.intervals import differs_in_hits, share_interval
 from ft.tools.evaluate.labels import describe_labels, macro_f1
 from ft.tools.evaluate.shown import notable_answers, verdicts
@@ -22,7 +22,7 @@ def test_wilsons_interval_and_mcnemars_test_give_the_textbook_values():
     assert share_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
     assert share_interval(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
     splits = [(5, 0), (6, 0), (8, 1), (7, 1), (0, 0), (520, 480), (440, 560)]
-    found = [differs_in_hits([True] * a + [False] * b, [False] * a + [True] * b) for a, b in splits]
+    found = [differs_in_hits([True] * a + [False] * b, [False] * a + [True] * b, np.arange(a + b)) for a, b in splits]
     assert found == [False, True, True, False, False, False, True]
 
 
@@ -43,6 +43,27 @@ def test_an_interval_holds_the_truth_and_equal_models_are_seldom_told_apart(sort
         held += one.intervals["reward"][0] < 1 < one.intervals["reward"][1]
         told += differences(one, other)["reward"]["is_clear"]
     assert held >= 35 and told <= 5
+
+
+@pytest.mark.parametrize("prompts", [4, 12])
+def test_repeating_the_rows_makes_no_figure_surer(prompts):
+    random = np.random.RandomState(0)
+    marks = [[{"reward": x, "exact_match": x > 0} for x in random.normal(mean, 1, prompts)] for mean in (0, 0.5)]
+    truths = list("ab" * (prompts // 2))
+    labels = [(x, 0.9) for x in random.permutation(truths)]
+
+    def figures(times):
+        repeats = Repeats(questions=np.tile(np.arange(prompts), times))
+        outcomes = [Outcome(marks=each * times, labels=labels * times, repeats=repeats) for each in marks]
+        return all_figures(None, dict(zip(("base", "tuned"), outcomes, strict=True)), truths * times)
+
+    once = figures(1)
+    often = figures(30)
+    assert often["intervals"]["tuned"] == {name: pytest.approx(x) for name, x in once["intervals"]["tuned"].items()}
+    for name, each in once["differences"]["tuned"].items():
+        assert often["differences"]["tuned"][name]["is_clear"] == each["is_clear"]
+    recalls = [each["labels"]["tuned"]["classes"]["a"]["intervals"]["recall"] for each in (once, often)]
+    assert recalls[0] == pytest.approx(recalls[1])
 
 
 def test_a_perfect_score_on_few_rows_is_not_called_certain(sorter):

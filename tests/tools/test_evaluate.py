@@ -18,6 +18,7 @@ from ft.engine.generation.engine import CachedEngine
 from ft.engine.store.run import StoredRun
 from ft.kernels.c import tree_attention
 from ft.tools.evaluate.calls import makes_the_calls
+from ft.tools.evaluate.shown import caveats
 from ft.tools.trained import Trained
 from tests.engine.data.rows import CHATML, turns
 from tests.engine.data.test_round_trip import renderer_for, written_for
@@ -192,7 +193,10 @@ def test_grpo_is_judged_by_its_rewards(sorter):
     base = evaluation("run")["base"]
     assert (base["loss"], base["exact_match"], base["rewards/size"], base["reward"]) == (None, 0.5, 4.5, 9.5)
     Path("mine.py").unlink()
-    assert evaluation("run")["tuned"]["reward"] is None
+    summary = evaluation("run")
+    assert (summary["base"]["reward"], summary["base"]["rewards/exact_match"]) == (None, 0.5)
+    assert "no total reward, because 1 of" in caveats(summary)[-1]
+    assert len(StoredRun.open(Path("run")).evaluations()) == 2
 
 
 def call(name="find", **arguments):

@@ -195,7 +195,8 @@ class SourceBuilder:
     def _add(self, writer: TokenWriter, row: Row, rows: list[Sides], pending: _Pending) -> None:
         assert isinstance(pending.columns, Columns)
         self._traits.add(row, pending.columns, pending.number)
-        whole = self.digester(row, pending.columns, (entry for text in pending.texts[0] for entry in text.entries))
+        entries = (entry for text in pending.texts[0] for entry in text.entries)
+        whole = self.digester(row, pending.columns, entries, self._train_on)
         is_cut_up = len(rows) > 1 and isinstance(row.samples[0], Document)
         origin = {"number": pending.number, "input_index": pending.input_index, "place": pending.place}
         for each in rows:

@@ -8,6 +8,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +18,9 @@ from ft.engine.data.formats import Chat, Completion, Document, Row, Segments
 from ft.engine.data.media import MARK, Entry
 from ft.engine.data.messages import Message
 from ft.engine.data.names import fold
+from ft.engine.data.read.record import BadRow
 from ft.engine.data.split import NO_GROUP
+from ft.engine.data.turns import supervised_turns
 from ft.engine.data.values import is_empty
 
 _BETWEEN_TURNS = "\n\n"  # as between a system prompt and a prompt that has no template
@@ -26,12 +29,13 @@ _SYSTEM_ROLES = ("system", "developer")
 
 
 class Digests(NamedTuple):
-    """One row of `RowDigests`."""
+    """One row of `RowDigests`, and the prompts of a chat's earlier answers, by how many answers stand before each."""
 
     prompt: int
     alias: int
     group: int
     is_piece: bool = False
+    earlier: tuple[tuple[int, int], ...] = ()
 
     def of_piece(self, tokens: bytes) -> "Digests":
         return Digests(_hashed(tokens), self.alias, self.group, is_piece=True)
@@ -43,7 +47,7 @@ class Digester:
     group_by: str | None
     has_environment: bool = False  # which is reset with the row's other columns, and completes the prompt
 
-    def __call__(self, row: Row, columns: Columns, entries: Iterable[Entry]) -> Digests:
+    def __call__(self, row: Row, columns: Columns, entries: Iterable[Entry], train_on: str) -> Digests:
         group = self._group(row)
         if isinstance(sample := row.samples[0], list):
             tokens = _hashed(b"".join(example.tokens.tobytes() for example in sample))
@@ -54,7 +58,30 @@ class Digester:
         framed = _prompt_text(sample)
         bare = self._unframed(framed, row, columns)
         alias = _of_text(framed, rest)
-        return Digests(alias if bare == framed else _of_text(bare, rest), alias, group)
+        earlier = self._earlier_prompts(sample, train_on, rest) if isinstance(sample, Chat) else ()
+        return Digests(alias if bare == framed else _of_text(bare, rest), alias, group, earlier=earlier)
+
+    def _earlier_prompts(self, chat: Chat, train_on: str, rest: Sequence[str]) -> tuple[tuple[int, int], ...]:
+        """For each learned answer but the last, the digest of a row that ends with it. No turn is hashed twice."""
+        answers = [at for at, turn in enumerate(chat.messages) if turn["role"] == "assistant"]
+        numbers: dict[int, int] = {}
+        with suppress(BadRow):  # a prompt alone
+            learned = set(supervised_turns(chat, train_on)) if len(answers) > 1 else set()
+            numbers = {at: number for number, at in enumerate(answers[:-1]) if at and at in learned}
+        found = []
+        so_far = hashlib.blake2b(digest_size=8)
+        last = ""
+        for at, turn in enumerate(chat.messages[: max(numbers, default=-1) + 1]):
+            if at in numbers:
+                whole = so_far.copy()
+                whole.update(_encoded("\1".join(["", *rest])))
+                found.append((numbers[at], _as_number(whole.digest())))
+            if (text := _turn_text(turn)) != self.system or at:
+                digit = last if last.isdecimal() else ""  # a space between it and another counts
+                text = _plain(digit + _BETWEEN_TURNS + text).removeprefix(digit)
+                so_far.update(_encoded(text))
+                last = text[-1:] or last
+        return tuple(found)
 
     def _unframed(self, text: str, row: Row, columns: Columns) -> str:
         """Without what the recipe adds to the row: its system prompt, and the text around {column}s."""
@@ -94,10 +121,22 @@ def _turn_text(turn: Message) -> str:
 
 
 def _of_text(text: str, rest: Sequence[str]) -> int:
+    return _hashed(_encoded("\1".join([_plain(text), *rest])))
+
+
+def _plain(text: str) -> str:
     """Case and white space do not count, but for a space between two numbers."""
     text = _BETWEEN_NUMBERS.sub("\\1\0", unicodedata.normalize("NFC", text.casefold()))
-    return _hashed("\1".join(["".join(text.split()), *rest]).encode(errors="surrogatepass"))
+    return "".join(text.split())
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
 
 def _hashed(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)
+    return _as_number(hashlib.blake2b(content, digest_size=8).digest())
+
+
+def _as_number(digest: bytes) -> int:
+    return int.from_bytes(digest, "little", signed=True)

@@ -36,6 +36,7 @@ class Divider:
             held_out = distinct(evaluated.column("prompts"))
         groups = train.column("groups")
         trained = [before.trained, train.column("prompts"), train.column("aliases"), groups[groups != NO_GROUP]]
+        trained.append(train.earlier_turns().prompts)
         if evaluated:  # an earlier run may have known these only by their aliases
             trained.append(evaluated.column("prompts")[evaluated.trained_by(before)])
         division = Division(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,14 @@ class Part:
     @property
     def report(self) -> SourceReport:
         return SourceReport(**self.tokens.report)
+
+
+class EarlierTurns(NamedTuple):
+    """The answers that chats teach before their last."""
+
+    rows: np.ndarray
+    numbers: np.ndarray  # of answers before each, in its chat
+    prompts: np.ndarray  # digests
 
 
 class Rows:
@@ -77,6 +85,17 @@ class Rows:
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([part.tokens.table[name][part.rows] for part in self.parts])
+
+    def earlier_turns(self) -> EarlierTurns:
+        found = []
+        for part, start in zip(self.parts, self.starts, strict=False):
+            indices = np.full(len(part.tokens), -1)
+            indices[part.rows] = start + np.arange(len(part.rows))
+            turns = part.tokens.table["earlier"].reshape(-1, 3)
+            turns = turns[indices[turns[:, 0]] >= 0]
+            turns[:, 0] = indices[turns[:, 0]]
+            found.append(turns)
+        return EarlierTurns(*np.concatenate(found).T)
 
     def trained_by(self, model: PromptDigests) -> np.ndarray:
         """Whether that model was trained on each row's prompt."""

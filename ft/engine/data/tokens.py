@@ -23,6 +23,7 @@ _PER_TOKEN = {"tokens": np.int32, "supervised": np.bool_}
 _TABLES = (
     *("ends", "sides", "counts", "row_ends", "numbers", "inputs", "places", "labels", "digests", "original_ends"),
     *RowDigests._fields,
+    "earlier",  # per earlier answer of a chat: its row, how many answers stand before it, and its prompt's digest
 )
 _FILES = (*_PER_TOKEN, "originals", BYTES_FILE)
 
@@ -66,8 +67,10 @@ class TokenWriter:
         tables["inputs"].append(input_index)
         tables["places"].append(place)
         tables["labels"].append(row.label)
-        for name, value in zip(RowDigests._fields, known_by, strict=True):
+        for name, value in zip(RowDigests._fields, known_by[:-1], strict=True):
             tables[name].append(value)
+        for turn in known_by.earlier:
+            tables["earlier"].extend((self.rows - 1, *turn))
         if row.original:
             self._files["originals"].write(original := json.dumps(row.original, default=_storable).encode())
             self._original_bytes += len(original)

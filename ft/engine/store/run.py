@@ -142,6 +142,11 @@ class StoredRun:
         return self.is_finished or bool(self.record["checkpoint"]) or any("loss" in line for line in self.metrics)
 
     @property
+    def has_helped(self) -> bool | None:
+        """Whether the weights that ship beat step 0. None if that is not known."""
+        return self.record.get("has_helped") if self.is_finished else None
+
+    @property
     def has_held_out_rows(self) -> bool:
         """False if it is known to have evaluated on rows that it trained on."""
         return bool(self.record.get("eval", {}).get("is_held_out", True))
@@ -155,7 +160,7 @@ class StoredRun:
         if not self.folder.model.is_dir():
             fix = "finish it by running its recipe again"
             if (self.path / "checkpoints").is_dir():
-                fix += ", or take a checkpoint with `ft export --checkpoint STEP`"
+                fix += ", or take a checkpoint with `ft eval --checkpoint STEP` or `ft export --checkpoint STEP`"
             state = "was removed" if self.is_finished else "is not there yet"
             raise UserError(str(self.path), f"this run is {self.record['status']}, and its model {state}", fix)
         return self.folder.model

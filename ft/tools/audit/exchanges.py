@@ -14,6 +14,7 @@ class Exchange:
     prompt: np.ndarray
     answer: list[int]
     side: int  # 1 for an answer that is marked bad
+    question: tuple[int, int]  # its row's prompt digest, and its place among the row's answers
 
     @property
     def example(self) -> Example:
@@ -22,15 +23,16 @@ class Exchange:
 
 def exchanges_of(rows: Rows) -> list[Exchange]:
     """One for each supervised stretch. Plain text, which is supervised from its start, has none."""
-    found = []
-    for row, sides in enumerate(rows):
+    found: list[Exchange] = []
+    for row, (sides, digest) in enumerate(zip(rows, rows.column("prompts").tolist(), strict=True)):
+        first = len(found)
         for example in sides[0]:
             edges = np.flatnonzero(np.diff(example.supervised, prepend=False, append=False))
             for start, end in edges.reshape(-1, 2):
                 if start > 1:
-                    found.append(
-                        Exchange(row, example.tokens[:start], example.tokens[start:end].tolist(), example.side)
-                    )
+                    answer = example.tokens[start:end].tolist()
+                    question = digest, len(found) - first
+                    found.append(Exchange(row, example.tokens[:start], answer, example.side, question))
     return found
 
 

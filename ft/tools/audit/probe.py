@@ -1,6 +1,7 @@
 """Judges each row by a ridge regression that was fitted to all the other rows, so no row can vouch for itself."""
 
 import math
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
@@ -28,10 +29,21 @@ def similarities(views: Tensor, *, centred: bool) -> Tensor:
     return total / views.shape[1]
 
 
-def left_out_predictions(similarity: Tensor, targets: Tensor) -> Tensor:
-    """For each row, what a fit without that row predicts. One inverse gives them all."""
+def left_out_predictions(similarity: Tensor, targets: Tensor, keys: Sequence[Hashable]) -> Tensor:
+    """For each row, what a fit without that row predicts. One inverse gives them all.
+
+    Rows with one key are copies. If their targets agree too, all are left out, or a repeated mistake would look right.
+    """
     inverse = torch.linalg.inv(similarity + _PENALTY * torch.eye(len(similarity)))
-    return targets - inverse @ targets / inverse.diagonal()[:, None]
+    weights = inverse @ targets
+    errors = weights / inverse.diagonal()[:, None]
+    copies: dict[Hashable, list[int]] = {}
+    for row, key in enumerate(keys):
+        copies.setdefault(key, []).append(row)
+    for rows in copies.values():
+        if len(rows) > 1 and (targets[rows] == targets[rows[0]]).all():
+            errors[rows] = torch.linalg.solve(inverse[rows][:, rows], weights[rows])
+    return targets - errors
 
 
 def log_odds_of_wrong(scores: Tensor, given: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """How likely each answer of the training rows is to be wrong, by the kind of rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -45,13 +45,14 @@ def among_labels(trained: Trained, exchanges: list[Exchange]) -> list[Suspect]:
     given = [numbers[texts[tuple(each.answer)]] for each in exchanges]
     start = shared_length([each.prompt for each in exchanges])
     stretches = [Stretch(each.example, start, len(each.prompt)) for each in exchanges]
-    return _classified(trained, exchanges, stretches, given, list(numbers))
+    return _classified(trained, exchanges, stretches, [each.question for each in exchanges], given, list(numbers))
 
 
 def among_ratings(trained: Trained, exchanges: list[Exchange], names: Sequence[str]) -> list[Suspect]:
     """Predicts whether each answer is marked good from its features."""
     stretches = [Stretch(each.example, len(each.prompt), len(each.prompt) + len(each.answer)) for each in exchanges]
-    return _classified(trained, exchanges, stretches, [each.side for each in exchanges], names)
+    keys = [(each.question, *each.answer) for each in exchanges]
+    return _classified(trained, exchanges, stretches, keys, [each.side for each in exchanges], names)
 
 
 def among_pairs(trained: Trained, rows: Rows, names: Sequence[str]) -> list[Suspect]:
@@ -65,7 +66,8 @@ def among_pairs(trained: Trained, rows: Rows, names: Sequence[str]) -> list[Susp
     preferences = torch.zeros(len(_SIDES), len(rows))
     for side, block, features in _features(trained, pairs):
         similarity = similarities(features.views[0::2] - features.views[1::2], centred=False)
-        predicted[side, block] = left_out_predictions(similarity, torch.ones(len(block), 1))[:, 0]
+        keys = rows.column("digests")[block.numpy()].tolist()
+        predicted[side, block] = left_out_predictions(similarity, torch.ones(len(block), 1), keys)[:, 0]
         preferences[side, block] = features.totals[0::2] - features.totals[1::2]
     margins = torch.cat([predicted, preferences.diff(dim=0)])
     # Each kind of margin counts as far as it agrees with the rows.
@@ -88,13 +90,19 @@ def among_free_answers(trained: Trained, exchanges: list[Exchange]) -> list[Susp
 
 
 def _classified(
-    trained: Trained, exchanges: list[Exchange], stretches: list[Stretch], given: list[int], names: Sequence[str]
+    trained: Trained,
+    exchanges: list[Exchange],
+    stretches: list[Stretch],
+    keys: Sequence[Hashable],
+    given: list[int],
+    names: Sequence[str],
 ) -> list[Suspect]:
     labels = torch.tensor(given)
     scores = torch.zeros(len(given), len(names))
     for _, block, features in _features(trained, [[each] for each in stretches]):
         similarity = similarities(features.views, centred=True) + 1  # the 1 fits an intercept
-        scores[block] += left_out_predictions(similarity, one_hot(labels[block], len(names)).float()) / len(_SIDES)
+        targets = one_hot(labels[block], len(names)).float()
+        scores[block] += left_out_predictions(similarity, targets, [keys[row] for row in block.tolist()]) / len(_SIDES)
     return _suspects([each.row for each in exchanges], scores, labels, names)
 
 

@@ -21,7 +21,7 @@ from ft.tools.evaluate.against import select_for_both
 from ft.tools.evaluate.answers import Answer, Decoding
 from ft.tools.evaluate.evaluator import Evaluator
 from ft.tools.evaluate.exported import Export
-from ft.tools.evaluate.figures import Outcome, all_figures, pair_changes
+from ft.tools.evaluate.figures import Outcome, all_figures, between_equals, pair_changes
 from ft.tools.evaluate.marks import Marks
 from ft.tools.evaluate.metric import load_metrics
 from ft.tools.evaluate.questions import Question
@@ -82,6 +82,8 @@ def evaluate(model: Named, options: EvalOptions, report: Report, against: Named 
         "temperature": tuned.decoding.temperature,
         "passes_by": list(needed) or None,
     }
+    if other:
+        summary["differences"]["tuned"] = between_equals(summary)
     return Evaluation(summary | {"saved": _save(tuned, other, options, summary, answers)}, answers)
 
 
@@ -166,8 +168,11 @@ def _about_rows(tuned: Evaluator, options: EvalOptions) -> dict[str, Any]:
         "data": read.description + " (held out)" * bool(read.is_share and selection.is_held_out),
         "rows": len(selection.indices),
         "trained_rows": selection.trained_rows,
+        "trained_turns": len(selection.trained_turns),
         "is_held_out": selection.is_held_out,
         "chosen_by": _chosen_by(tuned.trained, selection, options),
+        "missing_rewards": len(tuned.missing_rewards),
+        "without_teacher": tuned.is_without_teacher,
     }
 
 
@@ -234,11 +239,13 @@ def _save(
     name = selection.read.name if selection else "tasks"
     if selection and selection.is_limited:
         name += f"-{len(selection.indices)}"
-    identity = {
+    identity: dict[str, Any] = {
         "rows": [name, selection.read.identity if selection else options.tasks],
         "export": options.export and str(options.export.resolve()),
         "against": other and other.trained.place,
         **options.model_dump(include=_KEPT_APART_BY),
     }
+    if tuned.missing_rewards:
+        identity["missing_rewards"] = tuned.missing_rewards
     names = [name, f"{selection.read.folder}-{name}"] if selection and selection.read.folder else [name]
     return save(run, names, identity, summary, answers, tuned.trained.report)

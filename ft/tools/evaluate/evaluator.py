@@ -25,11 +25,12 @@ from ft.recipes.schema import Recipe, generation_settings, method_of
 from ft.tools.evaluate.answers import Answer, Decoding, answer_all, answer_limits, read_answer
 from ft.tools.evaluate.episodes import play_all
 from ft.tools.evaluate.exported import Export, Runtime
-from ft.tools.evaluate.figures import Outcome
+from ft.tools.evaluate.figures import Outcome, Repeats
+from ft.tools.evaluate.intervals import numbered
 from ft.tools.evaluate.likelihood import measure, measure_answers, total_values
-from ft.tools.evaluate.marks import load_code, mark, reward_marks
+from ft.tools.evaluate.marks import load_code, mark, missing_rewards, reward_marks
 from ft.tools.evaluate.metric import Metric
-from ft.tools.evaluate.questions import Question, make_questions
+from ft.tools.evaluate.questions import Question, make_questions, question_prompts
 from ft.tools.evaluate.rows import Selection
 from ft.tools.evaluate.tasks import Tasks
 from ft.tools.generator import generating, plan_room
@@ -37,7 +38,6 @@ from ft.tools.options import Side
 from ft.tools.trained import Trained
 
 _GREEDY = Decoding()
-_WITHOUT_TEACHER = "Any loss here is the cross-entropy, and not the divergence from the teacher."
 _SHOWN_TOKENS = 16  # of an answer that is no label
 _MOST_LABEL_TOKENS = 64  # of a tree of labels in which the base is also given a confidence
 
@@ -84,7 +84,7 @@ class Evaluator:
             try:
                 refuse_other_tokenizer(other.base, self.trained.base, self.trained.name)
             except UserError:
-                other.report(Notice(f"{other.name} has another tokenizer than the teacher. {_WITHOUT_TEACHER}"))
+                other.report(Notice(f"{other.name} has another tokenizer than the teacher."))
                 self._has_teacher = False
         _ = self._teacher  # so that both have the one
         if self.code.toolbox:
@@ -132,10 +132,24 @@ class Evaluator:
             trained.report(Notice(f"The teacher cannot be used again: {error.problems[0].cause}."))
             teacher = None
         if not teacher:
-            trained.report(Notice(_WITHOUT_TEACHER))
             return None
         trained.report(Working(f"Loading the teacher {teacher.name}"))
         return Teacher(teacher.load(trained.hardware.device, trained.hardware), settings.beta, settings.temperature)
+
+    @property
+    def is_without_teacher(self) -> bool:
+        return method_of(self.recipe).has_teacher and not self._teacher
+
+    @property
+    def missing_rewards(self) -> list[str]:
+        return missing_rewards(self.recipe) if self.questions else []
+
+    @property
+    def _repeats(self) -> Repeats:
+        if not (selection := self.selection):
+            return Repeats()
+        of_rows = selection.rows.column("prompts")[selection.indices].tolist()
+        return Repeats(numbered(of_rows), numbered(question_prompts(selection, self.questions)))
 
     @property
     def truths(self) -> list[str]:
@@ -284,4 +298,4 @@ class Evaluator:
             columns.append(marks)
             wholes |= {name: (value, None) for name, value in whole.items()}
         merged = [{name: x for own in row for name, x in own.items()} for row in zip(*columns, strict=True)]
-        return replace(outcome, marks=merged, tasks=wholes)
+        return replace(outcome, marks=merged, tasks=wholes, repeats=self._repeats)

@@ -12,10 +12,37 @@ from ft.engine.methods.method import Likelihoods, Method, method_class
 from ft.recipes.methods import PAIRS
 from ft.recipes.schema import Recipe, method_of
 from ft.tools.evaluate.answers import Answer
-from ft.tools.evaluate.intervals import Z, differs_in_hits, middle_of, resampled, share_interval
+from ft.tools.evaluate.intervals import Z, differs_in_hits, middle_of, resampled, row_worth, share_interval
 from ft.tools.evaluate.labels import describe_labels, macro_f1
 from ft.tools.evaluate.marks import Marks, mean_marks
 from ft.tools.evaluate.shown import REWARD
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """A number for the prompt of each row, and of each question. None if all differ."""
+
+    rows: np.ndarray | None = None
+    questions: np.ndarray | None = None
+
+    def of_rows(self, count: int) -> np.ndarray:
+        return np.arange(count) if self.rows is None else self.rows
+
+    def of_questions(self, count: int) -> np.ndarray:
+        return np.arange(count) if self.questions is None else self.questions
+
+
+@dataclass(frozen=True)
+class Hits:
+    """A figure that is 0 or 1 for each row or answer."""
+
+    values: list[bool]
+    prompts: np.ndarray
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        worth = row_worth(self.prompts)
+        return share_interval(worth * sum(self.values), worth * len(self.values))
 
 
 @dataclass(frozen=True)
@@ -29,19 +56,20 @@ class Outcome:
     # Scores of all rows together, from the harness or a metric, each with its standard error.
     tasks: Mapping[str, tuple[float, float | None]] = field(default_factory=dict)
     samples: list[list[tuple[Answer, Marks]]] = field(default_factory=list)  # of each question
+    repeats: Repeats = field(default_factory=Repeats)
 
 
 @dataclass(frozen=True)
 class Scores:
     values: dict[str, float | None]
     draws: dict[str, np.ndarray]  # of each figure, on resampled rows
-    hits: dict[str, list[bool]]  # for the figures that are 0 or 1 for each answer
+    hits: dict[str, Hits]
     tasks: Mapping[str, tuple[float, float | None]]
 
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
         found = {name: middle_of(draws) for name, draws in self.draws.items()}
-        found |= {name: share_interval(sum(hits), len(hits)) for name, hits in self.hits.items()}
+        found |= {name: hits.interval for name, hits in self.hits.items()}
         if self.values.get("macro_f1") in (0, 1):  # resampling finds no spread there, and the accuracy is the same
             found["macro_f1"] = found["label_accuracy"]
         return found | {
@@ -51,6 +79,8 @@ class Scores:
 
 def all_figures(recipe: Recipe | None, outcomes: dict[str, Outcome], truths: list[str]) -> dict[str, Any]:
     """Each side's figures and intervals, and how it differs from the side before it."""
+    # The draws are paired, even if the models read their prompts from other columns.
+    outcomes = {side: replace(own, repeats=outcomes["tuned"].repeats) for side, own in outcomes.items()}
     scores = {side: score_outcome(recipe, own, outcomes.get("base", own), truths) for side, own in outcomes.items()}
     counts_differ = bool(recipe and _count_other_tokens(recipe, outcomes))
     if counts_differ:
@@ -62,6 +92,17 @@ def all_figures(recipe: Recipe | None, outcomes: dict[str, Outcome], truths: lis
         figures["differences"]["tuned"].pop("loss", None)
     figures["labels"] = {side: label_figures(own, truths) for side, own in outcomes.items() if own.labels} or None
     return figures
+
+
+def between_equals(figures: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The differences under `--against`. A loss that is relative to the other model rises with any disagreement, so
+    each of two equally good models would be the worse. Their margin only changes its sign when they change places."""
+    found = figures["differences"]["tuned"]
+    if (margin := figures["tuned"].get("margin")) is None:
+        return found
+    interval = figures["intervals"]["tuned"].get("margin")
+    of_margin = {"difference": margin, "interval": interval, "is_clear": _excludes_zero(interval)}
+    return {"margin": of_margin} | {name: each for name, each in found.items() if name != "loss"}
 
 
 def pair_changes(recipe: Recipe, new: Outcome, old: Outcome) -> list[int]:
@@ -82,25 +123,33 @@ def score_outcome(recipe: Recipe | None, own: Outcome, base: Outcome, truths: li
             drawn = _of_rows(ours, rows)
             return evaluate(recipe, drawn, drawn if own is base else _of_rows(theirs, rows))
 
-        values, draws = values | evaluate(recipe, ours, theirs), resampled(on_rows, len(ours.sums))
+        values |= evaluate(recipe, ours, theirs)
+        draws = resampled(on_rows, own.repeats.of_rows(len(ours.sums)))
     if recipe and method_of(recipe).needs_rewards:
         values[REWARD] = None
     values |= (means := mean_marks(own.marks))
     marked = {name: np.array([each[name] for each in own.marks if name in each]) for name in means}
+    asked = own.repeats.of_questions(len(own.marks))
+    prompts = {name: asked[[name in each for each in own.marks]] for name in means}
     for name, column in marked.items():
-        draws |= resampled(lambda rows, name=name, column=column: {name: column[rows].mean()}, len(column))  # type: ignore[misc]
+        draws |= resampled(lambda rows, name=name, column=column: {name: column[rows].mean()}, prompts[name])  # type: ignore[misc]
     if own.labels:
         numbers = np.unique([*truths, *(label for label, _ in own.labels)], return_inverse=True)[1].reshape(2, -1)
         values["macro_f1"] = macro_f1(*numbers)
-        draws |= resampled(lambda rows: {"macro_f1": macro_f1(*numbers[:, rows])}, len(truths))
+        draws |= resampled(
+            lambda rows: {"macro_f1": macro_f1(*numbers[:, rows])}, own.repeats.of_questions(len(truths))
+        )
     values |= {name: value for name, (value, _) in own.tasks.items()}
     finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
-    hits = {name: column.astype(bool).tolist() for name, column in marked.items() if np.isin(column, (0, 1)).all()}
+    hits = {
+        name: Hits(x.astype(bool).tolist(), prompts[name]) for name, x in marked.items() if np.isin(x, (0, 1)).all()
+    }
     for name in (
         name for name in finite.keys() - marked.keys() if name.endswith("_accuracy") and finite[name] in (0, 1)
     ):
         assert own.likelihoods is not None
-        hits[name] = [bool(finite[name])] * len(own.likelihoods.sums)  # resampling finds no spread among these pairs
+        pairs = len(own.likelihoods.sums)  # among which resampling finds no spread
+        hits[name] = Hits([bool(finite[name])] * pairs, own.repeats.of_rows(pairs))
     return Scores(finite, draws, hits, own.tasks)
 
 
@@ -118,15 +167,20 @@ def differences(new: Scores, old: Scores) -> dict[str, dict[str, Any]]:
             and (errors := [x for x in (new.tasks[name][1], old.tasks[name][1]) if x is not None])
         ):
             interval = value - before - Z * math.hypot(*errors), value - before + Z * math.hypot(*errors)
-        is_clear = bool(interval and (interval[0] > 0 or interval[1] < 0))
-        if name in new.hits and len(new.hits[name]) == len(old.hits.get(name, ())):
-            is_clear = differs_in_hits(new.hits[name], old.hits[name])
+        is_clear = _excludes_zero(interval)
+        if (now := new.hits.get(name)) and (then := old.hits.get(name)) and len(now.values) == len(then.values):
+            is_clear = differs_in_hits(now.values, then.values, now.prompts)
         found[name] = {"difference": value - before, "interval": interval, "is_clear": is_clear}
     return found
 
 
 def label_figures(outcome: Outcome, truths: list[str]) -> dict[str, Any]:
-    return describe_labels(truths, [label for label, _ in outcome.labels], [share for _, share in outcome.labels])
+    chosen, confidences = zip(*outcome.labels, strict=True)
+    return describe_labels(truths, chosen, confidences, row_worth(outcome.repeats.of_questions(len(truths))))
+
+
+def _excludes_zero(interval: tuple[float, float] | None) -> bool:
+    return bool(interval and (interval[0] > 0 or interval[1] < 0))
 
 
 def _count_other_tokens(recipe: Recipe, outcomes: dict[str, Outcome]) -> bool:
@@ -139,7 +193,7 @@ def _count_other_tokens(recipe: Recipe, outcomes: dict[str, Outcome]) -> bool:
 def _with_row_loss(scores: Scores, outcome: Outcome) -> Scores:
     assert outcome.likelihoods is not None
     losses = -outcome.likelihoods.sums[:, 0].numpy()
-    draws = resampled(lambda rows: {"row_loss": losses[rows].mean()}, len(losses))
+    draws = resampled(lambda rows: {"row_loss": losses[rows].mean()}, outcome.repeats.of_rows(len(losses)))
     mean = float(losses.mean())
     values = scores.values | {"row_loss": mean if math.isfinite(mean) else None}
     return replace(scores, values=values, draws=scores.draws | draws)

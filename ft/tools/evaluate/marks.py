@@ -1,7 +1,6 @@
 """Marks each answer: does it match, does it make the right calls, what reward does it get."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 
 from transformers import TrainerState
@@ -30,24 +29,33 @@ def mark(question: Question, answer: Answer) -> Marks:
     return marks
 
 
+def missing_rewards(recipe: Recipe) -> list[str]:
+    """Those whose file is gone, or that were callables in Python with none."""
+    names = (str(each.name) for each in recipe.grpo.rewards)
+    return [name for name in names if name not in BUILT_IN_REWARDS and not Path(name.rpartition(":")[0]).is_file()]
+
+
 def load_code(recipe: Recipe, report: Report, media: tuple[str, ...]) -> UserCode:
-    """Without its rewards a run can still be evaluated, but not without its tools."""
-    for name in (str(each.name) for each in recipe.grpo.rewards):
-        if name not in BUILT_IN_REWARDS and not Path(name.rpartition(":")[0]).is_file():
-            report(Notice(f"The reward `{name}` cannot be found again, so no reward is given."))
-            without = recipe.model_copy(update={"grpo": recipe.grpo.model_copy(update={"rewards": []})})
-            return replace(UserCode.of(without, report), rewards=None)
-    return UserCode.of(recipe, report, media)
+    """The rewards that can be found are given each by itself, since their sum is not the run's reward."""
+    missing = missing_rewards(recipe)
+    for name in missing:
+        report(Notice(f"The reward `{name}` cannot be found again."))
+    grpo = recipe.grpo.model_copy(update={"rewards": [x for x in recipe.grpo.rewards if str(x.name) not in missing]})
+    code = UserCode.of(recipe.model_copy(update={"grpo": grpo}), report, media)
+    if code.rewards:
+        code.rewards.are_all = not missing
+    return code
 
 
 def reward_marks(rewards: Rewards, rollouts: list[Rollout], step: int) -> list[Marks]:
     state = TrainerState(global_step=step, max_steps=step)  # a reward may follow a schedule
     hooks = {"trainer_state": state, "log_metric": _ignore, "log_extra": _ignore}
     scores = rewards(rollouts, hooks)
-    names = [REWARD, *(f"rewards/{name}" for name in rewards.names if len(rewards.names) > 1)]
+    names = [REWARD, *(f"rewards/{name}" for name in rewards.names if len(rewards.names) > 1 or not rewards.are_all)]
+    totals = rewards.total(scores) if rewards.are_all else [math.nan] * len(scores)
     return [
         {name: float(value) for name, value in zip(names, [total, *own], strict=False) if not math.isnan(value)}
-        for total, own in zip(rewards.total(scores), scores, strict=True)
+        for total, own in zip(totals, scores, strict=True)
     ]
 
 

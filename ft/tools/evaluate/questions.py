@@ -1,6 +1,6 @@
 """From rows to questions: one for each answer that training would learn, or for each prompt that it would sample."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,10 +58,26 @@ def make_questions(selection: Selection, renderer: Renderer) -> list[Question]:
             where = rows.where(wanted[number])
             try:
                 for sample, answer in _exchanges(row, only_last=only_last):
-                    questions.append(_question(renderer, where, sample, answer, row, rows.original(wanted[number])))
+                    if (where, _answers_in(sample)) not in selection.trained_turns:
+                        original = rows.original(wanted[number])
+                        questions.append(_question(renderer, where, sample, answer, row, original))
             except BadRow as problem:
                 raise UserError(where, problem.cause, problem.fix) from None
     return questions
+
+
+def _answers_in(prompt: Chat | Completion) -> int:
+    return sum(turn["role"] == "assistant" for turn in prompt.messages) if isinstance(prompt, Chat) else 0
+
+
+def question_prompts(selection: Selection, questions: list[Question]) -> list[Hashable]:
+    """For each question, a value that it shares with those that repeat it."""
+    rows = selection.rows
+    of_row = dict(zip(map(rows.where, selection.indices), rows.column("prompts")[selection.indices], strict=True))
+    turns = rows.earlier_turns()
+    scored = np.array(turns).T[np.isin(turns.rows, selection.indices)].tolist()
+    of_turn = {(rows.where(row), number): prompt for row, number, prompt in scored}
+    return [of_turn.get((each.where, _answers_in(each.sample)), of_row[each.where]) for each in questions]
 
 
 def _exchanges(row: Row, *, only_last: bool) -> Iterator[tuple[Chat | Completion, Message | None]]:

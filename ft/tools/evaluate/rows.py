@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ft.engine.data.rows import Rows
-from ft.engine.store.prompts import is_among
+from ft.engine.store.prompts import distinct, is_among
 from ft.recipes.schema import Recipe
 from ft.tools.evaluate.reading import ReadRows, read_rows
 from ft.tools.options import EvalOptions
@@ -21,6 +21,7 @@ class Selection:
     trained_rows: int = 0
     is_held_out: bool | None = True  # None if some of what was trained is not known
     is_limited: bool = False
+    trained_turns: frozenset[tuple[str, int]] = frozenset()  # not asked: each one's place, and the answers before it
 
     @property
     def recipe(self) -> Recipe:
@@ -55,4 +56,13 @@ def unseen(
     count = min(limit or len(indices), len(indices))
     # A share stands in file order, and files are often sorted by their answer.
     taken = np.arange(count) * len(indices) // count if read.is_share else np.arange(count)
-    return replace(selection, indices=indices[taken].tolist(), is_limited=count < len(indices))
+    turns = frozenset() if is_trained.all() else _trained_turns(read.rows, indices[taken], models)
+    return replace(selection, indices=indices[taken].tolist(), is_limited=count < len(indices), trained_turns=turns)
+
+
+def _trained_turns(rows: Rows, indices: np.ndarray, models: list[Trained]) -> frozenset[tuple[str, int]]:
+    """An unseen chat may begin as a trained one does."""
+    turns = rows.earlier_turns()
+    is_trained = is_among(turns.prompts, distinct(*(each.prompts.trained for each in models)))
+    is_trained &= np.isin(turns.rows, indices)
+    return frozenset(zip(map(rows.where, turns.rows[is_trained]), turns.numbers[is_trained].tolist(), strict=True))

@@ -50,12 +50,19 @@ def caveats(summary: Summary) -> list[str]:
         )
     elif trained := summary.get("trained_rows"):
         sentences.append(f"Left out, because {models} was trained on their prompts: {_counted(trained, 'row')}.")
+    if turns := summary.get("trained_turns"):
+        asked = f"Not asked, because {models} was trained on chats that begin alike: {_counted(turns, 'turn')}."
+        sentences.append(f"{asked} The loss is of whole rows, and includes those.")
     if summary["rows"] and summary.get("is_held_out", True) is None:
         sentences.append(f"Not all that {models} was trained on is known, so these rows may not be held out.")
     if chosen := summary.get("chosen_by"):
         rows = "These rows" if chosen["rows"] == summary["rows"] else f"{chosen['rows']:,} of these rows"
         among = {"trials": "the sweep's trials", "steps": "the run's checkpoints"}[chosen["among"]]
         sentences.append(f"{rows} chose this model among {among}, so its figures may be a little too good.")
+    if missing := summary.get("missing_rewards"):
+        sentences.append(f"There is no total reward, because {missing:,} of the run's rewards cannot be found again.")
+    if summary.get("without_teacher") and summary["tuned"]["loss"] is not None:
+        sentences.append("The loss here is the cross-entropy, and not the divergence from the teacher.")
     if "row_loss" in summary["tuned"]:
         sentences.append("The models cut the answers into other tokens, so row_loss compares them, and loss does not.")
     if names := summary.get("passes_by"):

@@ -19,6 +19,8 @@ from ft.tools.evaluate.shown import caveats, decoding, figure_rows
 from ft.tools.llama_cpp import PROJECTOR_PREFIX
 from ft.tools.trained import Trained
 
+_NO_HELP = "**The run did not help:** in its own evaluations, the model was no better than before training."
+
 
 @dataclass(frozen=True)
 class Card:
@@ -80,7 +82,8 @@ class Card:
 
     def _training(self, run: StoredRun) -> list[str]:
         recipe = _fenced("yaml", yaml.safe_dump(self._recipe(run), sort_keys=False, allow_unicode=True).strip())
-        return ["## Evaluation", *self._evaluation(run), "## Data", self._data(run), "## Recipe", recipe]
+        warning = [_NO_HELP] * (run.has_helped is False and not self.is_checkpoint)
+        return ["## Evaluation", *warning, *self._evaluation(run), "## Data", self._data(run), "## Recipe", recipe]
 
     def _evaluation(self, run: StoredRun) -> list[str]:
         parts = []

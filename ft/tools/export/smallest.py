@@ -12,6 +12,7 @@ from ft.recipes.schema import method_of
 from ft.tools.evaluate.evaluator import Evaluator
 from ft.tools.evaluate.exported import Export
 from ft.tools.evaluate.figures import Outcome, score_outcome
+from ft.tools.evaluate.marks import missing_rewards
 from ft.tools.evaluate.rows import select_rows
 from ft.tools.evaluate.shown import SHARES, written
 from ft.tools.export.effect import ENOUGH
@@ -40,6 +41,9 @@ class TypeChooser:
         if not (self.trained.run and self.trained.run.recipe.data.eval):
             fix = "name a type, such as q8_0, and try it with `ft eval --export FILE --data FILE`"
             raise UserError("--quantize", "`auto` needs held-out rows, which only a run with `data.eval` has", fix)
+        if missing := missing_rewards(self.trained.run.recipe):
+            cause = f"`auto` needs the run's reward, and `{missing[0]}` cannot be found again"
+            raise UserError("--quantize", cause, "put its file back, or name a type, such as q8_0")
         selection = select_rows(self.trained, EvalOptions(limit=_MOST_ROWS))
         tokens = int(selection.rows.supervised[selection.indices].sum())
         count = max(1, len(selection.indices) * _MOST_TOKENS // max(tokens, _MOST_TOKENS))

@@ -108,7 +108,7 @@ def _about(run: StoredRun, name: str) -> dict[str, Any]:
     earlier = f"; step {run.shipped_step:,} ships" * (len(shipped) < len(run.metrics))
     on_trained = ", on rows that are not held out" * (not run.has_held_out_rows)
     facts = {
-        "status": run.record["status"],
+        "status": run.record["status"] + ", but did not help" * (run.has_helped is False),
         "method": run.recipe.method + (", LoRA" if run.recipe.lora else f", {ModelSpec.of(run.recipe).unfrozen}"),
         "model": without_folders(run.recipe.model.name),
         "steps": f"{len(steps):,}{earlier}",

@@ -39,6 +39,7 @@ class Rewards:
     ) -> None:
         modules = {} if modules is None else modules
         self.shows_media = shows_media  # to the scorers
+        self.are_all = True  # False where a stored run has others too, which cannot be loaded
         self.patience = patience or Patience()
         self.weights = np.array([entry.weight for entry in entries])
         self.row_rewards: dict[str, RowReward] = {}
