@@ -1,0 +1,1 @@
+"""Asking a model behind OpenAI's API, in `ft predict`, `ft eval` and `ft synth`. Nothing here imports torch."""
