@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install install-dev demo test test-bounds lint docs gpu-check soak
+.PHONY: install install-dev demo test test-bounds test-clients lint docs gpu-check soak
 
 install: $(VENV)/.installed
 
@@ -24,7 +24,11 @@ test-bounds: $(VENV)/oldest $(VENV)/tasks
 		tests/engine/model/test_unusual.py::test_vllm_is_sent_the_checkpoints_own_tensors \
 		tests/tools/test_deciding.py::test_tasks_go_through_the_harness
 
-$(VENV)/oldest $(VENV)/tasks: $(VENV)/.installed-dev
+# `ft serve` through instructor, LangChain and OpenAI's Agents SDK. Without those, `make test` skips these tests.
+test-clients: $(VENV)/clients
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV))/clients $(BIN)/pytest --quiet tests/tools/test_clients.py
+
+$(VENV)/oldest $(VENV)/tasks $(VENV)/clients: $(VENV)/.installed-dev
 	rm -rf $@
 	$(BIN)/python scripts/other_libraries.py $(@F) $@
 

@@ -1,9 +1,10 @@
 """Installs other libraries into a folder for PYTHONPATH, and leaves the environment as it is.
 
-Usage: other_libraries.py oldest|tasks FOLDER
+Usage: other_libraries.py oldest|tasks|clients FOLDER
 
 `oldest` has Hugging Face's libraries at the lowest versions that pyproject.toml allows. `tasks` has what pip would add
-for `.[all,tasks]`, and so also shows that pip can resolve that.
+for `.[all,tasks]`, and so also shows that pip can resolve that. `clients` has what it would add for the
+programs that `ft serve` is tried with.
 """
 
 import json
@@ -18,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 INSTALL = [sys.executable, "-m", "pip", "install", "--quiet"]
 TRIED = ("accelerate", "datasets", "huggingface-hub", "peft", "transformers", "trl")
 NEEDED_BY_THOSE = ["httpx", "httpcore"]
+CLIENTS = ["instructor", "langchain-openai", "openai-agents"]
 SECONDS_TO_RESOLVE = 120
 
 
@@ -28,8 +30,8 @@ def oldest() -> list[str]:
     return lowest + NEEDED_BY_THOSE
 
 
-def tasks() -> list[str]:
-    command = [*INSTALL, "--dry-run", "--report", "-", f"{ROOT}[all,tasks]"]
+def added_for(*requirements: str) -> list[str]:
+    command = [*INSTALL, "--dry-run", "--report", "-", *requirements]
     report = json.loads(subprocess.check_output(command, timeout=SECONDS_TO_RESOLVE))
     added = [each["metadata"] for each in report["install"] if not each["is_direct"]]
     return [f"{each['name']}=={each['version']}" for each in added]
@@ -37,5 +39,6 @@ def tasks() -> list[str]:
 
 if __name__ == "__main__":
     kind, folder = sys.argv[1:]
-    packages = {"oldest": oldest, "tasks": tasks}[kind]()
+    wanted = {"tasks": [f"{ROOT}[all,tasks]"], "clients": CLIENTS}
+    packages = oldest() if kind == "oldest" else added_for(*wanted[kind])
     subprocess.run([*INSTALL, "--no-deps", "--no-compile", "--target", folder, *packages], check=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ft.api import commands
-from ft.api.model import Model
+from ft.api.model import Model, ModelAtUrl
 from ft.api.python_call import python_call
 from ft.api.rows import recipe_with_stored_rows, stored_for_now
 from ft.engine.core.events import Summary
@@ -35,8 +35,9 @@ def load(model: Name, **options: Any) -> Model:
     """Load a run, a sweep, a model's folder or a Hub name, for `chat` and `predict`.
 
     `base`, `system`, `max_new_tokens` and `temperature` become the defaults of those.
+    With `url`, `model` is the name of one behind OpenAI's API.
     """
-    return Model(model, **options)
+    return (Model if options.get("url") is None else ModelAtUrl)(model, **options)
 
 
 def evaluate(model: Name, data: Any = None, **options: Any) -> dict[str, Any]:

@@ -70,7 +70,8 @@ def evaluate(
 ) -> "Evaluation":
     options = EvalOptions.of(**values)
     named = find(model, accept_changes=accept_changes, trust=trust, checkpoint=options.checkpoint)
-    other = find(options.against, accept_changes=accept_changes, trust=trust) if options.against else None
+    is_local = options.against and options.url is None
+    other = find(options.against, accept_changes=accept_changes, trust=trust) if is_local else None
     if runs := [each for each in (named, other) if isinstance(each, StoredRun)]:
         runs[0].check_rewards_can_run()  # its rewards and tools serve both models
     with caller.importing():

@@ -11,8 +11,11 @@ from ft.api import commands
 from ft.api.python_call import PythonCall, python_call
 from ft.engine.core.events import Event, Notice
 from ft.engine.data.read.memory import is_table, rows_of, write_rows
-from ft.errors import UserError, quoted
+from ft.errors import RunError, UserError, quoted
 from ft.tools.options import AnswerOptions, PredictOptions, given_source
+from ft.tools.remote.client import RemoteModel
+
+_CUT_OFF = "The answer was cut off; `--max-new-tokens` allows more."
 
 
 class Model:
@@ -46,7 +49,7 @@ class Model:
             asked = AnswerOptions.of(**self._defaults | options)
             answer, was_cut_off = answer_once(self._runner, prompt, images, asked)
             if was_cut_off:
-                call.report(Notice("The answer was cut off; `--max-new-tokens` allows more."))
+                call.report(Notice(_CUT_OFF))
         return answer
 
     def predict(self, data: Any, **options: Any) -> list[dict[str, Any]]:
@@ -68,12 +71,48 @@ class Model:
     def _answered(self, path: str | os.PathLike[str], options: PredictOptions) -> list[dict[str, Any]]:
         from ft.tools.predict.job import answered_rows
 
+        if options.url is not None:
+            raise UserError("url", "this model is loaded here", "give it to `ft.load`, with the remote model's name")
         return answered_rows(self._runner, given_source(path), options)
 
     @contextmanager
     def _calling(self) -> Iterator[PythonCall]:
         with python_call() as call:
             call.quieten_libraries()
+            self._reports.call = call
+            yield call
+
+
+class ModelAtUrl(Model):
+    """A model behind OpenAI's API. Nothing is loaded, and nothing is sent until it is asked."""
+
+    def __init__(self, model: Any, **defaults: Any) -> None:
+        self._defaults = defaults
+        self._name = str(model)
+        self._reports = _Reports()
+        with self._calling():
+            RemoteModel(model, PredictOptions.of(**defaults), self._reports)
+
+    def chat(
+        self, prompt: str | Sequence[Mapping[str, Any]] | None = None, *, image: Any = None, **options: Any
+    ) -> str:
+        messages = prompt if isinstance(prompt, list | tuple) else [{"role": "user", "content": prompt or ""}]
+        (row,) = self.predict([{"messages": messages} | ({} if image is None else {"images": image})], **options)
+        if row["error"]:
+            raise RunError(f"{self._name} gave no answer: {row['error']}.")
+        if row.get("cut_off"):
+            with self._calling() as call:
+                call.report(Notice(_CUT_OFF))
+        return row["prediction"]
+
+    def _answered(self, path: str | os.PathLike[str], options: PredictOptions) -> list[dict[str, Any]]:
+        from ft.tools.remote.predict import answered_rows
+
+        return answered_rows(RemoteModel(self._name, options, self._reports), given_source(path), options)
+
+    @contextmanager
+    def _calling(self) -> Iterator[PythonCall]:
+        with python_call() as call:
             self._reports.call = call
             yield call
 

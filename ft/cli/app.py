@@ -27,6 +27,7 @@ from ft.cli import (
     schema,
     serve,
     sweep,
+    synth,
 )
 from ft.cli.terminal import print_error
 from ft.engine.core.output import surviving_closed_output
@@ -36,6 +37,7 @@ from ft.errors import RunError, UserError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 _COMMANDS: dict[str, Callable[..., None]] = {
+    "synth": synth.synth,
     "init": init.init,
     "check": check.check,
     "run": run.run,
@@ -53,7 +55,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "canary": canary.canary,
     "bench": bench.bench,
 }
-_LONG_WORK = ("run", "sweep", "eval", "audit", "predict", "serve", "export")
+_LONG_WORK = ("synth", "run", "sweep", "eval", "audit", "predict", "serve", "export")
 for name, command in _COMMANDS.items():
     app.command(name)(surviving_closed_output()(command) if name in _LONG_WORK else command)
 

@@ -6,11 +6,12 @@ from rich.console import Console
 
 from ft.api import commands
 from ft.api.commands import Caller
-from ft.cli.options import AcceptChanges, Json, LlamaCppFolder, ModelName, Trust
+from ft.cli.options import AcceptChanges, ApiKeyEnv, Concurrency, Json, LlamaCppFolder, ModelName, Trust, Url
 from ft.cli.status import StatusLine
-from ft.cli.terminal import near, new_console, only_json_on_stdout, plain, print_json, print_table
+from ft.cli.terminal import near, new_console, only_json_on_stdout, plain, print_json, print_table, spent
 from ft.engine.core.imports import heavy_imports
 from ft.tools.evaluate import shown
+from ft.tools.options import USUAL_REQUESTS
 
 _SHOWN_CHARACTERS = 160
 _SHOWN_LABELS = 10
@@ -57,6 +58,9 @@ def evaluate(
     llama_cpp: LlamaCppFolder = None,
     show: Annotated[int, typer.Option(min=0, metavar="N", help="Print N answers that changed or are wrong.")] = 3,
     as_json: Json = False,
+    url: Url = None,
+    api_key_env: ApiKeyEnv = None,
+    concurrency: Concurrency = USUAL_REQUESTS,
     accept_changes: AcceptChanges = False,
     trust: Trust = False,
 ) -> None:
@@ -79,6 +83,9 @@ def evaluate(
             tasks=tasks,
             export=export,
             llama_cpp=llama_cpp,
+            url=url,
+            api_key_env=api_key_env,
+            concurrency=concurrency,
             accept_changes=accept_changes,
             trust=trust,
         )
@@ -99,6 +106,8 @@ def evaluate(
         more = f", and {len(worse) - _SHOWN_PLACES:,} more" * (len(worse) > _SHOWN_PLACES)
         places = ", ".join(str(near(Path(where))) for where in worse[:_SHOWN_PLACES])
         console.print(plain(f"\nThe rows that got worse: {places}{more}"), soft_wrap=True)
+    if tokens := spent(summary["remote_tokens"]):
+        console.print(plain(f"\n{tokens.strip()}"), soft_wrap=True)
     if summary["saved"] and found.answers:
         saved = near(Path(summary["saved"]))
         console.print(plain(f"\nAll {len(found.answers):,} answers are in {saved}"), soft_wrap=True)

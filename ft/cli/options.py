@@ -31,6 +31,13 @@ AcceptChanges = Annotated[
     bool, typer.Option("--accept-changes", help="Go on although the run's weights, or its base, have changed.")
 ]
 Trust = Annotated[bool, typer.Option("--trust", help="Let the run's code run, and its judge be reached, from now on.")]
+Url = Annotated[
+    str | None, typer.Option("--url", metavar="URL", help="The model is behind OpenAI's API here, and gets your data.")
+]
+ApiKeyEnv = Annotated[
+    str | None, typer.Option(metavar="VARIABLE", help="The environment variable that holds the key for --url.")
+]
+Concurrency = Annotated[int, typer.Option(min=1, metavar="N", help="How many requests --url gets at once.")]
 LlamaCppFolder = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Where llama.cpp is, if it is not on PATH.")
 ]

@@ -5,11 +5,12 @@ import typer
 
 from ft.api import commands
 from ft.api.commands import Caller
-from ft.cli.options import AcceptChanges, ModelName, Trust
+from ft.cli.options import AcceptChanges, ApiKeyEnv, Concurrency, ModelName, Trust, Url
 from ft.cli.status import StatusLine
-from ft.cli.terminal import near, new_console, plain
+from ft.cli.terminal import near, new_console, plain, spent
 from ft.engine.core.imports import heavy_imports
-from ft.tools.options import PredictOptions, given_source
+from ft.recipes.schema import Source
+from ft.tools.options import USUAL_REQUESTS, PredictOptions, given_source
 from ft.tools.table.output import check_output
 
 
@@ -30,6 +31,9 @@ def predict(
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook to answer.")] = None,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of a text file, such as cp1250.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing output.")] = False,
+    url: Url = None,
+    api_key_env: ApiKeyEnv = None,
+    concurrency: Concurrency = USUAL_REQUESTS,
     accept_changes: AcceptChanges = False,
     trust: Trust = False,
 ) -> None:
@@ -44,7 +48,13 @@ def predict(
         seed=seed,
         sheet=sheet,
         encoding=encoding,
+        url=url,
+        api_key_env=api_key_env,
+        concurrency=concurrency,
     )
+    if url is not None:
+        _predict_remotely(model, source, out, options, overwrite=overwrite)
+        return
     named = commands.find(model, accept_changes=accept_changes, trust=trust)
     check_output(out, source, overwrite=overwrite)
     with heavy_imports():
@@ -57,3 +67,17 @@ def predict(
     text = f"Wrote {made.rows:,} rows to {near(out.absolute())}, with {', '.join(first)} and {last}{among}."
     text += f" {made.cut_off:,} answers were cut off; `--max-new-tokens` allows more." * bool(made.cut_off)
     new_console().print(plain(text), soft_wrap=True)
+
+
+def _predict_remotely(name: str, source: Source, out: Path, options: PredictOptions, *, overwrite: bool) -> None:
+    from ft.tools.remote.client import RemoteModel
+    from ft.tools.remote.predict import predict_file
+
+    with StatusLine() as status:
+        model = RemoteModel(name, options, status)
+        made = predict_file(model, source, out, options, overwrite=overwrite)
+    *first, last = (f"`{name}`" for name in made.added)
+    text = f"Wrote {made.rows:,} rows to {near(out.absolute())}, with {', '.join(first)} and {last}."
+    text += f" {made.cut_off:,} answers were cut off; `--max-new-tokens` allows more." * bool(made.cut_off)
+    text += f" {made.failed:,} rows failed; the same command asks only those again." * bool(made.failed)
+    new_console().print(plain(text + spent(model.tokens)), soft_wrap=True)

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,15 @@ def typed(path: Path) -> str:
     """The path as one word of a shell command."""
     text = str(near(path))
     return shlex.quote(f"./{text}" if text.startswith("-") else text)
+
+
+def spent(tokens: Mapping[str, int] | None) -> str:
+    """A sentence to append, if a server has counted any."""
+    if not (tokens and any(tokens.values())):
+        return ""
+    return (
+        f" The server counted {tokens['prompt_tokens']:,} prompt and {tokens['completion_tokens']:,} completion tokens."
+    )
 
 
 def new_console(*, stderr: bool = False) -> Console:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ft.errors import UserError, quoted, suggest
 from ft.recipes.block import Count
@@ -12,6 +12,8 @@ from ft.recipes.schema import Source
 
 Side = Literal["base", "tuned"]
 MOST_SAMPLES = 1024
+USUAL_REQUESTS = 8  # at once, to a model behind an address
+MOST_REQUESTS = 512
 _Step = Annotated[int, Field(ge=0)]
 
 
@@ -42,14 +44,14 @@ def _schema(value: Any) -> Any:
         raise error.at("--schema") from None
 
 
-def given_source(data: Any) -> Source:
+def given_source(data: Any, flag: str = "--data") -> Source:
     """What `--data` names."""
     try:
         sources = load_recipe({"model": "any/model", "data": {"train": data}}).data.train
     except UserError as error:
-        raise UserError("--data", error.problems[0].cause, error.problems[0].fix) from None
+        raise UserError(flag, error.problems[0].cause, error.problems[0].fix) from None
     if len(sources) > 1:
-        raise UserError("--data", "this names several sources", "give one file, folder or pattern")
+        raise UserError(flag, "this names several sources", "give one file, folder or pattern")
     return sources[0]
 
 
@@ -77,6 +79,22 @@ class SchemaOptions(Options):
         return self.schema if isinstance(self.schema, dict) else None
 
 
+class RemoteOptions(Options):
+    url: str | None = None
+    api_key_env: str | None = None
+    concurrency: Annotated[int, Field(ge=1, le=MOST_REQUESTS)] = USUAL_REQUESTS
+
+    @model_validator(mode="after")
+    def _check_remote(self) -> Self:
+        if self.url is None and (self.api_key_env or self.concurrency != USUAL_REQUESTS):
+            flag = "--api-key-env" if self.api_key_env else "--concurrency"
+            raise UserError(flag, "this applies only to a model behind an address", "add `--url URL`")
+        for name in ("base", "tasks"):
+            if self.url is not None and getattr(self, name, None):
+                raise UserError(f"--{name}", "this does not apply to a model behind an address", "remove it")
+        return self
+
+
 class AnswerOptions(SchemaOptions):
     base: bool = False
     system: str | None = None  # in place of the run's; an empty one is none
@@ -88,7 +106,7 @@ class AnswerOptions(SchemaOptions):
         return "base" if self.base else "tuned"
 
 
-class PredictOptions(AnswerOptions):
+class PredictOptions(AnswerOptions, RemoteOptions):
     choices: Annotated[Literal["auto", "off"] | list[str], BeforeValidator(_choices)] = "auto"
     seed: _Step = 0
     sheet: str | None = None
@@ -107,7 +125,7 @@ class PredictOptions(AnswerOptions):
             raise UserError("--temperature", cause, "remove one")
 
 
-class EvalOptions(SchemaOptions):
+class EvalOptions(SchemaOptions, RemoteOptions):
     data: Annotated[Source | None, BeforeValidator(lambda data: data if data is None else given_source(data))] = None
     limit: Count | None = None
     max_new_tokens: Count | None = None
@@ -131,8 +149,17 @@ class EvalOptions(SchemaOptions):
             raise UserError("--samples", "an export is only asked for greedy answers", "remove it, or `--export`")
         if self.against == "":
             raise UserError("--against", "it is empty", "name a run, a model's folder or a Hub model")
+        if self.url is not None and not self.against:
+            raise UserError("--url", "this is the address of the model to compare with", "add `--against NAME`")
         if self.llama_cpp and not self.export:
             raise UserError("--llama-cpp", "this applies only to an export", "add `--export PATH`")
+
+
+class SynthOptions(RemoteOptions):
+    rows: Count | None = None
+    max_new_tokens: Count = 512
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0.7
+    seed: _Step = 0
 
 
 class ExportOptions(Options):

@@ -1,9 +1,12 @@
 """What a command may write to: never its own input, and another file only if that is asked for."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
+
+import filelock
 
 from ft.errors import UserError
 from ft.recipes.schema import Source
@@ -29,6 +32,22 @@ def refuse_taken(
         raise UserError(flag, f"{out} is a folder", "name a file")
     if out.is_file() and not (overwrite or is_own(out)):
         raise UserError(str(out), "this file exists", f"add `--overwrite` to replace it, or choose another `{flag}`")
+
+
+@contextmanager
+def only_writer(out: Path) -> Iterator[None]:
+    """Refuses an output that another command is at work on."""
+    path = out.with_name(f".{out.name}.lock")
+    lock = filelock.FileLock(path, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(str(out), "another `ft` is writing it", "wait for it, or choose another `--out`") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        path.unlink(missing_ok=True)
 
 
 def _matches(file: Path, pattern: str) -> bool:

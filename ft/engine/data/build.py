@@ -14,6 +14,7 @@ from ft.engine.data.digests import Digester
 from ft.engine.data.formats import Chat, Document, Row, RowFormat
 from ft.engine.data.limits import LeftOut, Limits, Sides, TooLong
 from ft.engine.data.marked_rows import TRAIN_THEM, column_mark
+from ft.engine.data.model_written import is_unanswered
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.records import MappedRecord, mapped_records
@@ -138,6 +139,9 @@ class SourceBuilder:
         if self.data.marked_rows == "train":
             return False
         names = record.columns.unused if isinstance(record.columns, Columns) else record.fields
+        if is_unanswered(record.fields, names):
+            self._count(self._left_out, "their prediction is missing or was cut off", pending)
+            return True
         if reason := column_mark(record.fields, names, follows_splits=self._wants_train_split):
             self._count(self._left_out, reason, pending)
             self._has_marked_rows = True

@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from typing import Any
@@ -27,14 +27,17 @@ class ChatReply:
     text: str  # without the reasoning that the server sends apart
     is_complete: bool
     attempts: int
+    calls: list[dict[str, Any]] = field(default_factory=list)  # each with its `arguments` as text
+    tokens: list[tuple[bytes, float]] = field(default_factory=list)  # with their log-probabilities, if it gave those
 
 
 class RequestFailed(Exception):
     """One request got no answer. The message says why, and has no secret."""
 
-    def __init__(self, problem: str, *, is_unreachable: bool = False) -> None:
+    def __init__(self, problem: str, *, is_unreachable: bool = False, is_about_request: bool = False) -> None:
         super().__init__(problem)
         self.is_unreachable = is_unreachable
+        self.is_about_request = is_about_request  # such as one that is too long, and not the server's state
 
 
 class EndpointRefused(Exception):
@@ -91,9 +94,13 @@ class Endpoint:
         self._is_taken = dict.fromkeys(offered, True) | self._is_taken | dict.fromkeys(refused, False)
         return reply
 
+    @property
+    def refused_parameters(self) -> set[str]:
+        return {name for name, is_taken in self._is_taken.items() if not is_taken}
+
     async def close(self) -> None:
-        await self._client.close()
-        del self._client
+        if client := vars(self).pop("_client", None):
+            await client.close()
 
     @cached_property
     def _client(self) -> Any:
@@ -143,7 +150,9 @@ class Endpoint:
             content = "".join(part["text"] for part in parts if part.get("type", "text") in ("text", "output_text"))
         for name in ("prompt_tokens", "completion_tokens"):
             self.counts[name] += (completion.get("usage") or {}).get(name) or 0
-        return ChatReply(content, choice.get("finish_reason") not in ("length", "content_filter"), attempts)
+        is_complete = choice.get("finish_reason") not in ("length", "content_filter")
+        calls = [{"function": each["function"]} for each in choice["message"].get("tool_calls") or ()]
+        return ChatReply(content, is_complete, attempts, calls, _tokens(choice))
 
     def _suspect(self, error: Any, offered: list[str]) -> str | None:
         """The optional parameter to try without: the one that the error names, or one that has never been taken."""
@@ -159,12 +168,21 @@ class Endpoint:
         problem = f"HTTP {status}: {quoted(self._hidden(said), 200)}"
         if status < 400 or status in (401, 403, 404, 405):
             return EndpointRefused(problem, is_about_key=status in (401, 403))
-        return RequestFailed(problem)
+        return RequestFailed(problem, is_about_request=status in (*_BAD_REQUEST, 413))
 
     def _hidden(self, text: str) -> str:
         for secret in filter(None, [self._key, *(x for x in self._query.values() if len(x) >= _SHORTEST_KEY)]):
             text = text.replace(secret, "...")
         return hide_secrets(text)
+
+
+def _tokens(choice: Any) -> list[tuple[bytes, float]]:
+    """Servers differ in these, and an answer does without them."""
+    try:
+        entries = choice["logprobs"]["content"]
+        return [(bytes(x.get("bytes") or x["token"].encode(errors="replace")), float(x["logprob"])) for x in entries]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return []
 
 
 def _is_address(url: str) -> bool:

@@ -11,6 +11,7 @@ from ft.engine.core.events import Notice, Report
 from ft.engine.data.media import attachments_of, previews
 from ft.engine.model.modalities import media_needed
 from ft.engine.model.origin import checked_spec
+from ft.engine.store.cache import digest
 from ft.engine.store.prompts import distinct, is_among
 from ft.engine.store.run import StoredRun
 from ft.engine.store.sweep import SweepFolder
@@ -26,10 +27,12 @@ from ft.tools.evaluate.marks import Marks
 from ft.tools.evaluate.metric import load_metrics
 from ft.tools.evaluate.questions import Question
 from ft.tools.evaluate.reading import read_rows, recipe_to_read
+from ft.tools.evaluate.remote import remote_outcome
 from ft.tools.evaluate.rows import Selection, select_rows
 from ft.tools.evaluate.saved import save
 from ft.tools.evaluate.tasks import Tasks
 from ft.tools.options import EvalOptions
+from ft.tools.remote.client import RemoteModel
 from ft.tools.stored import Named
 from ft.tools.trained import Trained
 
@@ -48,15 +51,18 @@ class Evaluation:
 
 def evaluate(model: Named, options: EvalOptions, report: Report, against: Named | None = None) -> Evaluation:
     """Only a run has a base to compare with, and a folder to save the answers in."""
+    remote = None if options.url is None else RemoteModel(options.against, options, report)
     with tempfile.TemporaryDirectory(prefix="ft-eval-") as scratch:
-        trained = _open(model, options, Path(scratch, "model"), report, loads_base=not against)
+        trained = _open(model, options, Path(scratch, "model"), report, loads_base=not options.against)
         for name in ("tasks", "metric", "export", "samples"):
             if getattr(options, name):
                 trained.require_text(f"`--{name}`")
         export = options.export and Export.find(options.export, options.llama_cpp)
         tuned, other = _evaluators(trained, Trained.open(against, report) if against else None, options)
         outcomes: dict[str, Outcome] = {}
-        if other or trained.run:
+        if remote:
+            outcomes["base"] = remote_outcome(remote, tuned)
+        elif other or trained.run:
             outcomes["base"] = other.run_on("tuned") if other else tuned.run_on("base")
         outcomes["tuned"] = tuned.run_on("tuned")
         if export:
@@ -67,11 +73,13 @@ def evaluate(model: Named, options: EvalOptions, report: Report, against: Named 
         if not needed:
             report(Notice("These rows have no expected answer, so there is no pass@k. A `--metric` can give one."))
     answers = [_answer_line(question, index, outcomes) for index, question in enumerate(tuned.questions)]
+    other_name = remote.name if remote else other and other.trained.name
     summary = {
         "base": None,
         **all_figures(tuned.selection.recipe if tuned.selection else None, outcomes, tuned.truths),
-        "base_model": other.trained.name if other else trained.run and _base_name(trained.run, trained),
-        "against": other and other.trained.name,
+        "base_model": other_name or (trained.run and _base_name(trained.run, trained)),
+        "against": other_name,
+        "remote_tokens": remote and remote.tokens,
         **_about_rows(tuned, options),
         "answers": len(tuned.questions),
         "changes": _changes(tuned.selection, outcomes, answers),
@@ -242,7 +250,7 @@ def _save(
     identity: dict[str, Any] = {
         "rows": [name, selection.read.identity if selection else options.tasks],
         "export": options.export and str(options.export.resolve()),
-        "against": other and other.trained.place,
+        "against": other.trained.place if other else options.url and digest(options.url, options.against),
         **options.model_dump(include=_KEPT_APART_BY),
     }
     if tuned.missing_rewards:

@@ -1,5 +1,6 @@
 """Puts one model to the rows: the base, the tuned one, or an export."""
 
+from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -97,11 +98,17 @@ class Evaluator:
         theirs.labels = (other.task.choices or self.labels) if self.labels else []
         return theirs
 
+    def leave_out(self, places: Collection[str]) -> None:
+        assert self.selection is not None
+        indices = [index for index in self.selection.indices if self.selection.rows.where(index) not in places]
+        self.selection = replace(self.selection, indices=indices)
+        self.questions = [each for each in self.questions if each.where not in places]
+
     def _prepare_questions(self) -> None:
         trained = self.trained
         is_asked = self.selection and trained.base.head.writes_text
         self.questions = make_questions(self.selection, trained.renderer) if self.selection and is_asked else []
-        self._limits = answer_limits(trained, self.questions, self._longest_answer) if self.questions else {}
+        self._limits = answer_limits(trained, self.questions, self.longest_answer) if self.questions else {}
         self._features: object = None
 
     def _labels_of(self, model: Trained) -> list[str]:
@@ -116,7 +123,7 @@ class Evaluator:
         return self.selection.recipe
 
     @property
-    def _longest_answer(self) -> int | None:
+    def longest_answer(self) -> int | None:
         settings = generation_settings(self.recipe)
         return self.max_new_tokens or (settings.max_new_tokens if settings else None)
 
@@ -169,7 +176,7 @@ class Evaluator:
                 raise
             raise RunError("The device ran out of memory. Free some, or lower `--max-new-tokens`.") from None
         free_memory(torch.device(self.trained.hardware.device))  # the next model needs the room
-        return self._marked(outcome)
+        return self.marked(outcome)
 
     def run_on_export(self, export: Export) -> Outcome:
         trained, selection = self.trained, self.selection
@@ -182,7 +189,7 @@ class Evaluator:
         ) as runtime:
             likelihoods = None if self._has_no_loss else measure(runtime.totals, selection, trained)
             answers = [self._exported_answer(runtime, number, each) for number, each in enumerate(self.questions)]
-        return self._marked(Outcome(likelihoods, answers))
+        return self.marked(Outcome(likelihoods, answers))
 
     @property
     def _has_no_loss(self) -> bool:
@@ -280,7 +287,7 @@ class Evaluator:
             + trained.renderer.stop_tokens[:1] * (has_ended and not {*tokens[-1:]} & {*trained.renderer.stop_tokens}),
         )
 
-    def _marked(self, outcome: Outcome) -> Outcome:
+    def marked(self, outcome: Outcome) -> Outcome:
         questions = self._asked
         answers = outcome.answers
         columns = [list(map(mark, questions, answers))]

@@ -116,6 +116,7 @@ def pair_changes(recipe: Recipe, new: Outcome, old: Outcome) -> list[int]:
 def score_outcome(recipe: Recipe | None, own: Outcome, base: Outcome, truths: list[str]) -> Scores:
     values: dict[str, float | None] = {"loss": None, "exact_match": None}
     draws: dict[str, np.ndarray] = {}
+    base = base if base.likelihoods else own  # a remote model has none
     if recipe and own.likelihoods and base.likelihoods:
         evaluate, ours, theirs = method_class(recipe.method).evaluate, own.likelihoods, base.likelihoods
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from ft.backends.hardware import Hardware
 from ft.engine.core.events import Event, Notice, Report, Working
 from ft.engine.data.corpus import Corpus
+from ft.engine.data.model_written import PASSAGE, is_from_synth
+from ft.engine.data.names import fold
 from ft.engine.data.template import USE_CHATML
 from ft.engine.data.turns import TURN_THINKING_ON
 from ft.engine.model.base import Base, inspect_recipe
@@ -127,11 +129,22 @@ class Proposal:
             held_out = max(1, round(share * rows))
             sheet.put("data.eval", share, f"holds out {held_out:,} row{'s' * (held_out > 1)} for `ft eval`")
             rows -= held_out
+        if share and is_from_synth(self.survey.columns):
+            self._put_passages()
         size = rules.batch_size(method, rows, row_tokens)
         epochs = rules.epochs(rows, size, is_classification=bool(self.task.labels))
         sheet.put("train.epochs", epochs, f"{epochs * -(-rows // size):,} steps; `max_steps: N` wins over this")
         sheet.put("train.batch_size", size, "rows in a step; ft splits them to fit the memory")
         sheet.put("train.learning_rate", rules.learning_rate(method, hidden), "for LoRA; a wider model needs less")
+
+    def _put_passages(self) -> None:
+        """Questions on one passage give each other's answers away."""
+        name = next(name for name in self.survey.columns if fold(name) == PASSAGE)
+        if not self.survey.columns[name].varies:
+            self.sheet.put("data.eval", None, "All rows are on one passage, so none can be held out")
+            return
+        self.sheet.put("data.group_by", name, "whole passages are held out; to learn them all, remove `eval`")
+        self.sheet.put("train.ship", "last", "the loss on passages that it never sees cannot choose the weights")
 
     def _recipe(self) -> Recipe:
         return resolve_origin(load_recipe(self.sheet.values()), self.report)

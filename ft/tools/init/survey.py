@@ -32,6 +32,8 @@ class ColumnSurvey:
     ending_in_digits: int = 0
     pictures: int = 0
     has_picture_parts: bool = False
+    first: str | None = None
+    varies: bool = False
     values: Counter[str] | None = field(default_factory=Counter)
 
     def add(self, value: Any, folder: Path) -> None:
@@ -40,6 +42,8 @@ class ColumnSurvey:
         self.pictures += self.filled < _TRIED_AS_PICTURES and _holds_pictures(value, folder)
         text = "picture" if self.is_pictures and not isinstance(value, str) else str(value).strip()
         self.has_picture_parts |= text[:1] in "[{" and bool(_PICTURE_PART.search(text))
+        self.first = self.first or text
+        self.varies |= text != self.first
         self.filled += 1
         self.characters += len(text)
         self.with_letters += any(map(str.isalpha, text))

@@ -7,10 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-import filelock
-
 from ft.engine.core.events import Notice, Report
-from ft.errors import UserError
+from ft.tools.outputs import only_writer
 
 Prediction = tuple[Any, ...]  # a value for each added column
 
@@ -54,20 +52,10 @@ class Progress:
 def kept_progress(out: Path, settings: str, report: Report) -> Iterator[Progress]:
     """The file goes once the block ends without an error."""
     path = out.with_name(f".{out.name}.progress")
-    lock = filelock.FileLock(lock_path := path.with_suffix(".lock"), blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise UserError(
-            str(out), "another `ft predict` is writing it", "wait for it, or choose another `--out`"
-        ) from None
-    try:
+    with only_writer(out):
         with path.open("a+b") as file:
             yield Progress(file, settings, report)
         path.unlink()
-    finally:
-        lock.release()
-        lock_path.unlink(missing_ok=True)
 
 
 def _is_whole(line: bytes) -> bool:

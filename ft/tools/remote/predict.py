@@ -43,7 +43,9 @@ class Labelled:
     failed: int  # rows whose request may succeed another time
 
 
-def predict_file(model: RemoteModel, source: Source, out: Path, options: PredictOptions, *, overwrite: bool) -> Labelled:
+def predict_file(
+    model: RemoteModel, source: Source, out: Path, options: PredictOptions, *, overwrite: bool
+) -> Labelled:
     """An output with failed rows is replaced unasked by the same command, unless it has been edited."""
     check_output(out, source, overwrite=overwrite or log_path(out).exists())
     with _read(model, source, options, out) as table, kept_replies(out) as log:
@@ -156,7 +158,7 @@ class _Job:
     def _outcome(self, key: str | BadRow) -> dict[str, Any]:
         if isinstance(key, BadRow):
             return {"error": key.cause}
-        return self._log[key] if key in self._log else _NOT_ASKED
+        return self._log.get(key, _NOT_ASKED)
 
     def _values(self, reply: ChatReply | RequestFailed) -> dict[str, Any]:
         if isinstance(reply, RequestFailed):

@@ -1,4 +1,4 @@
-"""The replies that have been paid for. They are kept beside the output until it is whole, so that none is asked twice."""
+"""The replies so far. They are kept beside the output until it is whole, so that none is paid for twice."""
 
 import json
 from collections.abc import Iterator
@@ -34,6 +34,9 @@ class ReplyLog:
     def __getitem__(self, key: str) -> Any:
         self._file.seek(self._offsets[key])
         return json.loads(self._file.readline())[1]
+
+    def get(self, key: str, default: Any) -> Any:
+        return self[key] if key in self._offsets else default
 
     def __setitem__(self, key: str, value: Any) -> None:
         self._offsets[key] = self._file.seek(0, 2)

@@ -29,6 +29,8 @@ from ft.tools.serve.protocol import (
     parse_request,
 )
 from ft.tools.serve.replies import Piece, Reply
+from ft.tools.serve.responses_reply import ResponsesReply
+from ft.tools.serve.responses_request import ResponsesRequest
 from ft.tools.serve.worker import Worker
 
 _MOST_DECODED = 4  # requests whose attachments are in memory as pixels
@@ -55,6 +57,9 @@ class Routes:
     async def completions(self, request: Request) -> Response:
         return await self._answer(request, CompletionRequest)
 
+    async def responses(self, request: Request) -> Response:
+        return await self._answer(request, ResponsesRequest)
+
     async def refusal(self, request: Request, error: Exception) -> Response:
         refusal = self._explained(error)
         return _json(refusal.body, refusal.status)
@@ -79,18 +84,26 @@ class Routes:
         has_media = any(each.trained.spec.media for each in self.models.values())
         return MOST_BODY_BYTES_WITH_MEDIA if has_media else MOST_BODY_BYTES
 
-    async def _answer(self, request: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:
+    async def _answer(
+        self, request: Request, kind: type[ChatRequest | CompletionRequest | ResponsesRequest]
+    ) -> Response:
         try:
             body = await _body(request, self._most_body_bytes)
             asked = await run_in_threadpool(parse_request, kind, body)
-            order, pieces = await self._start(asked, request)
+            reply: Reply
+            if isinstance(asked, ResponsesRequest):
+                order, pieces = await self._start(await run_in_threadpool(asked.as_chat), request)
+                reply = ResponsesReply(order, asked)
+            else:
+                order, pieces = await self._start(asked, request)
+                reply = Reply(order)
             if asked.stream:
-                return StreamingResponse(self._events(order, pieces), media_type="text/event-stream")
+                return StreamingResponse(self._events(reply, pieces), media_type="text/event-stream")
             whole: dict[int, Piece] = {}
             async for piece in pieces:
                 if whole.setdefault(piece.index, piece) is not piece:
                     whole[piece.index].add(piece)
-            return _json(Reply(order).whole(list(whole.values())))
+            return _json(reply.whole(list(whole.values())))
         except Exception as error:
             return await self.refusal(request, error)
 
@@ -145,17 +158,14 @@ class Routes:
         if self._is_stopping:
             raise _stopping()
 
-    async def _events(self, order: Order, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
-        reply = Reply(order)
-        options = order.request.stream_options
+    async def _events(self, reply: Reply, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
         try:
+            yield "".join(reply.opening())
             async for piece in pieces:
-                yield f"data: {json.dumps(reply.chunk(piece))}\n\n"
-            if options and options.include_usage:
-                yield f"data: {json.dumps(reply.chunk(None))}\n\n"
+                yield "".join(reply.events(piece))
+            yield "".join(reply.closing())
         except Exception as error:
-            yield f"data: {json.dumps(self._explained(error).body)}\n\n"
-        yield "data: [DONE]\n\n"
+            yield "".join(reply.failing(self._explained(error)))
 
     def _explained(self, error: Exception) -> ApiError:
         """An unforeseen error may name this machine's files, so only the log has it."""
@@ -179,6 +189,7 @@ def make_app(routes: Routes, access: Access) -> FastAPI:
     app.get("/v1/models/{name:path}")(routes.one_model)
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/completions")(routes.completions)
+    app.post("/v1/responses")(routes.responses)
     for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, routes.refusal)
     return app

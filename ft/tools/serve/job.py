@@ -8,7 +8,8 @@ import numpy as np
 
 from ft.engine.generation.choices import NoRoom
 from ft.engine.generation.engine import CachedEngine
-from ft.engine.generation.requests import Handle
+from ft.engine.generation.prompt_scores import scored_prompt
+from ft.engine.generation.requests import Completion, Handle
 from ft.tools.generator import Generator
 from ft.tools.serve.prompts import Order
 from ft.tools.serve.protocol import ApiError
@@ -30,6 +31,7 @@ class Job:
         self._choices = [Choice(order, index, send) for index in range(len(order.handles))]
         self._joined: list[Handle] = []
         self._has_ended = False
+        self._unechoed = deque(order.prompts if order.echoes else ())
         for handle in order.handles:
             handle.on_token = self._on_token
 
@@ -39,7 +41,8 @@ class Job:
 
     @property
     def is_over(self) -> bool:
-        return self._has_ended or (not self.order.labels and all(row.is_finished for row in self.order.handles))
+        is_waiting = bool(self.order.labels or self._unechoed)
+        return self._has_ended or (not is_waiting and all(row.is_finished for row in self.order.handles))
 
     def end(self, cause: Exception) -> None:
         """Frees its rows. Any thread may call it."""
@@ -66,6 +69,9 @@ class Job:
         if self.order.labels:
             self._choose(generator)
             return False
+        if self._unechoed:
+            self._echo(generator)
+            return False
         before = len(self._joined)
         for row in self.order.handles:
             if not row.is_finished and row not in self._joined and self._has_room_for(row):
@@ -91,6 +97,19 @@ class Job:
         for index, chosen in enumerate(found):
             self.send(Piece.of_label(order, index, chosen))
 
+    def _echo(self, generator: Generator) -> None:
+        """One prompt at a time, so that other requests run between them."""
+        order = self.order
+        prompt = self._unechoed[0]
+        indices = [index for index, row in enumerate(order.handles) if row.request.prompt is prompt]
+        row = order.handles[indices[0]]
+        echoed = Completion(prompt.tolist())
+        if order.with_log_probs:
+            echoed = scored_prompt(generator.model, prompt, order.served.adapter, row.sampling.alternatives)
+        self._unechoed.popleft()
+        for index in indices:
+            self._choices[index].echo(echoed)
+
     def _on_token(self, handle: Handle) -> None:
         try:
             self._choices[self.order.handles.index(handle)](handle)
@@ -108,6 +127,7 @@ class _Resumed(Handle):
         self._row = row
         self.completion = row.completion
         self.random = row.random
+        self.cursor = row.cursor
         self.on_token = lambda resumed: row.on_token(row)
 
     @property

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from ft.engine.data.formats import Chat, Completion, without_marks
-from ft.engine.data.functions import Tool, read_tools
+from ft.engine.data.functions import Tool
 from ft.engine.data.media import Attachment, attachments_of
 from ft.engine.data.messages import read_messages
 from ft.engine.data.read.record import BadRow, check_nesting
 from ft.engine.data.reading import Reading
-from ft.engine.data.render import Question
+from ft.engine.data.render import Question, Renderer
 from ft.engine.generation.choices import Branch, Choices
 from ft.engine.generation.requests import Handle, Request, Sampling
+from ft.tools.serve.grammars import FREE, Grammar, grammar_for, is_formatted, offered_tools, with_tools_described
 from ft.tools.serve.models import Served
 from ft.tools.serve.protocol import (
     MOST_ATTACHMENTS,
@@ -31,6 +32,7 @@ from ft.tools.serve.protocol import (
     ChatRequest,
     CompletionRequest,
 )
+from ft.tools.serve.templates import renderer_for
 
 _USUAL_COMPLETION_TOKENS = 16  # as in OpenAI's `completions`
 Questions = Sequence[Question | np.ndarray]
@@ -42,12 +44,18 @@ class Order:
 
     request: ChatRequest | CompletionRequest
     served: Served
+    renderer: Renderer
     prompts: list[np.ndarray]
     handles: list[Handle] = field(default_factory=list)
     tools: list[Tool] | None = None
+    grammar: Grammar = FREE
     with_log_probs: bool = False
     labels: list[Choices] = field(default_factory=list)  # for each prompt the tokens of each label, in place of handles
     decoded: list[object] = field(default_factory=list)  # its attachments, as the engine takes them
+
+    @property
+    def echoes(self) -> bool:
+        return isinstance(self.request, CompletionRequest) and bool(self.request.echo)
 
     @property
     def rows(self) -> int:
@@ -67,10 +75,10 @@ def attachments_in(questions: Questions) -> list[Attachment]:
 
 
 def read_order(request: ChatRequest | CompletionRequest, served: Served, questions: Questions) -> Order:
-    renderer = served.trained.renderer
+    renderer = renderer_for(request, served)
     with _as_refusal(request):
         prompts = [each if isinstance(each, np.ndarray) else renderer.prompt(each) for each in questions]
-        order = Order(request, served, prompts)
+        order = Order(request, served, renderer, prompts)
         order = _for_labels(order, questions) if request.labels else _for_sampling(order, questions[0])
         return replace(order, decoded=renderer.media.decode_now(prompts))
 
@@ -86,7 +94,9 @@ def _as_refusal(request: ChatRequest | CompletionRequest) -> Iterator[None]:
 def _for_labels(order: Order, questions: Questions) -> Order:
     if (order.request.n or 1) > 1 or _alternatives(order.request) is not None:
         raise ApiError(400, "The likeliest label is taken, so `n` and `logprobs` do not apply.", "labels")
-    return replace(order, labels=list(map(partial(_labels, order.served), questions, order.prompts)))
+    if order.echoes or is_formatted(order.request):
+        raise ApiError(400, "A label is the whole answer, so `echo` and a format or a call do not apply.", "labels")
+    return replace(order, labels=list(map(partial(_labels, order), questions, order.prompts)))
 
 
 def _alternatives(request: ChatRequest | CompletionRequest) -> int | None:
@@ -101,23 +111,28 @@ def _for_sampling(order: Order, first: Question | np.ndarray) -> Order:
     is_chat = isinstance(request, ChatRequest)
     limit = (isinstance(request, ChatRequest) and request.max_completion_tokens) or request.max_tokens
     alternatives = _alternatives(request)
-    stop_tokens = frozenset(served.trained.renderer.stop_tokens)
+    stop_tokens = frozenset(order.renderer.stop_tokens)
     seed = secrets.randbits(63) if request.seed is None else request.seed % (1 << 64)
     temperature = 1.0 if request.temperature is None else request.temperature
     top_p = 1.0 if request.top_p is None else request.top_p
+    if limit == 0 and not order.echoes:
+        raise ApiError(400, "max_tokens: 0 needs `echo`.", "max_tokens")
+    grammar = grammar_for(request, order.renderer)
     handles = []
     for prompt in order.prompts:
         new_tokens = _fitting(len(prompt), limit, USUAL_NEW_TOKENS if is_chat else _USUAL_COMPLETION_TOKENS, served)
-        sampling = Sampling(new_tokens, stop_tokens, temperature, top_p, False, alternatives or 0)
+        sampling = Sampling(
+            new_tokens, stop_tokens, temperature, top_p, False, alternatives or 0, constraint=grammar.constraint
+        )
         own = Request(prompt, request.n or 1, (seed,), served.adapter)
         handles += [Handle(own, sampling, index) for index in range(own.count)]
     tools = first.tools if is_chat and isinstance(first, Chat) else None
-    return replace(order, handles=handles, tools=tools, with_log_probs=alternatives is not None)
+    return replace(order, handles=handles, tools=tools, grammar=grammar, with_log_probs=alternatives is not None)
 
 
 def _chat_question(request: ChatRequest, served: Served) -> Question:
     trained = served.trained
-    renderer = trained.renderer
+    renderer = renderer_for(request, served)
     if sum(1 + sum(len(x) for x in each.values() if isinstance(x, list)) for each in request.messages) > MOST_MESSAGES:
         raise BadRow(f"a request may hold {MOST_MESSAGES:,} messages, parts and calls in all")
     check_nesting([request.messages, request.tools])
@@ -135,7 +150,10 @@ def _chat_question(request: ChatRequest, served: Served) -> Question:
         if max(pixels) > MOST_PIXELS or sum(pixels) > MOST_PIXELS_IN_ALL:
             raise BadRow(f"a picture may have {MOST_PIXELS:,} pixels, and a request {MOST_PIXELS_IN_ALL:,}")
     _check_length(sum(len(each["content"] or "") for each in messages), served)
-    tools = None if request.tool_choice == "none" else read_tools(request.tools, "tools")
+    tools = offered_tools(request)
+    if tools and is_formatted(request) and not renderer.parse.call_syntax:
+        messages = with_tools_described(messages, tools, renderer.task.system)
+        tools = None
     question = renderer.framed(messages, tools=tools or (renderer.task.tools if request.labels else None))
     if isinstance(question, Chat) and not renderer.task.is_chat:
         raise BadRow("this model was not trained on chats, so it takes one message, and no tools")
@@ -164,8 +182,9 @@ def _text_questions(request: CompletionRequest, served: Served) -> list[Question
     return questions
 
 
-def _labels(served: Served, question: Question | np.ndarray, prompt: np.ndarray) -> Choices:
-    renderer = served.trained.renderer
+def _labels(order: Order, question: Question | np.ndarray, prompt: np.ndarray) -> Choices:
+    served = order.served
+    renderer = order.renderer
     if not renderer.task.choices:
         raise ApiError(400, "This model's answers are not a closed set of labels.", "labels")
     if isinstance(question, np.ndarray):
@@ -189,4 +208,4 @@ def _fitting(prompt: int, limit: int | None, usual: int, served: Served) -> int:
     if not prompt or prompt + (limit or 1) > longest:
         asked = f"The prompt has {prompt:,} tokens" + (f", and {limit:,} more are asked for" if limit else "")
         raise ApiError(400, f"{asked}. This model takes {longest:,} in all.", None, "context_length_exceeded")
-    return limit or min(usual, longest - prompt)
+    return min(usual, longest - prompt) if limit is None else limit

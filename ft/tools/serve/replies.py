@@ -5,16 +5,19 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
+from ft.engine.data.response import Response
 from ft.engine.generation.choices import Chosen
-from ft.engine.generation.requests import Handle
+from ft.engine.generation.requests import Completion, Handle
 from ft.tools.serve.prompts import Order
-from ft.tools.serve.protocol import ChatRequest
+from ft.tools.serve.protocol import ApiError, ChatRequest
 from ft.tools.stream import ResponseStream
 
 Json = dict[str, Any]
 _LOWEST_LOG_PROB = -9999.0
+_DONE = "data: [DONE]\n\n"
 
 
 @dataclass
@@ -29,10 +32,11 @@ class Piece:
     calls: list[Json] = field(default_factory=list)
     finish_reason: str | None = None
     confidence: float | None = None  # of a label
+    echoed: Completion | None = None  # the prompt, with which `text` begins
 
     @classmethod
     def of_label(cls, order: Order, index: int, chosen: Chosen) -> "Piece":
-        label = order.served.trained.renderer.task.choices[chosen.answer].strip()
+        label = order.renderer.task.choices[chosen.answer].strip()
         tokens = range(len(order.labels[index][chosen.answer]))
         return cls(index, label, tokens, [], finish_reason="stop", confidence=chosen.confidence)
 
@@ -51,17 +55,30 @@ class Choice:
     def __init__(self, order: Order, index: int, send: Callable[[Piece], None]) -> None:
         self.index = index
         self.send = send
-        stop = order.request.stop
+        self._order = order
+        self._sent = Response()
+        self._echoed_characters = 0
+        stop = None if order.grammar.constraint else order.request.stop  # it would break off a valid answer
         stop_strings = [stop] if isinstance(stop, str) else stop or ()
         verbatim = not isinstance(order.request, ChatRequest)
-        self._stream = ResponseStream(order.served.trained.renderer, order.tools, stop_strings, verbatim)
+        tools = None if order.grammar.json_calls else order.tools
+        self._stream = ResponseStream(order.renderer, tools, stop_strings, verbatim)
+
+    def echo(self, prompt: Completion) -> None:
+        text = self._order.renderer.tokenizer.decode(prompt.tokens, clean_up_tokenization_spaces=False)
+        self._echoed_characters = len(text)
+        is_all = self._order.handles[self.index].sampling.max_new_tokens == 0
+        self.send(Piece(self.index, text, range(0), [], finish_reason="length" if is_all else None, echoed=prompt))
 
     def __call__(self, handle: Handle) -> None:
-        sent = self._stream.response
+        if handle.cursor and handle.cursor.problem:
+            raise ApiError(400, f"In the middle of the answer, {handle.cursor.problem}.", "response_format")
         self._stream.update(handle)
-        response = self._stream.response
+        sent = self._sent
+        response = self._sent = self._order.grammar.read(self._stream.response)
         count = len(handle.completion.tokens)
-        piece = Piece(self.index, response.content[len(sent.content) :], range(count - 1, count), [len(sent.content)])
+        offset = self._echoed_characters + len(sent.content)
+        piece = Piece(self.index, response.content[len(sent.content) :], range(count - 1, count), [offset])
         piece.reasoning = response.reasoning[len(sent.reasoning) :]
         if handle.is_finished:
             piece.calls = response.calls
@@ -82,7 +99,22 @@ class Reply:
         kind = "chat.completion" if self.is_chat else "text_completion"
         return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
 
-    def chunk(self, piece: Piece | None) -> Json:
+    def opening(self) -> list[str]:
+        """This and the next three give the events of a stream."""
+        return []
+
+    def events(self, piece: Piece) -> list[str]:
+        return [f"data: {json.dumps(self._chunk(piece))}\n\n"]
+
+    def closing(self) -> list[str]:
+        options = self.order.request.stream_options
+        usage = [f"data: {json.dumps(self._chunk(None))}\n\n"] if options and options.include_usage else []
+        return [*usage, _DONE]
+
+    def failing(self, error: ApiError) -> list[str]:
+        return [f"data: {json.dumps(error.body)}\n\n", _DONE]
+
+    def _chunk(self, piece: Piece | None) -> Json:
         """Without a piece, the last one, which has the usage."""
         kind = "chat.completion.chunk" if self.is_chat else "text_completion"
         body = {"choices": [self._choice(piece, "delta")]} if piece else {"choices": [], "usage": self._usage()}
@@ -114,7 +146,7 @@ class Reply:
     def _log_probs(self, piece: Piece) -> Json:
         """Of the piece's tokens, without the one that ends the turn."""
         handle = self.order.handles[piece.index]
-        decode = self.order.served.trained.renderer.parse.decoder
+        decode = self.order.renderer.parse.decoder
         own = handle.completion
 
         def entry(token: int, log_prob: float) -> Json:
@@ -124,14 +156,23 @@ class Reply:
 
         places = [at for at in piece.tokens if own.tokens[at] not in handle.sampling.stop_tokens]
         chosen = [entry(own.tokens[at], own.log_probs[at]) for at in places]
-        others = [[entry(*each) for each in own.alternatives[at]] if own.alternatives else [] for at in places]
+        others: list[Any] = [
+            [entry(*each) for each in own.alternatives[at]] if own.alternatives else [] for at in places
+        ]
         if self.is_chat:
             return {"content": [each | {"top_logprobs": top} for each, top in zip(chosen, others, strict=True)]}
+        offsets = piece.offsets[: len(places)]
+        if prompt := piece.echoed:
+            first = entry(prompt.tokens[0], 0.0) | {"logprob": None}  # nothing predicts it
+            echoed = [first, *map(entry, prompt.tokens[1:], prompt.log_probs)]
+            chosen = echoed + chosen
+            others = [None, *([entry(*each) for each in top] for top in prompt.alternatives), *others]
+            offsets = [*accumulate((len(each["token"]) for each in echoed[:-1]), initial=0), *offsets]
         return {
             "tokens": [each["token"] for each in chosen],
             "token_logprobs": [each["logprob"] for each in chosen],
-            "top_logprobs": [{each["token"]: each["logprob"] for each in reversed(top)} for top in others],
-            "text_offset": piece.offsets[: len(places)],
+            "top_logprobs": [None if top is None else {x["token"]: x["logprob"] for x in top[::-1]} for top in others],
+            "text_offset": offsets,
         }
 
 

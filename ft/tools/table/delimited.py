@@ -34,7 +34,7 @@ def write_delimited(file: IO[bytes], extended: Extended, separator: str) -> None
         body = text.rstrip("\r\n")
         ending = text[len(body) :] or dialect.line_end
         body = body if text and keeps_lines else joined(map(as_text, cells))
-        file.write(encode(body + between + joined(map(_defused, added)) + ending))
+        file.write(encode(body + between + joined(map(defused, added)) + ending))
 
     file.write(encode(dialect.declaration + "".join(line.text for line in (grid.above if grid else ()))))
     write(grid.header.text if grid else "", headings, extended.added_kinds)
@@ -66,7 +66,7 @@ def _widened(extended: Extended, dialect: Dialect) -> Dialect:
     return dialect
 
 
-def _defused(value: Any) -> str:
+def defused(value: Any) -> str:
     """A spreadsheet would run a model's text that looks like a formula, so that gets a quote in front."""
     text = as_text(value)
     return f"'{text}" if _LIKE_A_FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

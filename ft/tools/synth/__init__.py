@@ -1,0 +1,1 @@
+"""`ft synth`: questions and answers that a model writes about documents."""
