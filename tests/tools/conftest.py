@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.servers import mock_api, save_long_model
 from tests.shipping import LEARNING, run_in, ticket_data
 
 
@@ -16,3 +17,14 @@ def sorter(tiny, tmp_path_factory):
 @pytest.fixture
 def moved(sorter):
     return Path(shutil.copytree(sorter.folder, "sorter"))
+
+
+@pytest.fixture(scope="session")
+def long_model(tmp_path_factory):
+    return save_long_model(tmp_path_factory.mktemp("long") / "long")
+
+
+@pytest.fixture
+def api():
+    with mock_api() as server:
+        yield server

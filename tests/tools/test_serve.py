@@ -8,7 +8,7 @@ import threading
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import chdir, contextmanager, nullcontext
+from contextlib import chdir, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,16 +18,13 @@ from transformers import AutoTokenizer
 
 from ft.engine.generation.cache import Cache
 from ft.engine.generation.engine import CachedEngine
-from ft.engine.store.run import StoredRun
 from ft.tools.serve import app
 from ft.tools.serve.access import Access
-from ft.tools.serve.models import offer, start_all
 from ft.tools.serve.protocol import ApiError
 from ft.tools.serve.replies import Choice
-from ft.tools.serve.server import Server
 from ft.tools.serve.worker import Worker
-from ft.tools.trained import Trained
 from tests.processes import Ft, wait_until
+from tests.servers import client_for, serving
 from tests.shipping import LEARNING, asking, load_plainly, plain_answer, refusal, run_in, ticket_data
 from tests.support import write_jsonl
 
@@ -39,26 +36,6 @@ WITH_TOOLS = (
     "{{ each.content or '' }}{% for call in each.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|im_end|>"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>a{% endif %}"
 )
-
-
-def client_for(port, key="key"):
-    http = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0, http_client=http)
-
-
-@contextmanager
-def serving(runs):
-    models = offer({name: Trained.open(StoredRun.open(run.folder), print) for name, run in runs.items()})
-    start_all(models, len(runs))
-    with socket.create_server(("127.0.0.1", 0)) as listener, Worker(print) as worker:
-        server = Server(app.Routes(models, worker), Access("key"), (stop := threading.Event()).is_set)
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        port = listener.getsockname()[1]
-        try:
-            yield SimpleNamespace(client=client_for(port), port=port, runs=runs, models={x.name: x for x in models})
-        finally:
-            stop.set()
-            thread.join()
 
 
 @pytest.fixture(scope="module")
