@@ -166,7 +166,8 @@ def test_reasoning_and_calls_are_items_that_can_be_sent_back(server, monkeypatch
 
     def scripted(engine, handle):
         prompts.append(TOKENIZER.decode(handle.request.prompt))
-        text = '<think>\nHm.\n</think>\n\nWait.\n<tool_call>\n{"name": "Walk", "arguments": {"where": "park"}}\n</tool_call>'
+        call = json.dumps({"name": "Walk", "arguments": {"where": "park"}})
+        text = f"<think>\nHm.\n</think>\n\nWait.\n<tool_call>\n{call}\n</tool_call>"
         for token in TOKENIZER.encode(text + "<|im_end|>"):
             handle.completion.tokens.append(token)
             handle.on_token(handle)

@@ -38,4 +38,5 @@ class Task:
     template_args: dict[str, Any] = field(default_factory=dict)
     control_tokens: str = "auto"
     json_as_text: bool = False
+    has_model_written_rows: bool = False  # some have the columns of `ft synth` or `ft predict`
     reset_columns: dict[str, Any] = field(default_factory=dict)  # the first row's, to reset an environment for a chat

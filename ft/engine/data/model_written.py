@@ -16,7 +16,11 @@ def is_from_synth(names: Iterable[str]) -> bool:
     return set(SYNTH_COLUMNS) <= set(map(fold, names))
 
 
-def used_prediction(fields: Mapping[str, Any], unused: Collection[str]) -> str | None:
+def is_model_written(fields: Mapping[str, Any], unused: Collection[str]) -> bool:
+    return (PASSAGE in fields and is_from_synth(fields)) or bool(_used_prediction(fields, unused))
+
+
+def _used_prediction(fields: Mapping[str, Any], unused: Collection[str]) -> str | None:
     """The column of a model's whole answer, if it or one of its fields has a role in the row."""
     if "confidence" not in fields:
         return None
@@ -26,7 +30,7 @@ def used_prediction(fields: Mapping[str, Any], unused: Collection[str]) -> str |
 
 def is_unanswered(fields: Mapping[str, Any], unused: Collection[str]) -> bool:
     """Whether the row would teach a prediction that failed or was cut off, whose empty fields pass for null."""
-    if not (name := used_prediction(fields, unused)):
+    if not (name := _used_prediction(fields, unused)):
         return False
     cut_off = fields.get(name.replace("prediction", "cut_off"), fields.get("cut_off"))
     return is_empty(fields[name]) or (isinstance(cut_off, str | int) and bool(as_label(cut_off)))

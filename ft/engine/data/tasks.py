@@ -27,6 +27,7 @@ def find_task(stated: Task, recipe: Recipe, corpus: Corpus, report: Report) -> T
     layouts = {json.dumps(layout): layout for _, traits in sources for layout in traits.layouts}
     task = replace(stated, columns=list(layouts.values()), choices=_choices(recipe, rows, report))
     task = replace(task, end_of_turn=corpus.template.end_of_turn_id if corpus.template else None)
+    task = replace(task, has_model_written_rows=any(traits.is_model_written for _, traits in sources))
     if recipe.grpo.environment:
         columns = rows.original(0)["columns"]
         task = replace(task, reset_columns={name: value for name, value in columns.items() if name != "prompt"})

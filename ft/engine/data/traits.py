@@ -8,6 +8,7 @@ from ft.engine.data.cells import Cells
 from ft.engine.data.columns import Columns
 from ft.engine.data.formats import Chat, Completion, Row
 from ft.engine.data.media import ATTACHMENTS, MARK
+from ft.engine.data.model_written import is_model_written
 from ft.engine.data.reading import Reading
 from ft.engine.data.values import is_empty
 
@@ -23,6 +24,7 @@ class Traits:
 
     layouts: list[dict[str, str]] = field(default_factory=list)  # from role to column, for the roles that a row fills
     has_chats: bool = False
+    is_model_written: bool = False
     systems: list[str | None] = field(default_factory=list)  # empty if no row has a prompt
     tools: list[list[dict[str, Any]] | None] = field(default_factory=list)
     questions: list[str] = field(default_factory=list)  # asked of attachments
@@ -31,6 +33,7 @@ class Traits:
 
     def add(self, row: Row, columns: Columns, number: int) -> None:
         sample = row.samples[0]
+        self.is_model_written = self.is_model_written or is_model_written(row.fields, columns.unused)
         _note(self.layouts, _layout(row, columns), _MOST_LAYOUTS)
         if isinstance(sample, Chat):
             self.has_chats = True

@@ -16,7 +16,7 @@ from ft.tools.evaluate.evaluator import Evaluator
 from ft.tools.evaluate.figures import Outcome
 from ft.tools.evaluate.questions import Question
 from ft.tools.remote.client import ChatRequest, RemoteModel, seed_for
-from ft.tools.remote.forms import Form, OneOf, Unusable
+from ft.tools.remote.forms import Form, OneOf, UnderSchema, Unusable, unfenced
 from ft.tools.remote.messages import answer_in
 
 _USUAL_NEW_TOKENS = 1024  # its tokenizer is not known, and it may reason first
@@ -53,11 +53,13 @@ class _Asking:
 
     def ask_freely(self) -> None:
         decoding = self._evaluator.decoding
+        schema = self._evaluator.trained.task.schema
+        form = UnderSchema(schema) if schema else Form()
         requests = {}
         for number, question in enumerate(self._evaluator.questions):
             for sample in range(decoding.samples):
                 seed = {"seed": seed_for(decoding.seed, number, sample)} if decoding.temperature else {}
-                requests[question, sample] = self._request(Form(), question, **seed, temperature=decoding.temperature)
+                requests[question, sample] = self._request(form, question, **seed, temperature=decoding.temperature)
         self._ask(requests)
 
     def ask_for_labels(self) -> None:
@@ -107,7 +109,8 @@ class _Asking:
 
 def _answer(renderer: Renderer, question: Question, reply: ChatReply) -> Answer:
     """Rewards take tokens, so the reply is written as our model would have written it."""
-    response = Response.of(answer_in(reply), is_complete=reply.is_complete)
+    text = unfenced(answer_in(reply)) if renderer.task.schema else answer_in(reply)
+    response = Response.of(text, is_complete=reply.is_complete)
     try:
         response = replace(response, calls=read_calls(reply.calls, Reading(json_as_text=True)))
     except BadRow:

@@ -107,6 +107,8 @@ class Card:
     def _data(self, run: StoredRun) -> str:
         recipe = run.recipe
         lines = [f"- Sources: {', '.join(_code(without_folders(source.path)) for source in recipe.data.train)}"]
+        if self.trained.task.has_model_written_rows:
+            lines.append("- It has model-written rows, as `ft synth` and `ft predict` make them")
         try:
             corpus = corpus_of(run, self.trained.base, lambda event: None)
         except UserError:  # the data is gone, and the run's own counts remain

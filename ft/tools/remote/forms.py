@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ft.engine.data.formats import Chat, Completion
+from ft.engine.data.schema.checked import Checker
 from ft.engine.generation.endpoint import ChatReply
 from ft.errors import quoted
+from ft.tools.predict.fields import FieldColumns
 from ft.tools.remote.client import ChatRequest
-from ft.tools.remote.messages import answer_in, api_messages, probability_of
+from ft.tools.remote.messages import answer_in, api_messages, pieces_of, probability_of
 
 _FENCED = re.compile(r"```\w*\s*(.*?)\s*```", re.DOTALL)
+_CUT_OFF = "the reply was cut off before its answer was whole"
 _AROUND_A_LABEL = " \n\"'`*."
 
 
@@ -46,13 +49,10 @@ class Form:
         answer = answer_in(reply)
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.calls]
         if not (answer or calls):
-            raise Unusable("the reply is empty" if reply.is_complete else CUT_OFF)
+            raise Unusable("the reply is empty" if reply.is_complete else _CUT_OFF)
         prediction = "\n".join(filter(None, [answer, *calls]))
         confidence = None if calls else probability_of(reply, answer)
         return {"prediction": prediction, "confidence": confidence, "cut_off": not reply.is_complete}
-
-
-CUT_OFF = "the reply was cut off before its answer was whole"
 
 
 @dataclass
@@ -70,7 +70,7 @@ class OneOf(Form):
 
     def read(self, reply: ChatReply) -> dict[str, Any]:
         if not reply.is_complete:
-            raise Unusable(CUT_OFF)
+            raise Unusable(_CUT_OFF)
         answer = answer_in(reply)
         said = answer
         with suppress(ValueError, AttributeError, RecursionError):
@@ -89,6 +89,26 @@ class OneOf(Form):
         bare = text.strip(_AROUND_A_LABEL).casefold()
         alike = [each for each in self.choices if each.strip(_AROUND_A_LABEL).casefold() == bare]
         return alike[0] if bare and len(alike) == 1 else None
+
+
+class UnderSchema(Form):
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self.schema = schema
+        self.instruction = f"Answer only with JSON that follows this schema: {json.dumps(schema, ensure_ascii=False)}"
+        self._fields = FieldColumns(schema)
+        self._checker = Checker(schema)
+
+    @property
+    def columns(self) -> dict[str, type]:
+        return self._fields.added
+
+    def read(self, reply: ChatReply) -> dict[str, Any]:
+        if not reply.is_complete:
+            raise Unusable(_CUT_OFF)
+        answer = unfenced(answer_in(reply))
+        if problem := self._checker.problem(answer):
+            raise Unusable(f"the reply {problem}")
+        return dict(zip(self.columns, self._fields.row(answer, True, pieces_of(reply, answer)), strict=True))
 
 
 def unfenced(text: str) -> str:

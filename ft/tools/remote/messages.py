@@ -52,18 +52,24 @@ def answer_in(reply: ChatReply) -> str:
 
 def probability_of(reply: ChatReply, answer: str, start: int = 0, end: int | None = None) -> float | None:
     """Of the tokens that spell this part of the answer, if the server gave their log-probabilities."""
+    pieces = pieces_of(reply, answer, start, end)
+    return float(f"{math.exp(sum(log_prob for _, log_prob in pieces)):.6g}") if pieces else None
+
+
+def pieces_of(reply: ChatReply, answer: str, start: int = 0, end: int | None = None) -> list[tuple[int, float]]:
+    """For each of those tokens, how many of its bytes lie in that part, and its log-probability."""
     written = b"".join(token for token, _ in reply.tokens)
-    if not answer or (offset := written.rfind(_encoded(answer))) < 0:
-        return None
+    if (offset := written.rfind(_encoded(answer))) < 0:
+        return []
     first = offset + len(_encoded(answer[:start]))
     last = offset + len(_encoded(answer[:end]))
-    total = 0.0
+    pieces = []
     at = 0
     for token, log_prob in reply.tokens:
-        if at < last and at + len(token) > first:
-            total += log_prob
+        if (length := min(last, at + len(token)) - max(first, at)) > 0:
+            pieces.append((length, min(0.0, log_prob)))
         at += len(token)
-    return float(f"{math.exp(min(total, 0)):.6g}")
+    return pieces
 
 
 def _encoded(text: str) -> bytes:

@@ -25,7 +25,7 @@ from ft.tools.options import PredictOptions
 from ft.tools.outputs import refuse_taken
 from ft.tools.predict.columns import PromptColumns
 from ft.tools.remote.client import ChatRequest, Outage, RemoteModel, seed_for
-from ft.tools.remote.forms import Form, OneOf, Unusable
+from ft.tools.remote.forms import Form, OneOf, UnderSchema, Unusable
 from ft.tools.remote.replies import ReplyLog, kept_replies, log_path
 from ft.tools.table.output import check_output, write_table
 from ft.tools.table.read import read_table
@@ -89,6 +89,12 @@ def _read(
     return read_table(inputs, frozenset(), note, out, of_prompts=True)
 
 
+def _form(options: PredictOptions) -> Form:
+    if schema := options.given_schema():
+        return UnderSchema(schema)
+    return OneOf(options.choices) if isinstance(options.choices, list) else Form()
+
+
 class _Job:
     """A reply is known by its request, so it also serves after the file was sorted or added to, and for equal rows."""
 
@@ -97,7 +103,7 @@ class _Job:
         self._table = table
         self._options = options
         self._log = log
-        self._form = OneOf(options.choices) if isinstance(options.choices, list) else Form()
+        self._form = _form(options)
         self._format = RowFormat(usual_method(PROMPTS), options.system or None, True, 0, json_as_text=False)
         self._columns = lru_cache(1000)(self._find_columns)
         self.columns = self._form.columns | {"error": str}
