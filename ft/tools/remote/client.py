@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
@@ -47,7 +48,9 @@ class RemoteModel:
             raise UserError("", flags) from None
         self.name = str(name)
         self.report = report
-        self.has_answered = False
+        self.has_earlier_replies = False  # so the requests that are left may be just those that it fails on
+        self._has_answered = False
+        self._failures_in_a_row = 0
         self._concurrency = options.concurrency
 
     @property
@@ -63,28 +66,28 @@ class RemoteModel:
         self, requests: Iterable[tuple[T, ChatRequest]], receive: Callable[[T, ChatReply | RequestFailed], None]
     ) -> None:
         """`receive` gets each reply as it arrives, with the key that came with its request."""
-        failures = 0
-        last_failure = None
-        replies = self._replies(iter(requests))
-        try:
+        failure = None
+        with closing(self._replies(iter(requests))) as replies:
             for key, reply in replies:
-                if isinstance(reply, ChatReply):
-                    self.has_answered = True
-                    failures = 0
-                else:
-                    last_failure = reply
-                    failures += not (self.has_answered and reply.is_about_request)
                 receive(key, reply)
-                if last_failure and failures >= _FAILURES_IN_A_ROW:
+                if isinstance(reply, ChatReply):
+                    self._has_answered = True
+                    self._failures_in_a_row = 0
+                    continue
+                failure = reply
+                self._failures_in_a_row += not (self._has_worked and failure.is_about_request)
+                if self._failures_in_a_row >= _FAILURES_IN_A_ROW:
                     break
-        finally:
-            replies.close()
         for name in sorted(self.endpoint.refused_parameters & _WITHOUT.keys()):
             self.report(Notice(f"{self.name} refuses `{name}`, so {_WITHOUT[name]}."))
-        if last_failure and not self.has_answered:
-            raise RunError(f"{self.name} at {self.endpoint.url} answered no request ({last_failure}).")
-        if failures >= _FAILURES_IN_A_ROW:
-            raise Outage(f"{self.name} at {self.endpoint.url} has stopped answering ({last_failure}).")
+        if failure and not self._has_worked:
+            raise RunError(f"{self.name} at {self.endpoint.url} answered no request ({failure}).")
+        if self._failures_in_a_row >= _FAILURES_IN_A_ROW:
+            raise Outage(f"{self.name} at {self.endpoint.url} has stopped answering ({failure}).")
+
+    @property
+    def _has_worked(self) -> bool:
+        return self._has_answered or self.has_earlier_replies
 
     def _replies(self, requests: Iterator[tuple[T, ChatRequest]]) -> Generator[tuple[T, ChatReply | RequestFailed]]:
         running: dict[Future[Any], T] = {}
@@ -106,12 +109,12 @@ class RemoteModel:
         try:
             return await self.endpoint.chat(request.messages, retries=_RETRIES, optional=request.optional, **tools)
         except RequestFailed as failure:
-            if failure.is_unreachable and not self.has_answered:
+            if failure.is_unreachable and not self._has_answered:
                 cause = f"{self.endpoint.url} cannot be reached ({failure})"
                 raise UserError("--url", cause, "check the address, and that the server runs") from None
             return failure
         except EndpointRefused as refusal:
-            if self.has_answered:
+            if self._has_answered:
                 return RequestFailed(str(refusal))
             cause = f"{self.endpoint.url} refused the request for {self.name} ({refusal})"
             if refusal.is_about_key:

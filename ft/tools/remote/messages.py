@@ -44,7 +44,7 @@ def _call(call: Message, spare_id: str) -> dict[str, Any]:
 
 def answer_in(reply: ChatReply) -> str:
     """The content without reasoning, which some servers leave in it."""
-    text = reply.text.strip()
+    text = _encoded(reply.text).decode().strip()  # no file could hold half of a character
     if _CLOSE_THOUGHT in text and not text.startswith(("{", "`")):
         return text.partition(_CLOSE_THOUGHT)[2].strip()
     return "" if text.startswith(_OPEN_THOUGHT) else text

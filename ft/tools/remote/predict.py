@@ -126,7 +126,7 @@ class _Job:
         failed = {key for key in rows if key in self._log and "error" in self._log[key]}
         done = rows.total() - sum(rows[key] for key in new | failed)
         if done:
-            model.has_answered = True
+            model.has_earlier_replies = True
             model.report(Notice(f"Going on after the {done:,} rows that are done."))
 
         def requests() -> Iterator[tuple[str, ChatRequest]]:

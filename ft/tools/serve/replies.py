@@ -12,7 +12,7 @@ from ft.engine.data.response import Response
 from ft.engine.generation.choices import Chosen
 from ft.engine.generation.requests import Completion, Handle
 from ft.tools.serve.prompts import Order
-from ft.tools.serve.protocol import ApiError, ChatRequest
+from ft.tools.serve.protocol import ApiError, ChatRequest, CompletionRequest
 from ft.tools.stream import ResponseStream
 
 Json = dict[str, Any]
@@ -65,7 +65,11 @@ class Choice:
         self._stream = ResponseStream(order.renderer, tools, stop_strings, verbatim)
 
     def echo(self, prompt: Completion) -> None:
-        text = self._order.renderer.tokenizer.decode(prompt.tokens, clean_up_tokenization_spaces=False)
+        request = self._order.request
+        assert isinstance(request, CompletionRequest)
+        text = request.prompt if isinstance(request.prompt, str) else request.prompt[self.index // (request.n or 1)]
+        if not isinstance(text, str):
+            text = self._order.renderer.tokenizer.decode(prompt.tokens, clean_up_tokenization_spaces=False)
         self._echoed_characters = len(text)
         is_all = self._order.handles[self.index].sampling.max_new_tokens == 0
         self.send(Piece(self.index, text, range(0), [], finish_reason="length" if is_all else None, echoed=prompt))

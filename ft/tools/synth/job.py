@@ -58,6 +58,7 @@ def synthesize(
         if not made.rows:
             raise RunError(f"The model wrote no row that can be used. {made.dropped_text} Try a larger model.")
         _write(coverage, out)
+        log.is_needed_again = made.rows < made.wanted and bool(made.dropped["failed"])
     return made
 
 
@@ -75,7 +76,7 @@ def _ask_round(coverage: Coverage, writer: Writer, options: SynthOptions, log: R
 
     if new := {key: each.prompt for key, each in asked.items() if key not in log}:
         done += len(asked) - len(new)
-        writer.write(new, receive)
+        writer.write(new, receive, is_resumed=len(log) > 0)
     for key, each in asked.items():
         if key in log and (pair := read_pair(log[key])):
             coverage.add(each, pair)

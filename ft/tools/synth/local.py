@@ -35,7 +35,7 @@ class LocalWriter:
     def identity(self) -> object:
         return self._runner.trained.identity
 
-    def write(self, prompts: Mapping[str, str], receive: Receive) -> None:
+    def write(self, prompts: Mapping[str, str], receive: Receive, *, is_resumed: bool) -> None:
         try:
             with self._runner.generator("tuned", self._room) as generator:
                 self._write(generator, prompts, receive)

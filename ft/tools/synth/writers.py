@@ -18,7 +18,7 @@ class Writer(Protocol):
     @property
     def identity(self) -> object: ...
 
-    def write(self, prompts: Mapping[str, str], receive: Receive) -> None:
+    def write(self, prompts: Mapping[str, str], receive: Receive, *, is_resumed: bool) -> None:
         """`receive` gets each prompt's key and its reply, unless the request fails. The key seeds the sampling."""
 
 
@@ -31,7 +31,9 @@ class RemoteWriter:
     def identity(self) -> object:
         return self.model.identity
 
-    def write(self, prompts: Mapping[str, str], receive: Receive) -> None:
+    def write(self, prompts: Mapping[str, str], receive: Receive, *, is_resumed: bool) -> None:
+        self.model.has_earlier_replies = is_resumed
+
         def on_reply(key: str, reply: ChatReply | RequestFailed) -> None:
             if isinstance(reply, ChatReply):
                 receive(key, answer_in(reply) if reply.is_complete else "")
