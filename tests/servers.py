@@ -5,9 +5,11 @@ import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import openai
+import trl
 
 from ft.tools.serve import app
 from ft.tools.serve.access import Access
@@ -17,7 +19,6 @@ from ft.tools.serve.worker import Worker
 from ft.tools.stored import open_run_or_model
 from ft.tools.tiny import save_tiny_model, tiny_tokenizer
 from ft.tools.trained import Trained
-from tests.support import ROOT
 
 
 def client_for(port, key="key"):
@@ -43,10 +44,14 @@ def serving(runs):
             thread.join()
 
 
+def real_template(name):
+    return (Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text()
+
+
 def save_long_model(folder, template=None):
-    """A random model with room for tools and passages. Its template is `chatml`, unless another is given."""
+    """A random model with room for tools and passages. Unless another is given, its template has calls in JSON."""
     tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = template or (ROOT / "ft/engine/data/templates/chatml.jinja").read_text()
+    tokenizer.chat_template = template or real_template("qwen2_5")
     return save_tiny_model(folder, tokenizer=tokenizer, max_position_embeddings=4096, num_hidden_layers=1)
 
 

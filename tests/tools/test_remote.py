@@ -138,6 +138,13 @@ def test_under_a_schema_each_field_has_its_column(api):
     assert len(Loaded("out.csv", columns={"prompt": "prompt", "completion": "{prediction.kind}!"}).rows) == 2
 
 
+def test_a_parameter_that_was_wrongly_suspected_is_sent_again(api):
+    api.answer = lambda text: 400 if "max_tokens" in api.asked[-1] else "Yes"
+    prompts("a")
+    assert predicted(api)[0]["prediction"] == "Yes"
+    assert api.asked[-1].keys() == {"model", "messages", "logprobs", "temperature"}
+
+
 def test_wrong_settings_end_it_at_once_and_write_nothing(api, monkeypatch):
     prompts(*map(str, range(40)))
     assert "`--api-key-env` must name" in refusal(*asking(api, "--api-key-env", "UNSET_KEY"))

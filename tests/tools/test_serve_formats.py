@@ -3,23 +3,20 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Literal
 
 import openai
 import pytest
 import torch
-import trl
 from pydantic import BaseModel
 
 from ft.engine.generation.engine import CachedEngine
 from ft.tools.serve import grammars
-from tests.servers import save_long_model, serving
+from tests.servers import real_template, save_long_model, serving
 from tests.shipping import asking, load_plainly
 from tests.support import TOKENIZER
 
 WITH_ARGUMENTS = "{{ mood }}{{ reasoning_effort }}" + TOKENIZER.chat_template
-TEMPLATES = {name: (Path(trl.__file__).parent / f"chat_templates/{name}.jinja") for name in ("qwen3", "qwen3_5_think")}
 
 
 class Pet(BaseModel):
@@ -37,16 +34,18 @@ TOOLS = [openai.pydantic_function_tool(each) for each in (Pet, Walk)]
 @pytest.fixture(scope="module")
 def server(long_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("formats")
-    templates = {"plain": WITH_ARGUMENTS} | {name: path.read_text() for name, path in TEMPLATES.items()}
+    templates = {"plain": WITH_ARGUMENTS} | {name: real_template(name) for name in ("qwen3", "qwen3_5_think")}
     others = {name: save_long_model(folder / name, template) for name, template in templates.items()}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FT_CACHE_DIR", str(folder / ".cache"))
-        with serving({"chatml": long_model, **others}) as running:
+        with serving({"qwen2_5": long_model, **others}) as running:
             yield running
 
 
-def chat(server, model="chatml", **options):
-    return server.client.chat.completions.create(model=model, messages=asking("Go", None), **{"seed": 0} | options)
+def chat(server, model="qwen2_5", **options):
+    return server.client.chat.completions.create(
+        model=model, messages=asking("Go", None), **{"seed": 0, "max_tokens": 120} | options
+    )
 
 
 def as_format(schema):
@@ -54,7 +53,7 @@ def as_format(schema):
 
 
 def test_parse_gives_the_class_whole_and_streamed(server):
-    request = {"model": "chatml", "messages": asking("Go"), "response_format": Pet, "seed": 1, "stop": '"'}
+    request = {"model": "qwen2_5", "messages": asking("Go"), "response_format": Pet, "seed": 1, "stop": '"'}
     choices = server.client.chat.completions.parse(**request, n=4, prompt_cache_key="a", service_tier="auto").choices
     assert all(isinstance(each.message.parsed, Pet) for each in choices)
     with server.client.chat.completions.stream(**request) as stream:
@@ -63,7 +62,7 @@ def test_parse_gives_the_class_whole_and_streamed(server):
     assert (cut.message.content, cut.finish_reason) == ("{", "length")
 
 
-@pytest.mark.parametrize("model", ["chatml", "plain", "qwen3", "qwen3_5_think"])
+@pytest.mark.parametrize("model", ["qwen2_5", "plain", "qwen3", "qwen3_5_think"])
 def test_a_call_is_forced_under_any_template(server, model):
     options = {"tools": TOOLS, "extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
     for choice in chat(server, model, tool_choice="required", n=3, **options).choices:
@@ -76,7 +75,7 @@ def test_a_call_is_forced_under_any_template(server, model):
     Walk.model_validate_json(deltas[-1].tool_calls[0].function.arguments)
 
 
-@pytest.mark.parametrize("model", ["chatml", "plain"])
+@pytest.mark.parametrize("model", ["qwen2_5", "plain"])
 def test_with_tools_and_a_format_an_answer_is_a_call_or_of_the_format(server, model):
     options = {"tools": TOOLS[1:], "response_format": as_format({"const": [1]}), "n": 16, "temperature": 2}
     messages = [each.message for each in chat(server, model, **options).choices]
@@ -131,7 +130,7 @@ def test_others_are_answered_while_a_schema_is_compiled(server, monkeypatch):
 
 
 def test_echo_gives_the_prompt_with_its_log_probabilities(server, long_model):
-    request = {"model": "chatml", "prompt": ["abc", "de"], "temperature": 0, "logprobs": 1}
+    request = {"model": "qwen2_5", "prompt": ["abc", "de"], "temperature": 0, "logprobs": 1}
     alone = server.client.completions.create(**request, max_tokens=2).choices[0]
     first, second = server.client.completions.create(**request, max_tokens=2, echo=True).choices
     assert first.text == "abc" + alone.text and second.text.startswith("de")
@@ -148,17 +147,17 @@ def test_echo_gives_the_prompt_with_its_log_probabilities(server, long_model):
 
 
 def test_responses_answer_as_a_chat_does(server):
-    request = {"model": "chatml", "input": "Go", "instructions": "Sort it.", "temperature": 0, "max_output_tokens": 6}
+    request = {"model": "qwen2_5", "input": "Go", "instructions": "Sort it.", "temperature": 0, "max_output_tokens": 6}
     raw = server.client.responses.with_raw_response.create(**request, store=True)
     response = openai.types.responses.Response.model_validate(json.loads(raw.text))
-    same = server.client.chat.completions.create(model="chatml", messages=asking("Go"), temperature=0, max_tokens=6)
+    same = server.client.chat.completions.create(model="qwen2_5", messages=asking("Go"), temperature=0, max_tokens=6)
     assert (response.output_text, response.status) == (same.choices[0].message.content, "incomplete")
     assert response.usage.total_tokens == same.usage.total_tokens
-    with server.client.responses.stream(model="chatml", input="Go", text_format=Pet) as stream:
+    with server.client.responses.stream(model="qwen2_5", input="Go", text_format=Pet) as stream:
         text = "".join(each.delta for each in stream if each.type == "response.output_text.delta")
         assert stream.get_final_response().output_parsed == Pet.model_validate_json(text)
     with pytest.raises(openai.BadRequestError, match="stores nothing"):
-        server.client.responses.create(model="chatml", input="Go", previous_response_id="resp_1")
+        server.client.responses.create(model="qwen2_5", input="Go", previous_response_id="resp_1")
 
 
 def test_reasoning_and_calls_are_items_that_can_be_sent_back(server, monkeypatch):

@@ -76,7 +76,7 @@ class Endpoint:
         import openai
 
         offered = {name: value for name, value in optional.items() if self._is_taken.get(name, True)}
-        refused: list[str] = []
+        refused: dict[str, bool] = {}  # whether the error named it
         while True:
             try:
                 reply = await self._request(messages, retries, {**parameters, **offered})
@@ -85,13 +85,16 @@ class Endpoint:
                 if not (suspect := self._suspect(error, list(offered))):
                     raise self._error_for(error) from None
                 self.counts["failures"] -= 1
-                refused.append(suspect)
+                refused[suspect] = suspect in error.response.text
                 del offered[suspect]
             except openai.APIError as error:
                 cause = error.__cause__ or error
                 is_unreachable = type(cause).__name__ in ("ConnectError", "ConnectTimeout")
                 raise RequestFailed(self._hidden(brief(cause)), is_unreachable=is_unreachable) from None
-        self._is_taken = dict.fromkeys(offered, True) | self._is_taken | dict.fromkeys(refused, False)
+        proven = [name for name, is_named in refused.items() if is_named or name == list(refused)[-1]]
+        self._is_taken = dict.fromkeys(offered, True) | self._is_taken | dict.fromkeys(proven, False)
+        if len(proven) < len(refused):  # the others were left out on a guess, and the answer should have them
+            return await self.chat(messages, retries=retries, optional=optional, **parameters)
         return reply
 
     @property

@@ -264,7 +264,7 @@ class Evaluator:
     def _limits_for_labels(self, choices: list[list[list[int]]]) -> dict[bytes, int]:
         """An answer that is longer than every label is wrong, unless it reasons or the user's code judges it."""
         reasons = any(each.expected and each.expected.reasoning for each in self.questions)
-        if not choices or reasons or self._longest_answer or self.metrics:
+        if not choices or reasons or self.longest_answer or self.metrics:
             return self._limits
         longest = max(_SHOWN_TOKENS, *(len(tokens) for own in choices for tokens in own))
         return {prompt: min(limit, longest) for prompt, limit in self._limits.items()}

@@ -53,7 +53,7 @@ class _Asking:
 
     def ask_freely(self) -> None:
         decoding = self._evaluator.decoding
-        schema = self._evaluator.trained.task.schema
+        schema = self._evaluator.trained.renderer.task.schema
         form = UnderSchema(schema) if schema else Form()
         requests = {}
         for number, question in enumerate(self._evaluator.questions):

@@ -207,5 +207,6 @@ def _fitting(prompt: int, limit: int | None, usual: int, served: Served) -> int:
     longest = served.host.room.longest
     if not prompt or prompt + (limit or 1) > longest:
         asked = f"The prompt has {prompt:,} tokens" + (f", and {limit:,} more are asked for" if limit else "")
-        raise ApiError(400, f"{asked}. This model takes {longest:,} in all.", None, "context_length_exceeded")
+        param = "max_tokens" if 0 < prompt < longest else None
+        raise ApiError(400, f"{asked}. This model takes {longest:,} in all.", param, "context_length_exceeded")
     return min(usual, longest - prompt) if limit is None else limit

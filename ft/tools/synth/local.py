@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from itertools import islice
 
+from ft.engine.core.task import Spelling
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.schema.constraint import Constraint
 from ft.engine.device.memory import is_out_of_memory
@@ -27,7 +28,10 @@ class LocalWriter:
             raise UserError("--model", f"{trained.name} has no chat template", "name an instruction-tuned model")
         self._runner = runner
         self._options = options
-        self._renderer = trained.renderer.with_task(system=None, is_chat=True)
+        # Reasoning would take many times as long as the pair.
+        arguments = trained.task.template_args | {"enable_thinking": False}
+        asked = {"system": None, "is_chat": True, "template_args": arguments, "spelling": Spelling(reasons=False)}
+        self._renderer = trained.renderer.with_task(**asked)
         self._room = plan_room(trained, min(plan_room(trained).longest, _PROMPT_TOKENS + options.max_new_tokens))
         self._constraint = Constraint.of_schema(self._renderer, SCHEMA)
 
