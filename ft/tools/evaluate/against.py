@@ -44,7 +44,7 @@ def _read_for(guest: Trained, own: ReadRows, owner: Trained, wanted: EvalOptions
 
     sources = [part.source for part in own.rows.parts]
     overflow = "drop" if own.recipe.data.overflow == "error" else own.recipe.data.overflow
-    recipe = with_data(own.recipe, train=sources, bad_rows="skip", overflow=overflow)
+    recipe = with_data(own.recipe, train=sources, bad_rows="skip", overflow=overflow, schema="off")
     recipe = _framed_for(guest, recipe.model_copy(update={"model": guest.spec.weights}), wanted)
     if prompt := _own_prompt(guest, owner):
         with suppress(UserError):  # these rows lack its columns

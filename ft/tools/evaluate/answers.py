@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ft.engine.data.messages import Message
 from ft.engine.data.response import Response
+from ft.engine.data.schema.constraint import Constraint
 from ft.engine.generation.requests import Handle, Request, Sampling
 from ft.tools.evaluate.questions import Question
 from ft.tools.generator import Generator
@@ -38,6 +39,7 @@ def answer_all(
     limits: dict[bytes, int],
     decoding: Decoding,
     count: Callable[[int], None],
+    constraint: Constraint | None = None,
 ) -> list[Answer]:
     """Each question's answers in turn. Its number keys their random streams, and `count` is told how many are done.
 
@@ -48,7 +50,7 @@ def answer_all(
     handles = {}
     for key, number in sorted({each.tokens.tobytes(): number for number, each in questions.items()}.items()):
         request = Request(questions[number].tokens, decoding.samples, (decoding.seed, number))
-        sampling = Sampling(limits[key], stops, decoding.temperature)
+        sampling = Sampling(limits[key], stops, decoding.temperature, records_kept=False, constraint=constraint)
         handles[key] = [engine.submit(Handle(request, sampling, index)) for index in range(decoding.samples)]
     done = 0
     while engine.is_busy:

@@ -85,6 +85,7 @@ def evaluate(model: Named, options: EvalOptions, report: Report, against: Named 
         "changes": _changes(tuned.selection, outcomes, answers),
         "checkpoint": options.checkpoint,
         "system": options.system,
+        "schema": _schema_used(tuned, options),
         "exported": export and export.path.name,
         "samples": options.samples,
         "temperature": tuned.decoding.temperature,
@@ -121,7 +122,15 @@ def _evaluators(trained: Trained, other: Trained | None, options: EvalOptions) -
     step = (run.shipped_step if run else 0) if options.checkpoint is None else options.checkpoint
     decoding = _decoding(selection, options)
     lead = Evaluator(
-        owner, selection, step, options.max_new_tokens, metrics, tasks, decoding, has_export=bool(options.export)
+        owner,
+        selection,
+        step,
+        options.max_new_tokens,
+        metrics,
+        tasks,
+        decoding,
+        has_export=bool(options.export),
+        options=options,
     )
     _check_questions(lead, options)
     if not guest:
@@ -161,6 +170,13 @@ def _check_questions(evaluator: Evaluator, options: EvalOptions) -> None:
         if own := sum(x["role"] in ("system", "developer") and x["content"] != options.system for x in firsts):
             text = f"{own:,} questions have a system prompt of their own, which `--system` does not replace."
             evaluator.trained.report(Notice(text))
+
+
+def _schema_used(tuned: Evaluator, options: EvalOptions) -> str | None:
+    """`own`, `given`, or `off` if the model has one that was not applied."""
+    if tuned.schema is None:
+        return "off" if options.schema == "off" and tuned.trained.task.schema is not None else None
+    return "own" if options.schema == "auto" else "given"
 
 
 def _base_name(run: StoredRun, trained: Trained) -> str:
@@ -252,6 +268,7 @@ def _save(
         "export": options.export and str(options.export.resolve()),
         "against": other.trained.place if other else options.url and digest(options.url, options.against),
         **options.model_dump(include=_KEPT_APART_BY),
+        **({} if options.schema == "auto" else {"schema": options.schema}),
     }
     if tuned.missing_rewards:
         identity["missing_rewards"] = tuned.missing_rewards

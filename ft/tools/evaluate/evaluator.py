@@ -23,9 +23,11 @@ from ft.engine.model.teacher import Teacher, refuse_other_tokenizer
 from ft.engine.train.job import inspect_teacher
 from ft.errors import RunError, UserError
 from ft.recipes.schema import Recipe, generation_settings, method_of
+from ft.tools.constraints import constraint_for, schema_for
 from ft.tools.evaluate.answers import Answer, Decoding, answer_all, answer_limits, read_answer
 from ft.tools.evaluate.episodes import play_all
 from ft.tools.evaluate.exported import Export, Runtime
+from ft.tools.evaluate.fields import FieldMarker, wants_json
 from ft.tools.evaluate.figures import Outcome, Repeats
 from ft.tools.evaluate.intervals import numbered
 from ft.tools.evaluate.likelihood import measure, measure_answers, total_values
@@ -35,10 +37,11 @@ from ft.tools.evaluate.questions import Question, make_questions, question_promp
 from ft.tools.evaluate.rows import Selection
 from ft.tools.evaluate.tasks import Tasks
 from ft.tools.generator import generating, plan_room
-from ft.tools.options import Side
+from ft.tools.options import SchemaOptions, Side
 from ft.tools.trained import Trained
 
 _GREEDY = Decoding()
+_USUAL_SCHEMA = SchemaOptions()
 _SHOWN_TOKENS = 16  # of an answer that is no label
 _MOST_LABEL_TOKENS = 64  # of a tree of labels in which the base is also given a confidence
 
@@ -56,6 +59,7 @@ class Evaluator:
     decoding: Decoding = _GREEDY
     chooses_labels: bool = True
     has_export: bool = False  # whose runtime gives no whole distribution, so every side's loss is the cross-entropy
+    options: SchemaOptions = _USUAL_SCHEMA
 
     def __post_init__(self) -> None:
         trained = self.trained
@@ -66,7 +70,8 @@ class Evaluator:
             raise UserError(str(self.recipe.output), "ft cannot play episodes with tools in an export's runtime", fix)
         self._has_teacher = bool(self.selection and method_of(self.recipe).has_teacher)
         self._prepare_questions()
-        self.labels = self._labels_of(trained)
+        self._take_schema(trained)
+        self.labels = self._labels_of(trained) if self.schema is None else []
         self.code = load_code(self.recipe, trained.report, trained.spec.media) if self.questions else UserCode()
         environment = self.code.toolbox and self.code.toolbox.has_environments
         if self.code.rewards:
@@ -94,7 +99,8 @@ class Evaluator:
         theirs.trained = other
         theirs.selection = selection
         theirs._prepare_questions()
-        self.labels = self.labels or self._labels_of(other)
+        theirs._take_schema(self.trained if other.task.schema is None else other)
+        self.labels = self.labels or (self._labels_of(other) if self.schema is None else [])
         theirs.labels = (other.task.choices or self.labels) if self.labels else []
         return theirs
 
@@ -110,6 +116,21 @@ class Evaluator:
         self.questions = make_questions(self.selection, trained.renderer) if self.selection and is_asked else []
         self._limits = answer_limits(trained, self.questions, self.longest_answer) if self.questions else {}
         self._features: object = None
+
+    def _take_schema(self, owner: Trained) -> None:
+        """Under `--schema off` the answers are free, and are still marked by the run's schema."""
+        is_given = self.options.given_schema() is not None
+        is_wanted = is_given or (owner.task.schema is not None and self._wants_json)
+        self.schema = schema_for(owner, self.options) if is_wanted and self.questions else None
+        self._constraint = constraint_for(self.trained.renderer, self.schema)
+        self._field_marker = FieldMarker(
+            owner.task.schema if is_wanted and not is_given else self.schema, self.questions
+        )
+
+    @property
+    def _wants_json(self) -> bool:
+        """Rows to sample from have no answer, and a column that rewards read is not one."""
+        return bool(self.questions) and (method_of(self.recipe).generates or wants_json(self.questions))
 
     def _labels_of(self, model: Trained) -> list[str]:
         """Its closed set of answers, if these rows have answers from it."""
@@ -253,7 +274,7 @@ class Evaluator:
             for start in range(0, len(self.questions), rows):
                 batch = dict(enumerate(self.questions[start : start + rows], start))
                 count = partial(self._count, start)
-                answers += answer_all(trained, generator, batch, limits, self.decoding, count)
+                answers += answer_all(trained, generator, batch, limits, self.decoding, count, self._constraint)
                 if choices:
                     asked = [(each.tokens, choices[at]) for at, each in batch.items()]
                     for chosen in generator.choose(asked, wants_confidence=wants_confidence):
@@ -291,6 +312,7 @@ class Evaluator:
         questions = self._asked
         answers = outcome.answers
         columns = [list(map(mark, questions, answers))]
+        columns.append(list(map(self._field_marker, questions, (each.response for each in answers))))
         if outcome.labels:
             hits = [label == truth for (label, _), truth in zip(outcome.labels, self.truths, strict=True)]
             columns.append([{"label_accuracy": hit} for hit in hits for _ in range(self.decoding.samples)])

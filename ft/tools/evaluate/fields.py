@@ -18,10 +18,10 @@ class FieldMarker:
 
     def __init__(self, schema: Schema | None, questions: Sequence[Question]) -> None:
         expected = [_object_in(each.expected) for each in questions]
-        self.applies = schema is not None or (bool(expected) and None not in expected)
-        self._checker = Checker(schema or {}) if self.applies else None
+        applies = schema is not None or (bool(expected) and None not in expected)
+        self._checker = Checker(schema or {}) if applies else None
         self._names = list(field_schemas(schema or {}))
-        if self.applies and not self._names:
+        if applies and not self._names:
             shown = Shape.of([each for each in expected if each is not None]).schema()
             self._names = list(field_schemas(shown.get("items", {})))
 
@@ -35,6 +35,12 @@ class FieldMarker:
             for name in self._names:
                 marks[FIELD + name] = given is not None and _are_equal(given.get(name), expected.get(name))
         return marks
+
+
+def wants_json(questions: Sequence[Question]) -> bool:
+    """False for rows of another task, such as general chats, whose answers are all plain text."""
+    checker = Checker({})
+    return any(not (each.expected and checker.problem(each.expected.answer)) for each in questions)
 
 
 def _object_in(response: Response | None) -> dict[str, Any] | None:

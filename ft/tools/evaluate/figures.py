@@ -15,7 +15,7 @@ from ft.tools.evaluate.answers import Answer
 from ft.tools.evaluate.intervals import Z, differs_in_hits, middle_of, resampled, row_worth, share_interval
 from ft.tools.evaluate.labels import describe_labels, macro_f1
 from ft.tools.evaluate.marks import Marks, mean_marks
-from ft.tools.evaluate.shown import REWARD
+from ft.tools.evaluate.shown import FIELD, REWARD
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def all_figures(recipe: Recipe | None, outcomes: dict[str, Outcome], truths: lis
     counts_differ = bool(recipe and _count_other_tokens(recipe, outcomes))
     if counts_differ:
         scores = {side: _with_row_loss(scores[side], own) for side, own in outcomes.items()}
-    figures: dict[str, Any] = {side: own.values for side, own in scores.items()}
+    figures: dict[str, Any] = {side: _with_nested_fields(own.values) for side, own in scores.items()}
     figures["intervals"] = {side: own.intervals for side, own in scores.items()}
     figures["differences"] = {new: differences(scores[new], scores[old]) for old, new in pairwise(scores)}
     if counts_differ:
@@ -182,6 +182,12 @@ def label_figures(outcome: Outcome, truths: list[str]) -> dict[str, Any]:
 
 def _excludes_zero(interval: tuple[float, float] | None) -> bool:
     return bool(interval and (interval[0] > 0 or interval[1] < 0))
+
+
+def _with_nested_fields(values: dict[str, float | None]) -> dict[str, Any]:
+    fields = {name.removeprefix(FIELD): value for name, value in values.items() if name.startswith(FIELD)}
+    others = {name: value for name, value in values.items() if not name.startswith(FIELD)}
+    return others | ({"fields": fields} if fields else {})
 
 
 def _count_other_tokens(recipe: Recipe, outcomes: dict[str, Outcome]) -> bool:

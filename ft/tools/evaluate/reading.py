@@ -97,7 +97,7 @@ def _read_as_the_run_did(recipe: Recipe, source: Source, trained: Trained) -> tu
     settings = [own | {"max_rows": None} for own in settings]
     first: Problem | None = None
     for own in [*settings, settings[0] | {"columns": None}]:
-        reading = with_data(recipe, train=[source], marked_rows="train", **own)
+        reading = with_data(recipe, train=[source], marked_rows="train", schema="off", **own)
         try:
             rows = load_corpus(reading, trained.base, trained.report).train
         except UserError as error:

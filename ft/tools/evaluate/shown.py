@@ -7,7 +7,7 @@ from typing import Any
 
 REWARD = "reward"  # the figure: the weighted sum of a run's rewards
 SHARES = (
-    *("exact_match", "label_accuracy", "macro_f1", "tool_call_match"),
+    *("exact_match", "label_accuracy", "macro_f1", "tool_call_match", "valid_json"),
     *("preference_accuracy", "margin_accuracy", "pair_accuracy", "cut_off"),
 )
 _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "ter", "failed_calls")
@@ -15,6 +15,8 @@ _NEITHER_IS_BETTER = ("metrics/", "tool_calls")
 _VERDICT_BY = (REWARD, "tool_call_match", "exact_match")
 _NAMED = {"base": "the base", "tuned": "the tuned model", "export": "the export"}
 _PASS_AT = "pass_at_"
+FIELD = "fields/"  # before a field's name, where it stands among the other figures
+_UNDER = {"own": "under the schema", "given": "under another schema", "off": "without the schema"}
 
 Summary = dict[str, Any]
 
@@ -28,6 +30,7 @@ def heading(summary: Summary) -> str:
         summary.get("against") and f"against {summary['against']}",
         step is not None and f"at step {step:,}",
         system is not None and f"with {'another' if system else 'no'} system prompt",
+        _UNDER.get(summary.get("schema") or ""),
         summary.get("exported") and f"with the export {summary['exported']}",
         summary.get("answers") and decoding(summary),
     ]
@@ -65,6 +68,8 @@ def caveats(summary: Summary) -> list[str]:
         sentences.append("The loss here is the cross-entropy, and not the divergence from the teacher.")
     if "row_loss" in summary["tuned"]:
         sentences.append("The models cut the answers into other tokens, so row_loss compares them, and loss does not.")
+    if summary.get("exported") and summary.get("schema") in ("own", "given"):
+        sentences.append("The export answers without the schema; `--schema off` compares it with a free model.")
     if names := summary.get("passes_by"):
         sentences.append(f"A sample passes by {_listed([_spelled(name, summary) for name in names])}.")
     return sentences
@@ -83,19 +88,21 @@ def titles(summary: Summary) -> dict[str, str]:
 def figure_rows(summary: Summary, *, with_intervals: bool = False) -> list[tuple[str, ...]]:
     """Each figure that applies, with its value for each side."""
 
+    figures = {side: _flattened(summary[side]) for side in sides(summary)}
+
     def cell(name: str, side: str) -> str:
         interval = summary.get("intervals", {}).get(side, {}).get(name) if with_intervals else None
-        return written(summary[side].get(name), interval, is_share=name in SHARES or name.startswith(_PASS_AT))
+        return written(figures[side].get(name), interval, is_share=name in SHARES or name.startswith((_PASS_AT, FIELD)))
 
     def applies(name: str) -> bool:
-        values = [summary[side].get(name) for side in sides(summary)]
+        values = [figures[side].get(name) for side in sides(summary)]
         return any(values) if name == "cut_off" else any(value is not None for value in values)
 
     def title(name: str) -> str:
         how = "sampled" if summary.get("samples") else "greedy"
         return f"{how} {name}" if name == REWARD else _spelled(name, summary)
 
-    names = dict.fromkeys(name for side in ("tuned", *sides(summary)) for name in summary[side])
+    names = dict.fromkeys(name for side in ("tuned", *sides(summary)) for name in figures[side])
     return [(title(name), *(cell(name, side) for side in sides(summary))) for name in filter(applies, names)]
 
 
@@ -185,18 +192,30 @@ def episode_turns(messages: Iterable[dict[str, Any]]) -> list[tuple[str, str]]:
     return [(kind, text) for kind, text in turns if text]
 
 
+def _flattened(figures: dict[str, Any]) -> dict[str, Any]:
+    fields = {FIELD + name: value for name, value in figures.get("fields", {}).items()}
+    return {name: value for name, value in figures.items() if name != "fields"} | fields
+
+
 def _kind_of_change(name: str, difference: dict[str, Any]) -> str:
     if not difference["is_clear"]:
         return ""
     if name.startswith(_NEITHER_IS_BETTER):
         return "higher" if difference["difference"] > 0 else "lower"
-    return "better" if (difference["difference"] < 0) == name.endswith(_LOWER_IS_BETTER) else "worse"
+    is_lower_better = name.endswith(_LOWER_IS_BETTER) and not name.startswith(FIELD)
+    return "better" if (difference["difference"] < 0) == is_lower_better else "worse"
 
 
 def _spelled(name: str, summary: Summary) -> str:
+    if name.startswith(FIELD):
+        return f"field {name.removeprefix(FIELD)}"
     if name.startswith(_PASS_AT):
         return f"pass@{name.removeprefix(_PASS_AT).replace('k', str(summary['samples']))}"
-    return name.replace("_", " ").replace("f1", "F1") if name in (*SHARES, "tool_calls", "failed_calls") else name
+    return (
+        name.replace("_", " ").replace("f1", "F1").replace("json", "JSON")
+        if name in (*SHARES, "tool_calls", "failed_calls")
+        else name
+    )
 
 
 def _counted(count: int, noun: str) -> str:

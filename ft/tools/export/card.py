@@ -90,11 +90,14 @@ class Card:
         for summary in [] if self.is_checkpoint else run.evaluations().values():
             if any(summary.get(variant) is not None for variant in ("checkpoint", "system", "exported", "against")):
                 continue
+            if summary.get("schema") in ("given", "off"):
+                continue
             rows = [(_code(name).replace("|", "\\|"), base, tuned) for name, base, tuned in figure_rows(summary)]
             table = [("", "base", "tuned"), ("---",) * 3, *rows]
             on_rows = (
                 summary["rows"] and f"On {summary['rows']:,} rows of {_code(summary['data'])}, {decoding(summary)}"
             )
+            on_rows = on_rows and on_rows + " under the schema" * bool(summary.get("schema"))
             parts.append(f"{on_rows or 'In lm-evaluation-harness'}, before export:")
             parts.append("\n".join(f"| {' | '.join(row)} |" for row in table))
             parts += caveats(summary | {"passes_by": None})  # which would be the user's own names, unquoted

@@ -1,0 +1,97 @@
+"""A table in and a table out: from `ft init --answer` to predictions, scores and an export that follow a schema."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import ft
+from ft.engine.methods.grpo import GrpoMethod
+from ft.engine.store.run import StoredRun
+from ft.errors import UserError
+from ft.tools.init.start import Options, write_recipe
+from ft.tools.report.page import render
+from tests.engine.generation.test_constraint import SCHEMA, plain_log_probs
+from tests.gpu.stand_in import CardRun
+from tests.support import Run, method_blocks, plain_model, save_adapter
+
+ROWS = [
+    {"note": f"Order {at} is {'red' if at % 2 else 'blue'}", "id": "7", "color": "red" * (at % 2)} for at in range(20)
+]
+
+
+def test_from_a_table_to_a_table_scores_and_an_export(tiny):
+    with Path("orders.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, ROWS[0])
+        writer.writeheader()
+        writer.writerows(ROWS)
+    written = write_recipe(Options("orders.csv", str(tiny()), answer="Color, id"), None, lambda event: None)
+    recipe = yaml.safe_load(written.read_text())
+    assert recipe["data"]["columns"] == {"prompt": "note", "completion": ["color", "id"]}
+    train = {"max_steps": 40, "learning_rate": 0.02, "batch_size": 4, "eval_every": 40}
+    run = ft.run(recipe | {"train": train, "lora": False, "output": "run"}).output
+    model = ft.load(run)
+
+    (row,) = model.predict([{"note": "Order 99 is red"}])
+    answer = json.loads(row["prediction"])
+    assert answer == {"color": row["prediction.color"], "id": "7"} == json.loads(model.chat("Order 99 is red"))
+    assert row["confidence"] == pytest.approx(row["confidence.color"] * row["confidence.id"], rel=1e-4)
+    (cut,) = model.predict(["Order 99"], max_new_tokens=12)
+    assert cut["cut_off"] and cut["prediction"] is cut["prediction.id"] is cut["confidence"] is None
+    assert "prediction.id" not in model.predict(["Order 99"], schema="off", max_new_tokens=3)[0]
+    other = {"properties": {"n": {"type": "integer", "minimum": 3, "maximum": 5}}, "additionalProperties": False}
+    (row,) = model.predict(["Order 99"], schema=other | {"type": "object", "required": ["n"]}, temperature=1)
+    assert row["prediction.n"] in (3, 4, 5)
+    with pytest.raises(UserError, match="uniqueItems"):
+        model.predict(["Order 99"], schema={"uniqueItems": True})
+
+    scores = ft.evaluate(run, data=[{"note": f"Order {at}0", "id": str(at), "color": ""} for at in (7, 8)])
+    assert (scores["tuned"]["valid_json"], scores["tuned"]["fields"]["id"]) == (1, 0.5)
+    assert list(scores["base"]["fields"]) == ["color", "id"]
+    assert "field id" in render([StoredRun.open(Path(run))])
+
+    ft.export(run, out="shipped", check=False)
+    assert json.loads(Path("shipped/schema.json").read_text())["required"] == ["color", "id"]
+    assert all(name in Path("shipped/README.md").read_text() for name in ("llama.cpp", "Ollama", "vLLM"))
+    assert ft.load("shipped").predict(["Order 99 is red"])[0]["prediction.id"] == "7"
+
+
+def grpo_blocks(base):
+    Path("own.json").write_text(json.dumps(SCHEMA))
+    blocks = method_blocks("grpo")
+    blocks["data"] |= {"schema": "own.json"}
+    blocks["grpo"] |= {"max_new_tokens": 48, "top_p": 1.0, "beta": 0.0}
+    train = {"max_steps": 2, "batch_size": 2}
+    return blocks | {"model": {"dtype": "float32"}, "train": train, "lora": {"start_from": save_adapter(base)}}
+
+
+def test_under_a_schema_grpo_equals_plain_pytorch_on_the_same_completions(tiny, monkeypatch):
+    steps, objective = [], GrpoMethod.objective
+    monkeypatch.setattr(GrpoMethod, "objective", lambda *given: steps.append(objective(*given)) or steps[-1])
+    run = Run(tiny(), **grpo_blocks(tiny()))
+    model = plain_model(tiny(), "adapter")
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, 3e-3, weight_decay=0)
+    history = []
+    for step in (each.step for each in steps):
+        pairs = [(x.tokens[~x.supervised].tolist(), x.tokens[x.supervised].tolist()) for x in step.examples]
+        rewards = torch.tensor([sum(answer) % 7 for _, answer in pairs]).float().view(-1, 3)
+        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+        log_probs = [plain_log_probs(model, *pair) for pair in pairs]
+        losses = [
+            -advantage * (x - x.detach()).exp() for advantage, x in zip(advantages.flatten(), log_probs, strict=True)
+        ]
+        loss = torch.cat(losses).mean()
+        loss.backward()
+        history.append((loss.item(), torch.nn.utils.clip_grad_norm_(weights, 1.0).item()))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert all(norm > 0 for _, norm in history)
+    run.assert_equals(history)
+
+    on_a_card = CardRun(tiny(), **grpo_blocks(tiny()))
+    on_a_card.assert_equals(history)
+    assert on_a_card.gpu.sampling.replays
