@@ -9,7 +9,7 @@ import typer
 
 from ft.api import commands
 from ft.api.commands import Caller
-from ft.cli.options import AcceptChanges, ModelName, Trust
+from ft.cli.options import AcceptChanges, ModelName, SchemaFile, Trust
 from ft.cli.status import StatusLine
 from ft.cli.terminal import plain, print_error
 from ft.engine.core.imports import heavy_imports
@@ -37,6 +37,7 @@ def chat(
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Another system prompt than the one it was trained with.")
     ] = None,
+    schema: SchemaFile = "auto",
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Cut an answer off here.")] = 512,
     temperature: Annotated[float, typer.Option(min=0, max=10, metavar="T", help="0 is greedy.")] = 0.0,
     accept_changes: AcceptChanges = False,
@@ -44,7 +45,9 @@ def chat(
 ) -> None:
     """Talk to the tuned model, with the template and system prompt that it was trained with."""
     named = commands.find(model, accept_changes=accept_changes, trust=trust)
-    options = AnswerOptions.of(base=base, system=system, max_new_tokens=max_new_tokens, temperature=temperature)
+    options = AnswerOptions.of(
+        base=base, system=system, schema=schema, max_new_tokens=max_new_tokens, temperature=temperature
+    )
     if prompt is not None and not (prompt.strip() or image):
         raise UserError("--prompt", "it is empty", "give the text to answer")
     with heavy_imports():

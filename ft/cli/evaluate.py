@@ -6,7 +6,17 @@ from rich.console import Console
 
 from ft.api import commands
 from ft.api.commands import Caller
-from ft.cli.options import AcceptChanges, ApiKeyEnv, Concurrency, Json, LlamaCppFolder, ModelName, Trust, Url
+from ft.cli.options import (
+    AcceptChanges,
+    ApiKeyEnv,
+    Concurrency,
+    Json,
+    LlamaCppFolder,
+    ModelName,
+    SchemaFile,
+    Trust,
+    Url,
+)
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, only_json_on_stdout, plain, print_json, print_table, spent
 from ft.engine.core.imports import heavy_imports
@@ -48,6 +58,7 @@ def evaluate(
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Another system prompt than the run's; an empty one is none.")
     ] = None,
+    schema: SchemaFile = "auto",
     metric: Annotated[
         list[str] | None, typer.Option(metavar="FILE.py:FUNCTION", help="Also score each answer with your function.")
     ] = None,
@@ -79,6 +90,7 @@ def evaluate(
             skip_bad_rows=skip_bad_rows,
             checkpoint=checkpoint,
             system=system,
+            schema=schema,
             metric=metric,
             tasks=tasks,
             export=export,

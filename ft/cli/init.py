@@ -24,7 +24,7 @@ def init(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The recipe; else named after the data.")] = None,
     method: Annotated[_Method | None, typer.Option(help="Else the one that the columns suggest.")] = None,
     answer: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column that the model should learn to write.")
+        str | None, typer.Option(metavar="COLUMN", help="The column to learn to write; or A,B,C for one JSON object.")
     ] = None,
     teacher: Annotated[
         str | None, typer.Option(metavar="NAME", help="For `distill`: a model or run; else a larger one of the series.")

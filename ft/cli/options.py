@@ -38,6 +38,9 @@ ApiKeyEnv = Annotated[
     str | None, typer.Option(metavar="VARIABLE", help="The environment variable that holds the key for --url.")
 ]
 Concurrency = Annotated[int, typer.Option(min=1, metavar="N", help="How many requests --url gets at once.")]
+SchemaFile = Annotated[
+    str, typer.Option(metavar="auto|off|FILE", help="Hold answers to this JSON Schema. `auto`: the model's own.")
+]
 LlamaCppFolder = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Where llama.cpp is, if it is not on PATH.")
 ]

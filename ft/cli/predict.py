@@ -5,7 +5,7 @@ import typer
 
 from ft.api import commands
 from ft.api.commands import Caller
-from ft.cli.options import AcceptChanges, ApiKeyEnv, Concurrency, ModelName, Trust, Url
+from ft.cli.options import AcceptChanges, ApiKeyEnv, Concurrency, ModelName, SchemaFile, Trust, Url
 from ft.cli.status import StatusLine
 from ft.cli.terminal import near, new_console, plain, spent
 from ft.engine.core.imports import heavy_imports
@@ -22,10 +22,11 @@ def predict(
     choices: Annotated[
         str, typer.Option(metavar="auto|off|A,B,C", help="Answer only with one of these. `auto`: the run's labels.")
     ] = "auto",
+    schema: SchemaFile = "auto",
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Another system prompt than the run's; an empty one is none.")
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Cut a free answer off here.")] = 512,
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Cut an answer off here.")] = 512,
     temperature: Annotated[float, typer.Option(min=0, max=10, metavar="T", help="Sample free answers.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="For sampling.")] = 0,
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook to answer.")] = None,
@@ -42,6 +43,7 @@ def predict(
     options = PredictOptions.of(
         base=base,
         choices=choices,
+        schema=schema,
         system=system,
         max_new_tokens=max_new_tokens,
         temperature=temperature,

@@ -25,6 +25,8 @@ def resolve_paths(draft: Draft, default_output: Path) -> None:
     _resolve_model(draft, ("distill", "teacher"), "model or run folder")
     if draft.get("model", "chat_template") not in BUILT_IN_TEMPLATES:
         _resolve(draft, ("model", "chat_template"), "template file", f"or a built-in: {', '.join(BUILT_IN_TEMPLATES)}")
+    if draft.get("data", "schema") not in ("auto", "off"):
+        _resolve(draft, ("data", "schema"), "JSON Schema file", "or `auto`, or `off`")
     _resolve(draft, ("lora", "start_from"), "adapter or run folder")
     for part in ("train", "eval"):
         for key in _entries(draft, ("data", part)):

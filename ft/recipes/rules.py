@@ -124,6 +124,8 @@ def refuse_conflicts(draft: Draft) -> None:
             draft.refuse(("data", "choices"), "an answer is blank, or is listed twice", "list each answer once")
     _refuse_method_conflicts(draft)
     _refuse_bad_selection(draft)
+    _refuse_schema_conflicts(draft)
+    _refuse_bad_lists_of_columns(draft, ("data", "columns"), draft.get("data", "columns"))
     for part in ("train", "eval"):
         sources = draft.get("data", part)
         for index, source in enumerate(sources if isinstance(sources, list) else [sources]):
@@ -143,7 +145,30 @@ def _refuse_bad_selection(draft: Draft) -> None:
                 draft.refuse(key, cause, "write it like `q_proj` or `'.*_proj'`")
 
 
+def _refuse_schema_conflicts(draft: Draft) -> None:
+    key = ("data", "schema")
+    if not isinstance(draft.get(*key), str) or draft.get(*key) in ("auto", "off"):
+        return
+    if isinstance(draft.get("data", "choices"), list):
+        draft.refuse(key, "an answer is either one of `data.choices`, or JSON", "remove one")
+    if (method := METHODS.get(str(draft.get("method")))) and not method.writes_text:
+        draft.refuse(key, "this method's model writes no answer", "remove it")
+    if draft.get("grpo", "tools") or draft.get("grpo", "environment"):
+        draft.refuse(key, "a schema would forbid the calls of tools", "remove it, or the tools")
+    if draft.get("trl", "use_vllm"):
+        draft.refuse(key, "ft cannot learn from vLLM which tokens were allowed", "remove it or `trl.use_vllm`")
+
+
+def _refuse_bad_lists_of_columns(draft: Draft, at: Key, columns: Any) -> None:
+    for role, names in columns.items() if isinstance(columns, dict) else ():
+        if isinstance(names, list) and role != "completion":
+            draft.refuse((*at, role), "only `completion` can be a list", 'join the columns like "{first} {second}"')
+        elif isinstance(names, list) and len(set(map(str, names))) < len(names):
+            draft.refuse((*at, role), "a column is listed twice", "list each once")
+
+
 def _refuse_source_conflicts(draft: Draft, at: Key, source: dict[str, Any]) -> None:
+    _refuse_bad_lists_of_columns(draft, (*at, "columns"), source.get("columns"))
     is_held_out = at[1] == "eval"
     if is_held_out and source.get("weight", 1) != 1:
         draft.refuse((*at, "weight"), "an evaluation takes each row once", f"remove `{dotted((*at, 'weight'))}`")

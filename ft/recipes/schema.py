@@ -30,6 +30,7 @@ def _listed(value: Any) -> Any:
 
 
 Names = Annotated[list[Name], BeforeValidator(_listed)]
+Roles = dict[Role, Name | Annotated[list[Name], Field(min_length=1)]]
 Indices = Annotated[list[int], Field(min_length=1), BeforeValidator(lambda x: [x] if isinstance(x, int) else x)]
 
 
@@ -65,7 +66,7 @@ class Source(Block):
 
     path: Name
     """A file, glob, folder or Hub data set."""
-    columns: dict[Role, Name] | None = None
+    columns: Roles | None = None
     """As `data.columns`, for this source alone."""
     system: str | None = None
     """As `data.system`, for this source alone."""
@@ -118,8 +119,9 @@ class Data(Block):
     marked_rows: Literal["leave_out", "train"] = "leave_out"
     """What happens to rows that their file, folder or column [marks](data.md#rows-that-are-not-trained) as test,
     validation or not to be trained."""
-    columns: dict[Role, Name] | None = None
-    """From role to a column's name, or to `"text with {column}s"`. `null` detects them."""
+    columns: Roles | None = None
+    """From role to a column's name, or to `"text with {column}s"`. `null` detects them. A list of columns as
+    `completion` makes the answer [one JSON object](extraction.md)."""
     system: str | None = None
     """The system prompt for rows that have none."""
     chat: Auto | bool = "auto"
@@ -131,6 +133,9 @@ class Data(Block):
     text. `note`: each is the token. `text`: none is. `error`: a training row with one is refused."""
     choices: Literal["auto", "off"] | Annotated[list[Name], Field(min_length=2)] = "auto"
     """The [closed set](using.md#a-closed-set-of-answers) of answers. `auto`: those of the rows, if they are labels."""
+    schema: Literal["auto", "off"] | Name = "auto"  # type: ignore[assignment]
+    """A JSON Schema file that [every answer follows](extraction.md#the-schema). `auto`: one is inferred if every answer
+    is a JSON object."""
     max_rows: Count | None = None
     """Read only the first so many rows of each source."""
     max_length: Annotated[int, Field(ge=2)] | None = None
@@ -142,7 +147,11 @@ class Data(Block):
     json_as_text: bool = False
     """Learn a prompt or answer that looks like messages or parts as its JSON text, for a model that writes such."""
 
-    @field_validator("choices", mode="before")
+    @property
+    def names_schema(self) -> bool:
+        return self.schema not in ("auto", "off")
+
+    @field_validator("choices", "schema", mode="before")
     @classmethod
     def _false_is_off(cls, value: Any) -> Any:
         return "off" if value is False else value

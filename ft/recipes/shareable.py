@@ -20,7 +20,7 @@ _TEXTS = {
 }
 _PATHS = {
     *("model.name", "model.chat_template", "lora.start_from", "distill.teacher", "grpo.tools", "grpo.environment"),
-    *("model", "data", "grpo.rewards", "grpo.rewards.name"),
+    *("model", "data", "data.schema", "grpo.rewards", "grpo.rewards.name"),
     *("data.train", "data.train.path", "data.eval", "data.eval.path", "data.train.files", "data.eval.files"),
 }
 _REWARD_ARGS = {

@@ -21,6 +21,7 @@ from ft.engine.generation.requests import Handle, Request, Sampling
 from ft.engine.methods.episodes.play import Opening
 from ft.engine.methods.episodes.toolbox import Session
 from ft.errors import UserError, quoted
+from ft.tools.constraints import constraint_for, schema_for
 from ft.tools.evaluate.shown import episode_turns
 from ft.tools.generator import Generator, plan_room
 from ft.tools.options import AnswerOptions, Side
@@ -39,6 +40,7 @@ class Conversation:
         system = options.system
         self.renderer = trained.renderer if system is None else trained.renderer.with_task(system=system or None)
         self.task = self.renderer.task
+        self._constraint = constraint_for(self.renderer, schema_for(trained, options))
         self.turns: list[Message] = []
         self.side = options.side
         self.was_cut_off = False
@@ -76,7 +78,8 @@ class Conversation:
             text = "The conversation has outgrown the model's context, so its oldest turns are left out."
             self.trained.report(Notice(text))
         limit = min(self.options.max_new_tokens, context - len(prompt))
-        sampling = Sampling(limit, frozenset(self.renderer.stop_tokens), self.options.temperature)
+        stops = frozenset(self.renderer.stop_tokens)
+        sampling = Sampling(limit, stops, self.options.temperature, records_kept=False, constraint=self._constraint)
         with self.runner.generator(self.side, self._room) as generator:
             answers = (self._play if self.toolbox else self._stream)(generator, turns, prompt, sampling, show)
         if self.task.is_chat:

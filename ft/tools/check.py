@@ -34,6 +34,7 @@ def summarise(job: Job) -> dict[str, Any]:
         "eval": held_out and _statistics(held_out),
         "rows_in_train_and_eval": job.corpus.trained_rows,
         "steps": len(job.schedule),
+        "schema": job.base.task.schema,
         "targets": job.targets,
         "savings": _savings(job),
         "plan": job.provisional_plan.as_json(),

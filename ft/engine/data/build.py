@@ -20,6 +20,8 @@ from ft.engine.data.read.record import BadRow
 from ft.engine.data.records import MappedRecord, mapped_records
 from ft.engine.data.render import LAST_TOKEN
 from ft.engine.data.round_trip import check_round_trip
+from ft.engine.data.schema.answers import hold_against
+from ft.engine.data.schema.checked import Checker
 from ft.engine.data.tokens import TokenWriter
 from ft.engine.data.traits import Traits
 from ft.engine.data.turns import MarkedText, ThinkingIsOff
@@ -76,6 +78,7 @@ class SourceBuilder:
     limits: Limits
     digester: Digester
     report: Report
+    checker: Checker | None = None  # of the user's own schema
 
     def __post_init__(self) -> None:
         self.renderer = self.limits.renderer
@@ -110,7 +113,7 @@ class SourceBuilder:
             if waiting:
                 self._write(writer, waiting[0], waiting[1].result())
         self._conclude(writer.rows)
-        writer.finish(asdict(self._found) | {"traits": vars(self._traits)})
+        writer.finish(asdict(self._found) | {"traits": self._traits.as_json()})
 
     def _batches(self, writer: TokenWriter) -> Iterator[list[_Pending]]:
         batch: list[_Pending] = []
@@ -157,6 +160,8 @@ class SourceBuilder:
         found.mappings[mapping] = found.mappings.get(mapping, 0) + 1
         try:
             row = self.format.read(record.fields, record.columns, self.inputs[record.input_index].folder)
+            if self.checker:
+                hold_against(self.checker, row)
             for attachment in row.attachments:
                 writer.attachments.depends_on(attachment)
             pending.texts = [self.renderer.texts(sample, self._train_on, row.reading) for sample in row.samples]

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ft.engine.data.columns import Columns
+from ft.engine.data.columns import Columns, ObjectColumn
 from ft.engine.data.functions import Tool, read_tools
 from ft.engine.data.messages import Message, read_messages
 from ft.engine.data.parts import text_of
@@ -92,6 +92,8 @@ class Cells:
     def turns(self, role: str) -> Turns:
         """Reads a cell as a string or as messages, which a table holds as text."""
         written, name = self.needed(role), self.name(role)
+        if isinstance(self.roles.get(role), ObjectColumn):  # its keys may well be `role` and `content`
+            return written
         if self.reading.json_as_text and not isinstance(written, list):
             return self.text(role)
         if conversation_in(value := parsed(written)):

@@ -27,6 +27,7 @@ from ft.engine.data.values import as_label, is_empty, is_missing
 from ft.errors import quoted, suggest
 from ft.recipes.methods import ANSWERS, PAIRS, PROMPTS, RATED, MethodSpec, usual_method
 
+Given = Mapping[Any, str | list[str]]  # as `data.columns`
 _PLACEHOLDER = re.compile(r"\{\{([^{}]+)\}\}|\{([^{}]+)\}")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _LOOKS_LIKE_A_NAME = re.compile(r"\w[\w .-]*")
@@ -46,6 +47,9 @@ class Column:
                 raise BadRow(cause, "open the file in a spreadsheet program and save it; that stores the values")
             if isinstance(fields[name], FormulaError):
                 raise BadRow(f"`{name}` holds the formula error {fields[name]}", "fix the formula")
+        return self._value(fields, as_text)
+
+    def _value(self, fields: Mapping[str, Any], as_text: Callable[[Any, str], str]) -> Any:
         if self.written in self.names:
             return fields[self.names[self.written]]
         if self._asked:
@@ -90,6 +94,22 @@ class Column:
         return spellings
 
 
+class ObjectColumn(Column):
+    """Several columns as one JSON object. A value stays text, and an empty cell is null."""
+
+    @classmethod
+    def find(cls, listed: list[str], names: list[str]) -> "ObjectColumn":
+        found = {name: _own_name(name, names) for name in listed}
+        if missing := [name for name, own in found.items() if own is None]:
+            raise _unknown(missing[0], names)
+        return cls(f"[{', '.join(listed)}]", {name: str(own) for name, own in found.items()})
+
+    def _value(self, fields: Mapping[str, Any], as_text: Callable[[Any, str], str]) -> str:
+        cells = {name: fields[own] for name, own in self.names.items()}
+        texts = {name: None if is_empty(cell) else as_text(cell, name) for name, cell in cells.items()}
+        return json.dumps(texts, ensure_ascii=False)
+
+
 def _in_json_string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
@@ -118,19 +138,21 @@ class Columns:
         return f"{used} (unused: {', '.join(self.unused)})" if self.unused else used
 
 
-def named_in(given: Mapping[Any, str] | None) -> frozenset[str]:
+def named_in(given: Given | None) -> frozenset[str]:
     """The folded names of the columns that `data.columns` may refer to."""
-    written = list((given or {}).values())
+    written = [name for own in (given or {}).values() for name in ([own] if isinstance(own, str) else own)]
     in_templates = [found[2] for text in written for found in _PLACEHOLDER.finditer(text) if found[2]]
     return frozenset(map(fold, written + in_templates))
 
 
-def map_columns(fields: Mapping[str, Any], given: Mapping[Any, str] | None, method: MethodSpec, path: str) -> Columns:
+def map_columns(fields: Mapping[str, Any], given: Given | None, method: MethodSpec, path: str) -> Columns:
     """The recipe's roles, with any that are still needed detected among the other columns."""
     given = given or {}
     has_pictures = "images" in given or any(fold(name) in SYNONYMS["images"] for name in fields)
     roles = {
         role: find_column(written, list(fields), may_be_constant=has_pictures and role == "prompt")
+        if isinstance(written, str)
+        else ObjectColumn.find(written, list(fields))
         for role, written in given.items()
     }
     taken = {name for column in roles.values() for name in column.names.values()}
@@ -201,25 +223,26 @@ def _is_asked_by_picture(
 
 def find_column(written: str, names: list[str], *, may_be_constant: bool) -> Column:
     """Beside a picture, one question may serve all rows. Its last character tells it from a misspelt name."""
-
-    def find(name: str) -> str | None:
-        return name if name in names else next((own for own in names if fold(own) == fold(name)), None)
-
-    def unknown(name: str) -> BadRow:
-        return BadRow(f"`data.columns` names `{name}`, but the columns are: {', '.join(names)}", suggest(name, names))
-
-    if own := find(written):
+    if own := _own_name(written, names):
         return Column(written, {written: own})
     found = {}
     optional = asked_columns(written)
     for name in [*optional, *(match[2] for match in _PLACEHOLDER.finditer(without_marks(written)) if match[2])]:
-        if own := find(name):
+        if own := _own_name(name, names):
             found[name] = own
         elif _LOOKS_LIKE_A_NAME.fullmatch(name) and name not in optional:
-            raise unknown(name)
+            raise _unknown(name, names)
     if not found and not (may_be_constant and written.rstrip().endswith(("?", ".", ":", "!"))):
-        raise unknown(written)
+        raise _unknown(written, names)
     return Column(written, found)
+
+
+def _own_name(name: str, names: list[str]) -> str | None:
+    return name if name in names else next((own for own in names if fold(own) == fold(name)), None)
+
+
+def _unknown(name: str, names: list[str]) -> BadRow:
+    return BadRow(f"`data.columns` names `{name}`, but the columns are: {', '.join(names)}", suggest(name, names))
 
 
 def _shape(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ft.engine.core.events import Notice, Report, Working
-from ft.engine.core.task import Task
+from ft.engine.core.task import Schema, Task
 from ft.engine.data.build import SourceBuilder
 from ft.engine.data.digests import Digester
 from ft.engine.data.formats import Offered, RowFormat
@@ -25,6 +25,7 @@ from ft.engine.data.read.inputs import Input, find_inputs
 from ft.engine.data.render import Renderer
 from ft.engine.data.reread import settings_for
 from ft.engine.data.rows import Part, Rows
+from ft.engine.data.schema.checked import Checker
 from ft.engine.data.split import NO_HISTORY, History
 from ft.engine.data.template import USE_CHATML, ChatTemplate
 from ft.engine.data.token_cache import cached_tokens
@@ -88,6 +89,7 @@ class CorpusLoader:
     media: Media = TEXT_ONLY
     stop_tokens: Sequence[int] = ()
     history: History = NO_HISTORY
+    schema: Schema | None = None  # that every row is held against
 
     def __post_init__(self) -> None:
         self.method = method_of(self.recipe)
@@ -144,8 +146,11 @@ class CorpusLoader:
         has_template = bool(self.tokenizer.chat_template)
         if data.chat is True and not has_template:
             raise UserError("data.chat", "the model has no chat template", USE_CHATML)
-        settings = data.model_dump(exclude={"train", "eval", "choices"}), source.model_dump(exclude={"weight"})
-        key = digest([each.name for each in inputs], content, settings, self._rendering, digester)
+        settings = (
+            data.model_dump(exclude={"train", "eval", "choices", "schema"}),
+            source.model_dump(exclude={"weight"}),
+        )
+        key = digest([each.name for each in inputs], content, settings, self._rendering, digester, self.schema)
 
         def build(folder: Path) -> None:
             as_chat = has_template and bool(data.chat)
@@ -159,8 +164,9 @@ class CorpusLoader:
                 self.recipe.model.template_args,
             )
             limits = Limits(self.renderer, self.max_length, data.overflow, self.vocabulary, data.train_on)
+            checker = None if self.schema is None else Checker(self.schema)
             with TokenWriter(folder, self.renderer.media) as writer:
-                SourceBuilder(inputs, data, row_format, limits, digester, self.report).build(writer)
+                SourceBuilder(inputs, data, row_format, limits, digester, self.report, checker).build(writer)
 
         tokens = cached_tokens(key, build, self.media)
         part = Part(source, inputs, content, tokens, np.arange(len(tokens)))

@@ -23,7 +23,7 @@ _FEW_ANSWERS = 10  # among more than these, an answer that recurs only because i
 def find_task(stated: Task, recipe: Recipe, corpus: Corpus, report: Report) -> Task:
     """Adds what the rows show to what the recipe states. The first source that has prompts says how they are framed."""
     rows = corpus.train
-    sources = [(part.source, Traits(**part.report.traits)) for part in rows.parts]
+    sources = [(part.source, Traits.from_json(part.report.traits)) for part in rows.parts]
     layouts = {json.dumps(layout): layout for _, traits in sources for layout in traits.layouts}
     task = replace(stated, columns=list(layouts.values()), choices=_choices(recipe, rows, report))
     task = replace(task, end_of_turn=corpus.template.end_of_turn_id if corpus.template else None)
@@ -68,7 +68,7 @@ def _prompts_by_answer(rows: Rows) -> dict[str, list[int]]:
     """For each answer of these rows, a hash of each prompt that has it. Empty if some source has free text."""
     found: dict[str, list[int]] = defaultdict(list)
     for part in rows.parts:
-        if (answers := Traits(**part.report.traits).answers) is None:
+        if (answers := Traits.from_json(part.report.traits).answers) is None:
             return {}
         numbers = set(part.tokens.table["numbers"][part.rows].tolist())
         for answer, places in answers.items():

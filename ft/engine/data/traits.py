@@ -1,8 +1,10 @@
 """What a source's rows have in common, noted while they are tokenized. The run's `Task` is made from it."""
 
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from ft.engine.data.cells import Cells
 from ft.engine.data.columns import Columns
@@ -10,6 +12,7 @@ from ft.engine.data.formats import Chat, Completion, Row
 from ft.engine.data.media import ATTACHMENTS, MARK
 from ft.engine.data.model_written import is_model_written
 from ft.engine.data.reading import Reading
+from ft.engine.data.schema.answers import JsonAnswers, taught_answers
 from ft.engine.data.values import is_empty
 
 MOST_ANSWERS = 256
@@ -20,7 +23,7 @@ _OPTIONAL_ROLES = ("context", "history", "system", "tools", "images")
 
 @dataclass
 class Traits:
-    """Its values are plain JSON. Of systems, tools and questions, two different ones show that the rows disagree."""
+    """Of systems, tools and questions, two different ones show that the rows disagree."""
 
     layouts: list[dict[str, str]] = field(default_factory=list)  # from role to column, for the roles that a row fills
     has_chats: bool = False
@@ -30,6 +33,15 @@ class Traits:
     questions: list[str] = field(default_factory=list)  # asked of attachments
     # For each answer, the number of each row that teaches it, and a hash of that row's prompt. None for free text.
     answers: dict[str, list[tuple[int, int]]] | None = field(default_factory=dict)
+    json_answers: JsonAnswers | None = field(default_factory=JsonAnswers)  # None if some row teaches other text
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Traits":
+        json_answers = TypeAdapter[JsonAnswers | None](JsonAnswers | None).validate_python(values["json_answers"])
+        return cls(**values | {"json_answers": json_answers})
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"json_answers": self.json_answers and asdict(self.json_answers)}
 
     def add(self, row: Row, columns: Columns, number: int) -> None:
         sample = row.samples[0]
@@ -47,6 +59,8 @@ class Traits:
             _note(self.systems, Cells(row.fields, columns, Reading(row.reading.json_as_text)).system())
         if self.answers is not None and row.label:
             self._add_answers(self.answers, row, number)
+        if self.json_answers and not (row.has_prompt and all(map(self.json_answers.add, taught_answers(row)))):
+            self.json_answers = None
 
     def _add_answers(self, known: dict[str, list[tuple[int, int]]], row: Row, number: int) -> None:
         taught = _answers(row)

@@ -10,6 +10,7 @@ from ft.engine.store.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_con
 from ft.engine.store.checksums import damage, listed_files, remembered_checksum
 from ft.engine.store.folder import RunFolder
 from ft.engine.store.run import StoredRun
+from ft.engine.store.schema_files import with_exported_schema
 from ft.engine.store.spec import ModelSpec
 from ft.engine.store.sweep import best_trial_or_same
 from ft.errors import UserError
@@ -26,7 +27,7 @@ def find_model(name: str, report: Report, *, accept_changes: bool = False) -> Mo
     if is_folder and (run := StoredRun.that_made(Path(name))):  # a checkpoint
         own = run.spec.after_training(run.folder.model) if run.folder.model.is_dir() else run.spec
         return replace(own, adapter=spec.adapter).with_weights(name=model.name, revision=model.revision)
-    return spec
+    return replace(spec, task=with_exported_schema(spec.task, Path(name))) if is_folder else spec
 
 
 def checked_spec(run: StoredRun, report: Report, *, loads_base: bool = False, loads_adapter: bool = False) -> ModelSpec:

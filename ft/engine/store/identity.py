@@ -45,7 +45,7 @@ def learned(recipe: Recipe, commit: str | None) -> dict[str, Any]:
     is_local = Path(model.name).is_absolute()
     keys["model.name"] = content_digest(Path(model.name)) if is_local else model.name
     keys["model.revision"] = None if is_local else commit or model.revision
-    for key in ("model.chat_template", "lora.start_from"):
+    for key in ("model.chat_template", "lora.start_from", "data.schema"):
         if keys.get(key) and Path(keys[key]).is_absolute():
             keys[key] = content_digest(Path(keys[key]))
     for part in ("train", "eval"):

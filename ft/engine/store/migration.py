@@ -21,6 +21,7 @@ from ft.recipes.schema import Recipe
 _OLD_DEFAULTS = {
     ("data", "control_tokens"): "note",
     ("data", "marked_rows"): "train",
+    ("data", "schema"): "off",
     ("grpo", "show_media"): False,
     ("train", "eval_every"): None,
     ("train", "ship"): "last",

@@ -13,9 +13,12 @@ from ft.engine.core.events import Notice, Report, Working
 from ft.engine.core.facts import DataFacts
 from ft.engine.core.plan import Plan
 from ft.engine.core.process_group import SINGLE_PROCESS, ProcessGroup
+from ft.engine.core.task import Spelling, Task
 from ft.engine.data import prefixes
 from ft.engine.data.corpus import Corpus
 from ft.engine.data.schedule import Schedule, make_step
+from ft.engine.data.schema.fields import field_schemas
+from ft.engine.data.schema.found import with_schema
 from ft.engine.data.split import NO_HISTORY, History
 from ft.engine.data.tasks import find_task
 from ft.engine.data.transcript import Transcript
@@ -44,7 +47,8 @@ from ft.engine.store.folder import RunFolder, StartFlags
 from ft.engine.store.identity import learned
 from ft.engine.store.prompts import PromptDigests
 from ft.engine.store.run import StoredRun
-from ft.engine.store.spec import Unfrozen, WeightLayout
+from ft.engine.store.schema_files import with_exported_schema
+from ft.engine.store.spec import ModelSpec, Unfrozen, WeightLayout
 from ft.engine.train.arguments import warmup_steps
 from ft.engine.train.common import NOTHING_IN_COMMON, Common
 from ft.engine.train.criterion import Criterion
@@ -173,6 +177,9 @@ class Job:
         lines |= self.base.modality.description(self.corpus.entries)
         mappings = (mapping for part in self.corpus.parts for mapping in part.report.mappings)
         lines["columns"] = "\n".join(dict.fromkeys(mappings))
+        if (schema := self.base.task.schema) is not None:
+            source = Path(recipe.data.schema).name if recipe.data.names_schema else "inferred"
+            lines["schema"] = f"{source}: {', '.join(field_schemas(schema)) or 'no named fields'}"
         if rewards := self.code.rewards:
             lines["rewards"] = f"{', '.join(rewards.names)}, on {recipe.grpo.generations} completions of each prompt"
         if toolbox := self.code.toolbox:
@@ -315,8 +322,19 @@ def _open(recipe: Recipe, started: _Started, report: Report) -> _Opened:
     teacher = inspect_teacher(recipe, base, report) if method_of(recipe).has_teacher else None
     corpus, code = _read(recipe, base, started.history(base, report), report)
     base.modality.check(base.skeleton, corpus.entries)
-    spec = replace(base.spec, task=find_task(base.task, recipe, corpus, report))
-    return hardware, replace(base, spec=spec), teacher, corpus, code
+    task = find_task(base.task, recipe, corpus, report)
+    task = with_schema(task, recipe, corpus.train, base.renderer, _spelling_of(base.spec), report)
+    return hardware, replace(base, spec=replace(base.spec, task=task)), teacher, corpus, code
+
+
+def _spelling_of(spec: ModelSpec) -> Spelling:
+    """How the model that a run starts from writes JSON, if ft has trained it."""
+    folder = spec.saved_adapter or Path(spec.weights.name)
+    if not folder.is_absolute():
+        return Spelling()
+    run = StoredRun.that_made(folder)
+    task = ModelSpec.from_json(run.record["model"]).task if run else with_exported_schema(Task(), folder)
+    return task.spelling
 
 
 def _check_against(recipe: Recipe, hardware: Hardware, base: Base, report: Report) -> None:

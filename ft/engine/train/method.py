@@ -6,6 +6,7 @@ from typing import Any
 from ft.engine.core.events import Report, Working
 from ft.engine.core.plan import Plan
 from ft.engine.core.process_group import SINGLE_PROCESS
+from ft.engine.data.schema.constraint import Constraint
 from ft.engine.data.transcript import Transcript
 from ft.engine.generation.requests import Sampling
 from ft.engine.generation.vllm import VllmSampler
@@ -35,7 +36,11 @@ def build_method(
         key = job.start_key, job.corpus.digest
         model.keep_reference(job.common.once("reference scores", key, ReferenceScores) if is_shared else None)
     if settings := generation_settings(recipe):
-        sampling = Sampling(settings.max_new_tokens, model.stop_tokens, settings.temperature, settings.top_p)
+        schema = job.base.task.schema
+        constraint = None if schema is None else Constraint.of_schema(job.base.renderer, schema)
+        sampling = Sampling(
+            settings.max_new_tokens, model.stop_tokens, settings.temperature, settings.top_p, constraint=constraint
+        )
         prompt, (usual, most) = job.corpus.longest(), reply_room(recipe.grpo)
         longest = min(job.base.context, prompt + settings.max_new_tokens + usual + most)
         sampler, plan = select_sampler(model, plan, recipe, sampling, min(prompt + usual, longest), longest)

@@ -21,6 +21,7 @@ _BY_CONTENT = {
     "distill.teacher": "the teacher (`distill.teacher`, or its files)",
     "grpo.reward_models": "the `model` reward (its `run`, or its files)",
     "lora.start_from": "`lora.start_from` (or its files)",
+    "data.schema": "`data.schema` (or its file)",
     "model.chat_template": "`model.chat_template` (or its file)",
 }
 

@@ -3,6 +3,7 @@
 from ft.engine.core.events import Report
 from ft.engine.data.corpus import Corpus, CorpusLoader
 from ft.engine.data.formats import Offered
+from ft.engine.data.schema.found import own_schema
 from ft.engine.data.split import History
 from ft.engine.model.base import Base
 from ft.errors import UserError
@@ -16,7 +17,7 @@ def read_corpus(recipe: Recipe, base: Base, report: Report, history: History, of
         cause = f"this leaves no room in the model's context of {base.context:,}"
         raise UserError(f"{recipe.method}.max_new_tokens", cause, "lower it")
     max_length = min(recipe.data.max_length or room, room)
-    options = offered, base.media, base.task.stop_tokens, history
+    options = offered, base.media, base.task.stop_tokens, history, own_schema(recipe, base.task)
     return CorpusLoader(recipe, base.tokenizer, base.vocabulary, max_length, report, *options).load()
 
 

@@ -53,7 +53,7 @@ class _Asking:
 
     def ask_freely(self) -> None:
         decoding = self._evaluator.decoding
-        schema = self._evaluator.trained.renderer.task.schema
+        schema = self._evaluator.schema
         form = UnderSchema(schema) if schema else Form()
         requests = {}
         for number, question in enumerate(self._evaluator.questions):
@@ -72,7 +72,12 @@ class _Asking:
         questions = self._evaluator.questions
         renderer = self._evaluator.trained.renderer
         samples = range(self._evaluator.decoding.samples)
-        answers = [_answer(renderer, each, self._replies[each, sample]) for each in questions for sample in samples]
+        is_json = bool(self._evaluator.schema or renderer.task.schema)
+        answers = [
+            _answer(renderer, each, self._replies[each, sample], is_json=is_json)
+            for each in questions
+            for sample in samples
+        ]
         return Outcome(None, answers, labels=[(self._label(each), None) for each in questions if self._labels])
 
     def _request(self, form: Form, question: Question, **parameters: float) -> ChatRequest:
@@ -107,9 +112,9 @@ class _Asking:
         return "(no label)"
 
 
-def _answer(renderer: Renderer, question: Question, reply: ChatReply) -> Answer:
+def _answer(renderer: Renderer, question: Question, reply: ChatReply, *, is_json: bool) -> Answer:
     """Rewards take tokens, so the reply is written as our model would have written it."""
-    text = unfenced(answer_in(reply)) if renderer.task.schema else answer_in(reply)
+    text = unfenced(answer_in(reply)) if is_json else answer_in(reply)
     response = Response.of(text, is_complete=reply.is_complete)
     try:
         response = replace(response, calls=read_calls(reply.calls, Reading(json_as_text=True)))

@@ -21,6 +21,16 @@ from ft.tools.trained import Trained
 
 _NO_HELP = "**The run did not help:** in its own evaluations, the model was no better than before training."
 
+_TAKING_A_SCHEMA = """\
+It was trained to answer in JSON that follows {file}. A runtime enforces that only if it is given the schema. \
+With SCHEMA for that file's content, add to each request:
+
+| runtime | request | field |
+| --- | --- | --- |
+| llama.cpp, vLLM | `/v1/chat/completions` | `{response_format}` |
+| Ollama | `/api/chat` | `"format": SCHEMA` |"""
+_RESPONSE_FORMAT = '"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}'
+
 
 @dataclass(frozen=True)
 class Card:
@@ -30,7 +40,7 @@ class Card:
     is_checkpoint: bool
     facts: dict[str, str]
 
-    def text(self, gguf: str | None, modelfile: str) -> str:
+    def text(self, gguf: str | None, modelfile: str, schema_file: str) -> str:
         run = self.trained.run
         task = self.trained.task
         origin = (run.spec if run else self.trained.spec).weights.name
@@ -53,6 +63,8 @@ class Card:
                 if task.system
                 else []
             ),
+            *[_TAKING_A_SCHEMA.format(file=_code(schema_file), response_format=_RESPONSE_FORMAT)]
+            * (task.schema is not None),
             *(self._training(run) if run else []),
             "## Export",
             "\n".join(f"- {name}: {text}" for name, text in self.facts.items()),

@@ -6,6 +6,7 @@ from pathlib import Path
 from ft.engine.core.events import Notice, Report
 from ft.engine.model.origin import checked_spec, find_model
 from ft.engine.store.folder import PROMPTS
+from ft.engine.store.schema_files import write_schema, write_spelling
 from ft.engine.store.spec import ModelSpec
 from ft.errors import UserError
 from ft.recipes.load import load_recipe
@@ -72,8 +73,13 @@ def export(order: Order, report: Report) -> Shipped:
             opening = added_opening(trained, is_chat=trained.task.is_chat)
             text = modelfile(name, trained.template, trained.task, opening, stops, report, projector)
             (made / target.modelfile).write_text(text, encoding="utf-8", newline="\n")
+        if trained.task.schema is not None:
+            write_schema(trained.task, made / target.schema)
+            facts["schema"] = f"{target.schema}; {target.card} says how llama.cpp, Ollama and vLLM take it"
+            if not tools:
+                write_spelling(trained.task, made)
         card = Card(order.name, trained, step, options.checkpoint is not None, facts)
-        (made / target.card).write_text(card.text(target.gguf, target.modelfile), encoding="utf-8")
+        (made / target.card).write_text(card.text(target.gguf, target.modelfile, target.schema), encoding="utf-8")
         if not tools and (run or len(trained.prompts.trained)):  # for the runs and scores that stand on the export
             trained.prompts.write(made)
         names = [name for name in target.put_in_place(made) if name != PROMPTS]  # which is private, and not pushed

@@ -13,6 +13,7 @@ from pathlib import Path
 import filelock
 
 from ft.engine.store.atomic import is_failed_write, swap_in, sync
+from ft.engine.store.schema_files import SCHEMA
 from ft.errors import RunError, UserError
 from ft.recipes.units import fitting_size
 from ft.tools.llama_cpp import PROJECTOR_PREFIX
@@ -58,9 +59,14 @@ class Target:
     def projector(self) -> str:
         return f"{PROJECTOR_PREFIX}{self.gguf}"
 
+    @property
+    def schema(self) -> str:
+        return f"{self.path.stem}.{SCHEMA}" if self.is_file else SCHEMA
+
     def check(self) -> None:
         if self.is_file:
-            for path in (self.folder / name for name in (self.path.name, self.projector, self.card, self.modelfile)):
+            names = self.path.name, self.projector, self.card, self.modelfile, self.schema
+            for path in (self.folder / name for name in names):
                 if os.path.lexists(path) and not (self.overwrite and path.is_file()):
                     raise self._taken(path)
         elif self.path.exists() and not self.path.is_dir():

@@ -50,6 +50,8 @@ class Proposal:
     @property
     def about(self) -> str:
         task, rows = self.task, f"{self.survey.rows:,} row{'s' * (self.survey.rows != 1)}"
+        if isinstance(fields := task.columns.get("completion"), list):
+            return f"Extraction: {rows}, {len(fields)} fields."
         if task.labels:
             return f"Classification: {rows}, {len(task.labels):,} labels."
         return f"{'Plain text' if task.is_text else task.method.rows.description}: {rows}."

@@ -16,6 +16,7 @@ from ft.tools.init.survey import Survey
 
 # Given a question and its possible answers, the likeliest first, it returns one of them.
 Ask = Callable[[str, list[str]], str]
+Roles = dict[str, str | list[str]]
 # Names that describe a document, unless they are all that there is to predict.
 _PREDICTABLE_METADATA = ("lang", "language", "author")
 _WHICH_ANSWER = "Which column should the model learn to write?"
@@ -26,7 +27,7 @@ class Task:
     """`columns` is empty where a run detects them better than a recipe can say; `reading` then says what it finds."""
 
     method: MethodSpec
-    columns: dict[str, str]
+    columns: Roles
     reading: str
     unused: tuple[str, ...] = ()
     is_text: bool = False
@@ -45,12 +46,10 @@ def find_task(survey: Survey, method: MethodSpec | None, answer: str | None, ask
         return _picture_task(survey, column, method, answer, ask)
     _refuse_missing_header(survey)
     if answer is not None:
-        names = {fold(name): name for name in survey.columns}
-        if fold(answer) not in names:
-            raise UserError("--answer", f"the data has no column `{answer}`", suggest(answer, survey.columns))
+        named = _named_answers(survey, answer, method)
         if method and method.rows.sides:
             raise UserError("--answer", f"this does not apply to `{method}`", "remove it")
-        return _table_task(survey, method or usual_method(ANSWERS), names[fold(answer)])
+        return _table_task(survey, method or usual_method(ANSWERS), named)
     _refuse_empty_answers(survey)
     problem = None
     for candidate in [method] if method else _likely_methods(survey):
@@ -66,14 +65,35 @@ def find_task(survey: Survey, method: MethodSpec | None, answer: str | None, ask
     if not (rows := (method or usual_method(ANSWERS)).rows).sides:
         if answers := _answer_columns(survey, labels_only=False):
             chosen = ask(_WHICH_ANSWER, answers) if answers[1:] else answers[0]
-            return _table_task(survey, method or usual_method(ANSWERS), chosen)
+            return _table_task(survey, method or usual_method(ANSWERS), [chosen])
         if len(texts := _text_columns(survey)) == 1:
             is_prompt = rows is PROMPTS or (not method and fold(texts[0]) in SYNONYMS["prompt"])
-            roles = {"prompt" if is_prompt else "text": texts[0]}
+            roles: Roles = {"prompt" if is_prompt else "text": texts[0]}
             return _with_roles(survey, method or usual_method(PROMPTS if is_prompt else ANSWERS), roles)
     assert problem is not None
     fix = "name the column to learn with `--answer COLUMN`" if rows is ANSWERS else problem.fix
     raise UserError(survey.path, problem.cause, fix)
+
+
+def _named_answers(survey: Survey, answer: str, method: MethodSpec | None) -> list[str]:
+    """The columns that `--answer` names. One column's name may itself have a comma."""
+    names = {fold(name): name for name in survey.columns} | {name: name for name in survey.columns}
+    found = []
+    for name in [answer] if fold(answer) in names else map(str.strip, answer.split(",")):
+        if fold(name) not in names:
+            raise UserError("--answer", f"the data has no column `{name}`", suggest(name, survey.columns))
+        found.append(names.get(name) or names[fold(name)])
+    if len(set(found)) < len(found):
+        raise UserError("--answer", "a column is listed twice", "list each once")
+    if len(found) > 1 and method and method.rows is not ANSWERS:
+        raise UserError("--answer", f"several columns do not apply to `{method}`", "remove `--method`")
+    return found
+
+
+def _with_answers(survey: Survey, method: MethodSpec, roles: Roles, answers: list[str]) -> Task:
+    if method.rows is ANSWERS:
+        roles = roles | {"completion": answers if len(answers) > 1 else answers[0]}
+    return replace(_with_roles(survey, method, roles), answer=answers[0] if len(answers) == 1 else None)
 
 
 def _picture_task(survey: Survey, column: str, method: MethodSpec | None, answer: str | None, ask: Ask) -> Task:
@@ -81,10 +101,9 @@ def _picture_task(survey: Survey, column: str, method: MethodSpec | None, answer
     rest = survey.without(column)
     usable = [name for name, each in rest.columns.items() if 2 * each.filled > rest.rows and not is_metadata(name)]
     folded = {fold(name): name for name in rest.columns}
-    if answer and fold(answer) not in folded:
-        raise UserError("--answer", f"the data has no column `{answer}`", suggest(answer, rest.columns))
-    answer, is_pairs = answer and folded[fold(answer)], bool(folded.keys() & SYNONYMS["chosen"])
-    texts = [name for name in _text_columns(rest) if name != answer and fold(name) not in PICTURE_ANSWERS]
+    answers = _named_answers(rest, answer, method) if answer else []
+    is_pairs = bool(folded.keys() & SYNONYMS["chosen"])
+    texts = [name for name in _text_columns(rest) if name not in answers and fold(name) not in PICTURE_ANSWERS]
     if folded.keys() & {*SYNONYMS["prompt"], *SYNONYMS["messages"]} or (texts and usable[1:] and not is_pairs):
         task = find_task(rest, method, answer, ask)
         if not task.columns and fold(column) in SYNONYMS["images"]:
@@ -93,13 +112,12 @@ def _picture_task(survey: Survey, column: str, method: MethodSpec | None, answer
     if is_pairs or (method and method.rows.sides):
         return _with_roles(survey, method or usual_method(PAIRS), {"images": column})
     method = method or usual_method(ANSWERS)
-    if not usable and method.rows is ANSWERS:
+    if not (usable or answers) and method.rows is ANSWERS:
         fix = "add a column with the answers, or sort the pictures into a folder for each class"
         raise UserError(survey.path, "there is nothing to learn of these pictures", fix)
     usable.sort(key=lambda name: (fold(name) not in PICTURE_ANSWERS, not rest.columns[name].is_labels))
-    answer = answer or (ask(_WHICH_ANSWER, usable) if usable[1:] else next(iter(usable), None))
-    roles = {"images": column} | ({"completion": str(answer)} if method.rows is ANSWERS else {})
-    return replace(_with_roles(survey, method, roles), answer=answer)
+    answers = answers or ([ask(_WHICH_ANSWER, usable)] if usable[1:] else usable)
+    return _with_answers(survey, method, {"images": column}, answers)
 
 
 def _likely_methods(survey: Survey) -> list[MethodSpec]:
@@ -114,7 +132,7 @@ def _detected(survey: Survey, method: MethodSpec) -> Task:
     for fields in others:
         with suppress(BadRow):
             mappings.append(map_columns(fields, None, method, survey.path))
-    roles = [{role: column.written for role, column in each.roles.items()} for each in mappings]
+    roles: list[Roles] = [{role: column.written for role, column in each.roles.items()} for each in mappings]
     if all(each == roles[0] for each in roles) and set(roles[0]) <= set(get_args(Role)):
         return _with_roles(survey, method, roles[0])
     reading = "; ".join(dict.fromkeys(map(str, mappings)))
@@ -122,7 +140,7 @@ def _detected(survey: Survey, method: MethodSpec) -> Task:
     return Task(method, {}, reading, mappings[0].unused, is_text, is_tokenized=is_tokenized)
 
 
-def _with_roles(survey: Survey, method: MethodSpec, roles: dict[str, str]) -> Task:
+def _with_roles(survey: Survey, method: MethodSpec, roles: Roles) -> Task:
     fields = dict.fromkeys(survey.columns, "")
     try:
         mapping = map_columns(fields, roles, method, survey.path)
@@ -130,26 +148,27 @@ def _with_roles(survey: Survey, method: MethodSpec, roles: dict[str, str]) -> Ta
         if "images" not in roles:
             raise
         raise UserError(survey.path, problem.cause, problem.fix) from None
-    answer = survey.columns.get(roles.get("completion", "")) if method.rows is ANSWERS else None
+    completion = roles.get("completion")
+    answer = survey.columns.get(completion) if method.rows is ANSWERS and isinstance(completion, str) else None
     labels = sorted(answer.values or ()) if answer and answer.is_labels else []
     return Task(method, roles, str(mapping), mapping.unused, "text" in roles, labels)
 
 
-def _table_task(survey: Survey, method: MethodSpec, answer: str) -> Task:
+def _table_task(survey: Survey, method: MethodSpec, answers: list[str]) -> Task:
     """The prompt is the columns of free text, or else the longest other one."""
     special = (*SYNONYMS["system"], *SYNONYMS["tools"])
-    others = [name for name in survey.columns if name != answer and fold(name) not in special]
+    others = [name for name in survey.columns if name not in answers and fold(name) not in special]
     if not others:
-        raise UserError(survey.path, f"there is no column beside `{answer}` to be the prompt", "add one")
+        raise UserError(survey.path, f"there is no column beside `{', '.join(answers)}` to be the prompt", "add one")
     texts = [name for name in _text_columns(survey) if name in others and fold(name) not in LIKELY_ANSWERS]
     order = list(survey.columns)
-    texts = [name for name in texts if order.index(name) < order.index(answer)] or texts  # later ones are remarks
+    first_answer = min(map(order.index, answers))
+    texts = [name for name in texts if order.index(name) < first_answer] or texts  # later ones are remarks
     if len(texts) > 1 and not set("".join(texts)) & set("{}"):
         prompt = "\n\n".join(f"{{{name}}}" for name in texts)
     else:
         prompt = max(texts or others, key=lambda name: survey.columns[name].mean_length)
-    roles = {"prompt": prompt, "completion": answer} if method.rows is ANSWERS else {"prompt": prompt}
-    return replace(_with_roles(survey, method, roles), answer=answer)
+    return _with_answers(survey, method, {"prompt": prompt}, answers)
 
 
 def _text_columns(survey: Survey) -> list[str]:

@@ -8,11 +8,13 @@ from itertools import islice
 
 import numpy as np
 
+from ft.engine.core.events import Notice, Report
 from ft.engine.data.functions import Tool
 from ft.engine.data.render import Renderer
 from ft.engine.generation.requests import Handle, Request, Sampling
 from ft.engine.methods.episodes.play import Opening, Player
 from ft.tools.generator import Generator
+from ft.tools.predict.fields import FieldColumns
 from ft.tools.predict.progress import Prediction
 from ft.tools.predict.rows import Asked
 from ft.tools.stream import ResponseStream
@@ -80,3 +82,24 @@ class FreeAnswers:
         tools: list[Tool] | None = [] if self.renderer.task.uses_tools else None
         response = self.renderer.parse(handle.request.prompt, handle.completion.tokens, tools)
         return response.answer.strip(), math.exp(sum(handle.completion.log_probs)), not response.is_complete
+
+
+@dataclass
+class SchemaAnswers(FreeAnswers):
+    """Its sampling has a constraint."""
+
+    fields: FieldColumns
+    report: Report
+
+    def _prediction(self, handle: Handle | None) -> Prediction:
+        if handle is None:
+            return self.fields.unanswered
+        assert self.sampling.constraint is not None
+        completion = handle.completion
+        response = self.renderer.parse(handle.request.prompt, completion.tokens)
+        lengths = self.sampling.constraint.byte_lengths(completion.tokens[:-1])  # without the stop token
+        pieces = list(zip(lengths, completion.log_probs, strict=False))
+        prediction = self.fields.row(response.answer, response.is_complete, pieces)
+        if response.is_complete and prediction[0] is None:
+            self.report(Notice("An answer that breaks a rule which decoding could not enforce gets no prediction."))
+        return prediction

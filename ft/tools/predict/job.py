@@ -13,6 +13,7 @@ from ft.engine.core.events import Counted, Notice, Working
 from ft.engine.data.columns import named_in
 from ft.engine.data.read.inputs import find_inputs
 from ft.engine.data.read.record import BadRow
+from ft.engine.data.schema.constraint import Constraint
 from ft.engine.device.memory import is_out_of_memory
 from ft.engine.generation.choices import Branch
 from ft.engine.generation.requests import Sampling
@@ -20,10 +21,12 @@ from ft.engine.model.modalities import media_offered
 from ft.engine.store.cache import digest
 from ft.errors import RunError, UserError
 from ft.recipes.schema import Source
+from ft.tools.constraints import constraint_for, schema_for
 from ft.tools.generator import plan_room
 from ft.tools.options import PredictOptions
-from ft.tools.predict.answer import FreeAnswers, choose_all, play_all
+from ft.tools.predict.answer import FreeAnswers, SchemaAnswers, choose_all, play_all
 from ft.tools.predict.columns import PromptColumns
+from ft.tools.predict.fields import FieldColumns
 from ft.tools.predict.progress import Prediction, kept_progress
 from ft.tools.predict.rows import Asked, PromptReader
 from ft.tools.predict.scores import ScoredReader
@@ -39,6 +42,8 @@ class Survey:
     """What a first pass over the rows finds, before any weights load."""
 
     reader: PromptReader
+    constraint: Constraint | None = None
+    fields: FieldColumns | None = None  # both under a schema
     longest: int = 0
     choice_tokens: int = 0  # in the largest tree of choices
     attachments: str = ""  # a hash of them all
@@ -48,6 +53,8 @@ class Survey:
     @property
     def added(self) -> dict[str, type]:
         """The columns that a `Prediction` fills."""
+        if self.fields:
+            return self.fields.added
         if isinstance(self.reader, ScoredReader):
             return {"prediction": float, "confidence": float}
         return {"prediction": str, "confidence": float} | ({} if self.reader.choices else {"cut_off": bool})
@@ -104,7 +111,8 @@ def _new_reader(runner: Runner, table: Table, options: PredictOptions) -> Prompt
     trained = runner.trained
     renderer = trained.renderer
     renderer = renderer if options.system is None else renderer.with_task(system=options.system or None)
-    choices = trained.task.choices if options.choices == "auto" and not options.temperature else options.choices
+    takes_own = options.choices == "auto" and not options.temperature and options.given_schema() is None
+    choices = trained.task.choices if takes_own else options.choices
     choices = choices if isinstance(choices, list) else []
     if choices or options.temperature:
         trained.require_text("`--choices`" if choices else "`--temperature`")
@@ -119,7 +127,8 @@ def survey_rows(runner: Runner, table: Table, options: PredictOptions) -> Survey
     if not reader.trained.spec.media and media_offered(reader.trained.base.config) and (media := reader.media()):
         runner.take_media(media)
         reader = _new_reader(runner, table, options)
-    survey = Survey(reader)
+    schema = None if reader.choices else schema_for(reader.trained, options)
+    survey = Survey(reader, constraint_for(reader.renderer, schema), None if schema is None else FieldColumns(schema))
     choices = None
     for record in table.records():
         if isinstance((asked := reader.ask(*record)).prompt, np.ndarray):
@@ -160,7 +169,10 @@ def _predictions(runner: Runner, survey: Survey, options: PredictOptions, done: 
         return
     longest = min(survey.longest + options.max_new_tokens, reader.longest)
     longest = survey.longest + survey.choice_tokens if reader.choices else longest
-    sampling = Sampling(options.max_new_tokens, frozenset(reader.renderer.stop_tokens), options.temperature)
+    stops = frozenset(reader.renderer.stop_tokens)
+    sampling = Sampling(
+        options.max_new_tokens, stops, options.temperature, records_kept=False, constraint=survey.constraint
+    )
     with runner.generator(options.side, plan_room(trained, None if reader.toolbox else longest)) as generator:
         if reader.choices:
             yield from choose_all(generator, asked, reader.choices)
@@ -168,5 +180,6 @@ def _predictions(runner: Runner, survey: Survey, options: PredictOptions, done: 
             player = trained.player(reader.toolbox, generator.room.longest)
             yield from play_all(generator, player, asked, sampling, options.seed, done)
         else:
-            answers = FreeAnswers(generator, reader.renderer, sampling, options.seed)
+            given = generator, reader.renderer, sampling, options.seed
+            answers = SchemaAnswers(*given, survey.fields, trained.report) if survey.fields else FreeAnswers(*given)
             yield from answers((each.prompt if isinstance(each.prompt, np.ndarray) else None for each in asked), done)

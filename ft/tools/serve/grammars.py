@@ -18,6 +18,7 @@ from ft.engine.data.response import QUESTION, Response
 from ft.engine.data.schema.checked import MOST_CHARACTERS, BadSchema, check_schema
 from ft.engine.data.schema.constraint import Constraint, markup
 from ft.engine.data.schema.grammar import json_rule, literal
+from ft.engine.data.schema.shape import in_order_of
 from ft.errors import quoted
 from ft.tools.serve.protocol import ApiError, ChatRequest, CompletionRequest, NamedChoice, SchemaFormat
 
@@ -76,7 +77,8 @@ def grammar_for(request: Request, renderer: Renderer) -> Grammar:
     is_chat = isinstance(request, ChatRequest)
     schema = None if _must_call(request) else _asked_schema(request)
     functions = _callable(request) if is_formatted(request) else {}
-    if is_chat and not (request.response_format or offered_tools(request)):
+    is_as_trained = not (isinstance(request, CompletionRequest) and (renderer.task.is_chat or request.echo))
+    if is_as_trained and not (request.response_format or offered_tools(request)):
         schema = renderer.task.schema
     if schema is None and not functions:
         return FREE
@@ -128,6 +130,8 @@ def _arguments_schema(parameters: Any) -> Schema:
 @lru_cache(maxsize=32)
 def _compiled(renderer: Renderer, wanted: str, *, verbatim: bool) -> Grammar:
     schema, functions = json.loads(wanted)
+    if schema is not None:
+        schema = in_order_of(renderer.task.schema or {}, check_schema(schema))
     if not functions:
         return Grammar(Constraint.of_schema(renderer, schema, verbatim=verbatim))
     own_syntax = _around_arguments(renderer)
@@ -145,7 +149,7 @@ def _compiled(renderer: Renderer, wanted: str, *, verbatim: bool) -> Grammar:
         rules.append(f"arguments_{number}: {json_rule(check_schema(arguments), Spelling())}")
         options.append(f"{spelled(before, name)} arguments_{number} {spelled(after, name)}")
     if schema is not None:
-        rules.append(f"content: {json_rule(check_schema(schema), renderer.task.spelling)}")
+        rules.append(f"content: {json_rule(schema, renderer.task.spelling)}")
         options.append(f"{'' if has_lead else markup(renderer, lead)} content")
     constraint = Constraint(renderer, "\n".join([f"answer: {' | '.join(options)}", *rules]), lead=has_lead)
     return Grammar(constraint, frozenset(() if own_syntax else functions))

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-from pydantic import TypeAdapter
-
 from ft.engine.core.events import Notice, Report
 from ft.engine.core.task import Schema, Spelling, Task
 from ft.engine.data.render import Renderer
@@ -12,6 +10,7 @@ from ft.engine.data.schema.answers import JsonAnswers
 from ft.engine.data.schema.checked import BadSchema, load_schema
 from ft.engine.data.schema.constraint import Constraint
 from ft.engine.data.schema.shape import in_order_of
+from ft.engine.data.traits import Traits
 from ft.recipes.schema import Recipe, method_of
 
 KEY = "data.schema"
@@ -49,7 +48,7 @@ def _json_answers(rows: Rows) -> JsonAnswers | None:
     """None if there are no answers, or if some are other text."""
     merged = JsonAnswers()
     for part in rows.parts:
-        if (own := part.report.traits["json_answers"]) is None:
+        if (own := Traits.from_json(part.report.traits).json_answers) is None:
             return None
-        merged.merge(TypeAdapter(JsonAnswers).validate_python(own))
+        merged.merge(own)
     return merged if merged.shape.count else None
