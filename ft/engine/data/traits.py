@@ -37,8 +37,10 @@ class Traits:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Traits":
-        json_answers = TypeAdapter[JsonAnswers | None](JsonAnswers | None).validate_python(values["json_answers"])
-        return cls(**values | {"json_answers": json_answers})
+        traits = cls(**values)
+        if stored := values["json_answers"]:
+            traits.json_answers = TypeAdapter(JsonAnswers).validate_python(stored)
+        return traits
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"json_answers": self.json_answers and asdict(self.json_answers)}

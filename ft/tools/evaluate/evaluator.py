@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import torch
 
 from ft.engine.core.events import Counted, Notice, Working
+from ft.engine.core.task import Schema
 from ft.engine.data.formats import Chat
 from ft.engine.data.transcript import Transcript
 from ft.engine.device.memory import free_memory, is_out_of_memory
@@ -60,6 +61,8 @@ class Evaluator:
     chooses_labels: bool = True
     has_export: bool = False  # whose runtime gives no whole distribution, so every side's loss is the cross-entropy
     options: SchemaOptions = _USUAL_SCHEMA
+    questions: list[Question] = field(init=False)
+    schema: Schema | None = field(init=False)  # that the answers are held to
 
     def __post_init__(self) -> None:
         trained = self.trained

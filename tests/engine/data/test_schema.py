@@ -47,6 +47,13 @@ def test_a_model_may_write_every_answer_just_as_it_was_trained(values, style, en
         assert accepts(renderer, text, schema)
 
 
+def test_an_escaped_key_may_stand_beside_an_object_that_was_always_empty():
+    texts = [json.dumps({"a": each}) for each in ({}, [{"größe": None}])]
+    answers = noted(texts)
+    renderer = Renderer(TOKENIZER, Task(is_chat=True, spelling=answers.spelling))
+    assert all(accepts(renderer, text, answers.shape.schema()) for text in texts)
+
+
 def test_an_inferred_schema_has_keys_types_and_nesting_but_no_values():
     rows = [{"kind": "a", "n": 1, "tags": [], "at": {"x": 1}}, {"kind": "a", "note": None, "n": 0.5, "tags": ["t"]}]
     at = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}

@@ -56,6 +56,8 @@ class _EscapingRules:
         return self._rule(" | ".join(self._of_type(kind, schema) for kind in _types(schema)))
 
     def _of_type(self, kind: str, schema: Schema) -> str:
+        if kind == "object" and not _is_closed(schema):
+            return self._rule(json_rule(schema | {"type": kind}, self.spelling))
         if kind == "object":
             return f'"{{" {self._space} {self._members(schema)} "}}"'
         if kind == "array":
@@ -89,13 +91,17 @@ def _types(schema: Schema) -> list[str]:
 
 
 def _is_plain(schema: Schema) -> bool:
-    """Whether it is only a list of texts, or only structure whose keys are all named."""
+    """Whether it is only a list of texts, or only structure."""
     keys = schema.keys() - _ANNOTATIONS
     if "enum" in keys:
         is_texts = all(isinstance(each, str) for each in schema["enum"])
         return is_texts and keys <= {"enum", "type"} and _types(schema) in ([], ["string"])
-    named = schema.get("properties", {})
-    parts = [*named.values(), schema.get("items", {})]
-    is_closed = named and schema.get("additionalProperties") is False and set(schema.get("required", [])) <= set(named)
+    parts = [*schema.get("properties", {}).values(), schema.get("items", {})]
     has_parts = all(each is True or isinstance(each, dict) for each in parts)
-    return bool(_types(schema) and keys <= _STRUCTURE and has_parts and (is_closed or "object" not in _types(schema)))
+    return bool(_types(schema) and keys <= _STRUCTURE and has_parts)
+
+
+def _is_closed(schema: Schema) -> bool:
+    """Whether all keys of its objects are named."""
+    named = schema.get("properties", {})
+    return bool(named) and schema.get("additionalProperties") is False and set(schema.get("required", [])) <= set(named)
