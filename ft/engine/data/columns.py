@@ -94,18 +94,21 @@ class Column:
         return spellings
 
 
+@dataclass(frozen=True)
 class ObjectColumn(Column):
-    """Several columns as one JSON object. A value stays text, and an empty cell is null."""
+    """Several columns as one JSON object. A value stays text, and a cell that is empty or left out is null."""
+
+    keys: tuple[str, ...]
 
     @classmethod
     def find(cls, listed: list[str], names: list[str]) -> "ObjectColumn":
-        found = {name: _own_name(name, names) for name in listed}
-        if missing := [name for name, own in found.items() if own is None]:
-            raise _unknown(missing[0], names)
-        return cls(f"[{', '.join(listed)}]", {name: str(own) for name, own in found.items()})
+        found = {name: own for name in listed if (own := _own_name(name, names))}
+        if not found:
+            raise unknown_column(listed[0], names)
+        return cls(f"[{', '.join(listed)}]", found, tuple(listed))
 
     def _value(self, fields: Mapping[str, Any], as_text: Callable[[Any, str], str]) -> str:
-        cells = {name: fields[own] for name, own in self.names.items()}
+        cells = dict.fromkeys(self.keys) | {name: fields[own] for name, own in self.names.items()}
         texts = {name: None if is_empty(cell) else as_text(cell, name) for name, cell in cells.items()}
         return json.dumps(texts, ensure_ascii=False)
 
@@ -231,9 +234,9 @@ def find_column(written: str, names: list[str], *, may_be_constant: bool) -> Col
         if own := _own_name(name, names):
             found[name] = own
         elif _LOOKS_LIKE_A_NAME.fullmatch(name) and name not in optional:
-            raise _unknown(name, names)
+            raise unknown_column(name, names)
     if not found and not (may_be_constant and written.rstrip().endswith(("?", ".", ":", "!"))):
-        raise _unknown(written, names)
+        raise unknown_column(written, names)
     return Column(written, found)
 
 
@@ -241,7 +244,7 @@ def _own_name(name: str, names: list[str]) -> str | None:
     return name if name in names else next((own for own in names if fold(own) == fold(name)), None)
 
 
-def _unknown(name: str, names: list[str]) -> BadRow:
+def unknown_column(name: str, names: list[str]) -> BadRow:
     return BadRow(f"`data.columns` names `{name}`, but the columns are: {', '.join(names)}", suggest(name, names))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from ft.engine.data.columns import Columns, map_columns, named_in
+from ft.engine.data.columns import Columns, map_columns, named_in, unknown_column
 from ft.engine.data.names import fold
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow, Note
@@ -31,9 +31,22 @@ def mapped_records(inputs: list[Input], data: Data, method: MethodSpec, note: No
     selection = Selection(inputs, named_in(data.columns))
     by_input = (_of_input(inputs, index, selection, data, method, note) for index in range(len(inputs)))
     records = chain.from_iterable(by_input)
-    yield from islice(records, data.max_rows)
+    listed = (data.columns or {}).get("completion")
+    taken = islice(records, data.max_rows)
+    yield from _with_each_of(listed, taken, inputs[0].source.path) if isinstance(listed, list) else taken
     if data.max_rows and next(records, None):
         note(f"{inputs[0].source.path}: only the first {data.max_rows:,} rows are read, as `max_rows` says.")
+
+
+def _with_each_of(listed: list[str], records: Iterator[MappedRecord], path: str) -> Iterator[MappedRecord]:
+    """A row may leave out some of the answer's columns. One that no row has is misspelt."""
+    seen: dict[str, Any] = {}
+    for record in records:
+        seen |= record.fields
+        yield record
+    if seen and (missing := [name for name in listed if fold(name) not in map(fold, seen)]):
+        problem = unknown_column(missing[0], list(seen))
+        raise UserError(path, problem.cause, problem.fix)
 
 
 def _of_input(

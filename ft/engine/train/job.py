@@ -18,8 +18,8 @@ from ft.engine.data import prefixes
 from ft.engine.data.corpus import Corpus
 from ft.engine.data.schedule import Schedule, make_step
 from ft.engine.data.schema.fields import field_schemas
-from ft.engine.data.schema.found import with_schema
 from ft.engine.data.split import NO_HISTORY, History
+from ft.engine.data.task_schema import with_schema
 from ft.engine.data.tasks import find_task
 from ft.engine.data.transcript import Transcript
 from ft.engine.device.detect import detect

@@ -3,8 +3,8 @@
 from ft.engine.core.events import Report
 from ft.engine.data.corpus import Corpus, CorpusLoader
 from ft.engine.data.formats import Offered
-from ft.engine.data.schema.found import own_schema
 from ft.engine.data.split import History
+from ft.engine.data.task_schema import own_schema
 from ft.engine.model.base import Base
 from ft.errors import UserError
 from ft.recipes.schema import Recipe, generation_settings
