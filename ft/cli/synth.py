@@ -65,6 +65,6 @@ def synth(
         made = synthesize(passages, writer, out, options, status)
     text = f"Wrote {made.rows:,} rows on {made.covered:,} of {made.passages:,} passages to {near(out.absolute())}."
     text += f" That is fewer than {made.wanted:,}, because the model found no more." * (made.rows < made.wanted)
-    text += f"\n{made.dropped_text}{spent(remote and remote.tokens)}"
+    text += f"\n{made.dropped_text}{spent(remote.tokens if remote else None)}"
     text += f"\nA model wrote them, so read some. Then: ft init {typed(out.absolute())}"
     new_console().print(plain(text), soft_wrap=True)

@@ -19,6 +19,7 @@ _MAX_DEPTH = 32
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "false": False}
 _BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+_LIST_OF_NAMES = re.compile(r"\[[^{}]*\]")
 _INTEGER = re.compile(r"[-+]?\d{1,30}(_\d{3})*", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
@@ -91,7 +92,8 @@ class Draft:
     def override_value(self, key: Key, written: str, origin: Origin) -> Any:
         # The shell has already unquoted it, so `data.system=Answer: yes or no` is text and not a block.
         is_quoted = len(written) > 1 and written[0] == written[-1] and written[0] in "\"'"
-        if not is_quoted and (takes_only_text(key) or not written.startswith(("[", "{"))):
+        lists_columns = key[-2:] == ("columns", "completion") and _LIST_OF_NAMES.fullmatch(written)
+        if not (is_quoted or lists_columns) and (takes_only_text(key) or not written.startswith(("[", "{"))):
             return _scalar(written, key)
         try:
             node = compose(written, origin.name, numbered=False)

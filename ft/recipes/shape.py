@@ -55,7 +55,8 @@ def words_at(key: Key) -> list[str]:
 
 
 def takes_only_text(key: Key) -> bool:
-    shapes = shapes_at(key)
+    """Or else a list of columns."""
+    shapes = [shape for shape in shapes_at(key) if shape.get("type") != "array" or key[-2:-1] != ("columns",)]
     return bool(shapes) and all(shape.get("type") in ("string", "null") for shape in shapes)
 
 

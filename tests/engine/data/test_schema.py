@@ -144,6 +144,12 @@ def test_a_recipe_that_cannot_work_is_refused(data, blocks, cause):
         load_recipe({"model": "any/model", "data": {"train": __file__, **data}, **blocks})
 
 
+@pytest.mark.parametrize(("written", "value"), [("[a, 007]", ["a", "007"]), ("[{a}]", "[{a}]"), ("007", "007")])
+def test_an_override_lists_columns_unless_it_is_a_template(written, value):
+    recipe = load_recipe({"model": "any/model", "data": __file__}, [f"data.columns.completion={written}"])
+    assert recipe.data.columns == {"completion": value}
+
+
 def test_a_token_counts_for_the_field_in_which_it_begins():
     tokens = ["<think>", '{"', 'é": ', '["a,', '}"]', ', "', 'b": 1', "}"]
     pieces = [(len(text.encode()), x) for text, x in zip(tokens, [-9, 0, 0, -1, -2, -4, -0.5, -0.25], strict=True)]
