@@ -74,7 +74,7 @@ def test_several_columns_are_one_object_of_texts(tiny):
     rows = [{"text": "One", "role": "user", "content": 7, "Né": "é"}, {"text": "Two", "role": "x", "content": " "}]
     columns = {"prompt": "text", "completion": ["né", "role", "content"]}
     job = job_for(tiny(), data={"train": write_jsonl("rows.jsonl", rows), "columns": columns})
-    learned = [TOKENIZER.decode(x.tokens[x.supervised][:-1]) for at in (0, 1) for x in job.corpus.train[at]]
+    learned = [TOKENIZER.decode(x.tokens[x.supervised][:-1]) for (side,) in job.corpus.train for x in side]
     assert learned == ['{"né": "é", "role": "user", "content": "7"}', '{"né": null, "role": "x", "content": null}']
     assert job.description()["schema"] == "inferred: né, role, content"
     with pytest.raises(UserError, match="names `rol`"):
