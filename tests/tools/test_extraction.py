@@ -4,19 +4,25 @@ import csv
 import json
 from pathlib import Path
 
+import jsonschema
 import pytest
 import torch
 import yaml
 
 import ft
+from ft.engine.core.task import Spelling
 from ft.engine.methods.grpo import GrpoMethod
 from ft.engine.store.run import StoredRun
 from ft.errors import UserError
 from ft.tools.init.start import Options, write_recipe
+from ft.tools.remote.forms import response_format
 from ft.tools.report.page import render
 from tests.engine.generation.test_constraint import SCHEMA, plain_log_probs
 from tests.gpu.stand_in import CardRun
-from tests.support import Run, method_blocks, plain_model, save_adapter
+from tests.pictures import draw, save_vision_model
+from tests.servers import real_template, save_long_model, serving
+from tests.shipping import asking, command, evaluation, refusal, write_csv
+from tests.support import Run, job_for, method_blocks, plain_model, save_adapter, write_jsonl
 
 ROWS = [
     {"note": f"Order {at} is {'red' if at % 2 else 'blue'}", "id": "7", "color": "red" * (at % 2)} for at in range(20)
@@ -57,6 +63,74 @@ def test_from_a_table_to_a_table_scores_and_an_export(tiny):
     assert json.loads(Path("shipped/schema.json").read_text())["required"] == ["color", "id"]
     assert all(name in Path("shipped/README.md").read_text() for name in ("llama.cpp", "Ollama", "vLLM"))
     assert ft.load("shipped").predict(["Order 99 is red"])[0]["prediction.id"] == "7"
+
+
+def run_under_a_file(base, answer='{"size":"small","née":"a"}', **data):
+    """One step, so that only the schema makes its answers valid."""
+    Path("own.json").write_text(json.dumps(SCHEMA))
+    rows = write_jsonl("rows.jsonl", [{"prompt": f"Row {at}?", "completion": answer} for at in range(8)])
+    blocks = {"data": {"train": rows, "schema": "own.json", **data}, "train": {"max_steps": 1}}
+    return Run(base, **blocks), blocks
+
+
+def test_a_run_keeps_its_schema_for_every_command_once_the_file_is_gone(tiny):
+    run, blocks = run_under_a_file(tiny(), eval=0.25)
+    Path("own.json").write_text(json.dumps(SCHEMA | {"title": "Other"}))
+    with pytest.raises(UserError, match=r"`data.schema` \(or its file\)"):
+        Run(tiny(), overwrite=False, **blocks)
+    Path("own.json").unlink()
+    assert evaluation("run", "--max-new-tokens", 60)["base"]["valid_json"] == 1
+    assert evaluation("run", "--schema", "off")["tuned"]["valid_json"] == 0
+    assert command("chat", "run", "--prompt", "Row?").stdout.startswith('{"size":')
+    assert "cannot read own.json" in refusal(
+        "predict", "run", "--data", "rows.jsonl", "--out", "o.csv", "--schema", "own.json"
+    )
+    with serving({"run": run}) as server:
+
+        def answer(**options):
+            request = {"model": "run", "messages": asking("Row?", None), "max_tokens": 50, "seed": 0}
+            return server.client.chat.completions.create(**request, **options).choices[0].message.content
+
+        backwards = SCHEMA | {"properties": dict(reversed(SCHEMA["properties"].items()))}
+        for options in ({}, {"response_format": response_format(backwards)}):
+            assert list(json.loads(answer(**options))) == ["size", "née"]
+        assert not answer(response_format={"type": "text"}).startswith('{"size"')
+
+
+def test_a_later_run_spells_json_as_its_model_learned_to(tiny):
+    run_under_a_file(tiny())
+    blocks = method_blocks("grpo") | {"output": "later"}
+    blocks["data"] |= {"schema": "own.json"}
+    assert job_for("run", **blocks).base.task.spelling == Spelling(",", ":", reasons=False)
+
+
+def test_a_model_reasons_before_its_fields(tmp_path):
+    base = save_long_model(tmp_path / "base", real_template("qwen3"))
+    turn = {"role": "assistant", "reasoning_content": "Hm.", "content": '{"a": "x"}'}
+    rows = [{"messages": [*asking(f"Row {at}?", None), turn]} for at in range(8)]
+    train = {"max_steps": 40, "learning_rate": 0.02}
+    Run(base, data={"train": write_jsonl("rows.jsonl", rows)}, train=train, lora=False)
+    (row,) = ft.load("run").predict(["Row 9?"], max_new_tokens=60)
+    assert (row["prediction"], row["prediction.a"]) == ('{"a": "x"}', "x")
+    assert "reasoning: Hm." in command("chat", "run", "--prompt", "Row 9?").output
+
+
+def test_fields_are_read_from_pictures():
+    rows = [(draw(seed, name=f"{seed}.png"), ("small", "large")[seed % 2], "ab"[seed % 2]) for seed in range(6)]
+    write_csv("photos.csv", ("photo", "size", "née"), rows)
+    options = Options("photos.csv", str(save_vision_model()), answer="size,née")
+    recipe = yaml.safe_load(write_recipe(options, None, lambda event: None).read_text())
+    assert recipe["data"]["columns"] == {"images": "photo", "completion": ["size", "née"]}
+    run = ft.run(recipe | {"train": {"max_steps": 1}, "output": "run"}).output
+    for row in ft.load(run).predict("photos.csv", schema=SCHEMA):
+        jsonschema.validate(json.loads(row["prediction"]), SCHEMA)
+
+
+def test_a_student_writes_its_own_answers_under_the_schema(tiny):
+    blocks = grpo_blocks(tiny())
+    distill = {"teacher": str(tiny()), "on_policy": True, "max_new_tokens": 48}
+    run = Run(tiny(), method="distill", distill=distill, data=blocks["data"], train={"max_steps": 1})
+    jsonschema.validate(json.loads(json.loads((run.folder / "samples.jsonl").read_text())["completion"]), SCHEMA)
 
 
 def grpo_blocks(base):

@@ -136,6 +136,8 @@ def test_a_file_that_holds_no_schema_is_refused(text, cause):
         ({"columns": {"completion": ["a", "a"]}}, {}, "listed twice"),
         ({"schema": __file__, "choices": ["a", "b"]}, {}, "data.choices"),
         ({"schema": __file__}, {"method": "reward"}, "writes no answer"),
+        ({"schema": __file__}, {"method": "grpo", "trl": {"use_vllm": True}}, "which tokens were allowed"),
+        ({"schema": __file__}, {"method": "grpo", "grpo": {"tools": [print]}}, "forbid the calls"),
         ({"schema": "gone.json"}, {}, "no JSON Schema file"),
     ],
 )
