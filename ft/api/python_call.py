@@ -1,6 +1,8 @@
 """Around each call from Python: nothing is printed, notices are warnings, and messages name Python's arguments."""
 
+import inspect
 import os
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,7 +28,7 @@ class PythonCall:
     def report(self, event: Event) -> None:
         if isinstance(event, Notice) and event.text not in self._said:
             self._said.add(event.text)
-            warnings.warn(for_python(event.text, self.names), stacklevel=2)
+            warnings.warn(for_python(event.text, self.names), stacklevel=_callers_level())
 
     @contextmanager
     def importing(self) -> Iterator[None]:
@@ -51,6 +53,12 @@ class PythonCall:
         if not datasets.are_progress_bars_disabled():
             datasets.disable_progress_bars()
             self.undo.callback(datasets.enable_progress_bars)
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the user's line that called ft, for the function that calls this."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    return 1 + max(level for level, name in enumerate(modules) if name.partition(".")[0] == "ft")
 
 
 @contextmanager

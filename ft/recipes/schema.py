@@ -119,6 +119,13 @@ class Data(Block):
     marked_rows: Literal["leave_out", "train"] = "leave_out"
     """What happens to rows that their file, folder or column [marks](data.md#rows-that-are-not-trained) as test,
     validation or not to be trained."""
+    row_weights: Literal["error", "ignore"] = "error"
+    """What happens if rows differ in a [`weight` or `margin`](data.md#marks), which ft does not follow."""
+    documents: Literal["auto", "text_files"] = "auto"
+    """Which [files](data.md#files) are documents. `text_files`: each .txt and .md file, even one that holds rows or
+    lies beside files of rows, and no other file of a folder."""
+    code_page: Name | None = None
+    """The encoding of all text files that are not Unicode. `null` is Windows-1252, unless they look like another."""
     columns: Roles | None = None
     """From role to a column's name, or to `"text with {column}s"`. `null` detects them. A list of columns as
     `completion` makes the answer [one JSON object](extraction.md)."""
@@ -184,7 +191,8 @@ class Lora(Block):
     train_tokens: Auto | Names = "auto"
     """Tokens whose embeddings are trained. `auto`: an end-of-turn token that the base never learned."""
     start_from: Name | None = None
-    """A PEFT adapter folder or ft run folder to go on from. Every key above but `dropout` is then the adapter's own."""
+    """A PEFT adapter folder or ft run folder to go on from. Every key above but `dropout` is then the adapter's own,
+    and one that contradicts it is refused."""
 
 
 class Train(Block):

@@ -48,9 +48,18 @@ def test_a_stopped_run_resumes_with_its_own_rows_and_settings(name):
     assert_ends_like(name, "finished")
     kept = yaml.safe_load(Path(name, "recipe.yaml").read_text())
     assert (kept["data"]["control_tokens"], kept["data"]["marked_rows"]) == ("note", "train")
+    reading = [kept["data"][key] for key in ("documents", "code_page", "row_weights")]
+    assert reading == ["text_files", "cp1252", "ignore"]
     assert (kept["train"]["eval_every"], kept["train"]["ship"]) == (None, "last")
     task = Stored(name).record["model"]["task"]
     assert (task["system"], task["choices"]) == (SYSTEM, ["bills", "post"])
+
+
+def test_the_processes_of_a_resumed_run_get_its_own_settings(monkeypatch):
+    launched = []
+    monkeypatch.setattr("ft.engine.parallel.launch.launch", lambda worker, recipe, *rest: launched.append(recipe))
+    ft.run(load_recipe("recipe.yaml", ["output=stopped", "engine.processes=2", "engine.device=cpu"]))
+    assert launched[0].data.control_tokens == "note"
 
 
 def test_a_stopped_sweep_resumes_and_a_finished_one_stays():

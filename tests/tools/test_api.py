@@ -113,6 +113,12 @@ def test_a_run_keeps_its_rows(tiny, capfd):
     assert {file.name.partition("-")[0] for file in Path("moved/rows").iterdir()} == {"data.eval"}
 
 
+def test_a_warning_points_at_the_callers_line(sorter):
+    with pytest.warns(UserWarning, match="no prediction") as caught:
+        ft.load(sorter.folder).predict(["pay 3", ""])
+    assert [each.filename for each in caught if "no prediction" in str(each.message)] == [__file__]
+
+
 def test_a_bad_row_is_named_and_leaves_no_folder(tiny):
     rows = [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": None}]
     assert message_of(ft.run, {"model": tiny(), "data": rows}).startswith("data, row 2: `completion` is empty")

@@ -20,13 +20,14 @@ from ft.engine.data.read.record import BadRow
 from ft.engine.data.records import MappedRecord, mapped_records
 from ft.engine.data.render import LAST_TOKEN
 from ft.engine.data.round_trip import check_round_trip
+from ft.engine.data.row_weights import RowWeights
 from ft.engine.data.schema.answers import hold_against
 from ft.engine.data.schema.checked import Checker
 from ft.engine.data.tokens import TokenWriter
 from ft.engine.data.traits import Traits
 from ft.engine.data.turns import MarkedText, ThinkingIsOff
 from ft.errors import Problem, UserError
-from ft.recipes.methods import PROMPTS
+from ft.recipes.methods import PAIRS, PROMPTS
 from ft.recipes.schema import Data
 from ft.recipes.split import Split
 
@@ -93,6 +94,8 @@ class SourceBuilder:
         self._kinds: Counter[object] = Counter()  # rows of each kind
         self._checks_all = False
         self._has_marked_rows = False
+        refuses_weights = self.data.row_weights == "error" and self.format.rows is not PROMPTS
+        self._weights = RowWeights(self.format.rows is PAIRS) if refuses_weights else None
         self._wants_train_split = (Split.parse(self.inputs[0].source.split) or Split()).name == Split.name
 
     def build(self, writer: TokenWriter) -> None:
@@ -169,6 +172,8 @@ class SourceBuilder:
         except BadRow as problem:
             pending.row = problem.with_traceback(None)
             return pending
+        if self._weights:
+            self._weights.check(record.fields, record.columns.unused, self._where(pending))
         found.uses_template |= row.is_chat
         if self.format.system and not row.has_prompt:
             self._note("`data.system` is not added to plain text or tokenized rows, which have no prompt.")

@@ -21,9 +21,9 @@ from ft.engine.data.limits import Limits
 from ft.engine.data.marked_rows import without_held_out_files
 from ft.engine.data.media import TEXT_ONLY, Entry, Media
 from ft.engine.data.read.hub import FIRST_STREAMED_ROWS
-from ft.engine.data.read.inputs import Input, find_inputs
+from ft.engine.data.read.inputs import Input
 from ft.engine.data.render import Renderer
-from ft.engine.data.reread import settings_for
+from ft.engine.data.reread import inputs_of, settings_for
 from ft.engine.data.rows import Part, Rows
 from ft.engine.data.schema.checked import Checker
 from ft.engine.data.split import NO_HISTORY, History
@@ -103,7 +103,7 @@ class CorpusLoader:
 
     def load(self) -> Corpus:
         data = self.recipe.data
-        unmarked = data.model_copy(update={"marked_rows": "train"})
+        unmarked = data.model_copy(update={"marked_rows": "train", "row_weights": "ignore"})
         evaluated = [self._part(source, unmarked) for source in data.eval] if isinstance(data.eval, list) else []
         files = [each for part in evaluated for each in part.inputs]
         train = [self._part(source, data, files) for source in data.train]
@@ -137,7 +137,7 @@ class CorpusLoader:
 
     def _read_part(self, source: Source, data: Data, evaluated: Sequence[Input] = ()) -> Part:
         self.report(Working(f"Reading {source.path}"))
-        inputs = find_inputs(source, self._note)
+        inputs = inputs_of(data, source, self._note)
         if data.marked_rows == "leave_out":
             inputs = without_held_out_files(inputs, evaluated, self._note)
         content = [each.content_digest() for each in inputs]

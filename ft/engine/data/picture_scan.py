@@ -1,16 +1,17 @@
 """Finds out whether a recipe's rows have pictures, before its model is opened."""
 
 from ft.engine.data.columns import Columns
-from ft.engine.data.read.inputs import Input, find_inputs
+from ft.engine.data.read.inputs import Input
 from ft.engine.data.records import MappedRecord
-from ft.engine.data.reread import reread, settings_for
+from ft.engine.data.reread import inputs_of, reread, settings_for
 from ft.engine.store import cache
 from ft.recipes.schema import Recipe
 
 
 def has_pictures(recipe: Recipe) -> bool:
     held_out = recipe.data.eval if isinstance(recipe.data.eval, list) else []
-    return any(_scan(recipe, find_inputs(source, lambda note: None)) for source in [*recipe.data.train, *held_out])
+    sources = [*recipe.data.train, *held_out]
+    return any(_scan(recipe, inputs_of(recipe.data, source, lambda note: None)) for source in sources)
 
 
 def _scan(recipe: Recipe, inputs: list[Input]) -> bool:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 
+from ft.engine.data.columns import named_in
 from ft.engine.data.formats import Row, RowFormat
-from ft.engine.data.read.inputs import Input
-from ft.engine.data.read.record import BadRow
+from ft.engine.data.read.inputs import FileSettings, Input, find_inputs
+from ft.engine.data.read.record import BadRow, Note
 from ft.engine.data.records import MappedRecord, mapped_records
 from ft.recipes.schema import Data, Recipe, Source, method_of
 
@@ -16,6 +17,11 @@ def settings_for(data: Data, source: Source) -> Data:
     """The `data` block with the source's own settings over it."""
     own = {name: getattr(source, name) for name in OWN_SETTINGS}
     return data.model_copy(update={name: value for name, value in own.items() if value is not None})
+
+
+def inputs_of(data: Data, source: Source, note: Note) -> list[Input]:
+    columns = named_in(source.columns or data.columns)
+    return find_inputs(source, note, FileSettings(data.documents == "text_files", data.code_page, columns))
 
 
 def reread(

@@ -145,7 +145,7 @@ class ChatTemplate:
     @property
     def end_of_turn_id(self) -> int | None:
         """The token at which generation should stop, if the turn ends in one token."""
-        return self._added.get(self.closing[-1]) if self.closing else None
+        return self._added.get(self.closing[-1] if self.closing else self._next_opener)
 
     @cached_property
     def end_of_earlier_turn(self) -> str:
@@ -156,31 +156,28 @@ class ChatTemplate:
     @cached_property
     def added_end(self) -> str:
         """What is trained after an answer if the template has no token between turns, so that the model stops."""
-        has_own = self.closing or any(piece in self._added or TAG.match(piece) for piece in self._before_question[:1])
-        return "" if has_own else self.tokenizer.eos_token or ""
+        return "" if self.closing or self._next_opener else self.tokenizer.eos_token or ""
 
     @property
     def ends_turns(self) -> bool:
-        return bool(self.closing or self.added_end or self.missing_stop("", {}))
+        return bool(self.closing or self.added_end or self._next_opener)
 
     def missing_stop(self, text: str, turn: Message) -> str:
         """What a text that ends with this turn lacks for the model to stop there.
 
         GLM ends a turn by opening the next. Some of DeepSeek's templates close a list of calls only after a second one.
         """
-        if "tool_calls" not in turn:
-            following = [] if self.closing else self._before_question[:1]
-        elif not self.closing:
-            following = self._call_end.reply[:1]
-        else:
-            following = self._call_end.after_second_call * (len(turn["tool_calls"]) == 1)
-        is_stop = bool(following) and following[-1] in (*self._stops, *self.closing[-1:])
+        if not self.closing:
+            opener = self._reply_opener if "tool_calls" in turn else self._next_opener
+            return "" if text.rstrip().endswith(opener) else opener
+        following = self._call_end.after_second_call * (len(turn.get("tool_calls", ())) == 1)
+        is_stop = bool(following) and following[-1] in (*self._stops, self.closing[-1])
         return "".join(following) if is_stop and not text.rstrip().endswith(following[-1]) else ""
 
     @property
     def end_of_call_id(self) -> int | None:
         """The token that ends a turn with calls. In gpt-oss and Gemma 4 it is another than `end_of_turn_id`."""
-        return self._added.get(self._call_end.token)
+        return self._added.get(self._call_end.token if self.closing else self._reply_opener)
 
     @cached_property
     def turn_tokens(self) -> set[str]:
@@ -194,6 +191,18 @@ class ChatTemplate:
         special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
         pieces += [self._call_end.token, *special.intersection(self._call_end.reply)]
         return {piece for piece in pieces if piece in self._added and piece.strip() and "think" not in piece.lower()}
+
+    @cached_property
+    def _next_opener(self) -> str:
+        """The token that follows an answer, if the template has nothing to close one. The model stops there."""
+        following = "".join(self._before_question[:1])
+        return following if not self.closing and following.strip() and following in self._added else ""
+
+    @cached_property
+    def _reply_opener(self) -> str:
+        """The same after a turn with calls."""
+        following = "".join(self._call_end.reply[:1])
+        return following if self._next_opener and following in self._added else ""
 
     @cached_property
     def _before_question(self) -> list[str]:

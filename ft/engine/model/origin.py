@@ -88,7 +88,7 @@ def _resolved(model: Model, lora: Lora | None, report: Report, accept_changes: b
     if lora and lora.start_from:
         folder = _model_folder(Path(lora.start_from), "lora.start_from")
         _check_files(folder, accept_changes, report)
-        lora = _with_adapter_settings(lora, folder, report)
+        lora = _with_adapter_settings(lora, folder)
         if run := StoredRun.that_made(folder):
             was_its_base = run.record["origin"]["base"]["name"] == model.name
             if is_its_base or (was_its_base and not model.revision):  # else the user has chosen another
@@ -132,7 +132,7 @@ def _model_folder(path: Path, key: str) -> Path:
     return run.model
 
 
-def _with_adapter_settings(lora: Lora, folder: Path, report: Report) -> Lora:
+def _with_adapter_settings(lora: Lora, folder: Path) -> Lora:
     config = adapter_config(folder)
     if config.get("peft_type") != "LORA":
         raise UserError("lora.start_from", f"{folder} holds a {config.get('peft_type')} adapter", "give a LoRA adapter")
@@ -151,7 +151,4 @@ def _with_adapter_settings(lora: Lora, folder: Path, report: Report) -> Lora:
         "modules_to_save": config.get("modules_to_save") or [],
         "train_tokens": "auto",
     }
-    for key, value in own.items():
-        if getattr(lora, key) not in (value, Lora.model_fields[key].default):
-            report(Notice(f"`lora.{key}` is not used: the adapter in `lora.start_from` has its own."))
     return lora.model_copy(update={**own, "start_from": str(folder)})

@@ -19,8 +19,11 @@ from ft.recipes.schema import Recipe
 
 # What a key meant before it existed, where that is not today's default.
 _OLD_DEFAULTS = {
+    ("data", "code_page"): "cp1252",
     ("data", "control_tokens"): "note",
+    ("data", "documents"): "text_files",
     ("data", "marked_rows"): "train",
+    ("data", "row_weights"): "ignore",
     ("data", "schema"): "off",
     ("grpo", "show_media"): False,
     ("train", "eval_every"): None,

@@ -23,6 +23,7 @@ from ft.engine.train.arguments import warmup_steps
 from ft.engine.train.job import Job
 from ft.engine.train.resume import find_start
 from ft.engine.train.run import check_folder, refuse_without_rewards, without_repeats
+from ft.engine.model.origin import resolve_origin
 from ft.engine.train.settings import with_started_values
 from ft.errors import RunError, UserError
 from ft.recipes.grid import Combination
@@ -77,6 +78,7 @@ def run_sweep(grid: Sequence[Combination], flags: StartFlags, report: SweepRepor
         is_as_before = stored and stored.best == names[best] and done[best] == trials[best].steps
         if not (is_as_before and (folder.path / BEST_RECIPE).exists()):  # it may have been edited since
             winner = grid[best].recipe.model_copy(update={"output": f"{folder.path}-best"})
+            winner = resolve_origin(winner, lambda event: None, accept_changes=flags.accept_changes)
             winner = with_started_values(winner, StoredRun.open(folder.path / names[best]), lambda event: None)
             atomic.write_text(folder.path / BEST_RECIPE, dump_recipe(winner))
         board.record.best = names[best]

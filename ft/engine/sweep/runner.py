@@ -78,7 +78,7 @@ class Runner:
             self.common.forget("weights")
             self._tidy(job)
         try:
-            run_job(turn.recipe, job, turn.flags, partial(self.report, turn.trial), self.stop)
+            run_job(job, turn.flags, partial(self.report, turn.trial), self.stop)
         except Exception as error:  # whatever it is, the other trials go on
             ending = TurnEnded.by(error)
         self.report(turn.trial, ending)

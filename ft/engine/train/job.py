@@ -31,6 +31,7 @@ from ft.engine.methods.user_code import UserCode
 from ft.engine.model.adapter import adapter_size, check_adapter, target_counts
 from ft.engine.model.base import Base, inspect_recipe
 from ft.engine.model.consulted import learned_from, refuse_damaged
+from ft.engine.model.contradictions import check_stated_keys
 from ft.engine.model.freezing import frozen_size
 from ft.engine.model.hub import cached_commit
 from ft.engine.model.labels import Labels
@@ -208,6 +209,7 @@ def prepare(
 ) -> Job:
     folder = RunFolder(Path(str(recipe.output)))
     started = None if flags.overwrite else process_group.on_main(lambda: _started_run(folder, recipe))
+    stated = recipe.lora
     recipe = process_group.on_each(lambda: resolve_origin(recipe, report, accept_changes=flags.accept_changes))
     if not flags.accept_changes:
         process_group.on_main(lambda: refuse_damaged(recipe))
@@ -215,6 +217,8 @@ def prepare(
     stored = process_group.on_main(lambda: PromptDigests.read(folder.path)) if started else None
     opened = process_group.on_each(lambda: _open_once(recipe, _Started(started, stored, flags), report, common))
     hardware, base, teacher, corpus, code = opened
+    if stated and base.spec.saved_adapter:
+        process_group.on_each(lambda: check_stated_keys(stated, base, report, is_resumed=bool(started)))
     longest = corpus.longest(whole_rows=bool(method_of(recipe).rows.sides)) + sampled_tokens(recipe)
     longest += min(reply_room(recipe.grpo)[0], max(0, base.context - longest))
     if teacher:
@@ -355,8 +359,8 @@ def _read(recipe: Recipe, base: Base, history: History, report: Report) -> tuple
         if corpus.train.original(0).get("tools") and not base.renderer.parse.call_syntax:
             report(Notice("ft cannot read this chat template's tool calls, so rewards get them only as text."))
     if corpus.template and not corpus.template.ends_turns and base.head.writes_text:
-        text = "This chat template ends a turn only by opening the next, and the model does not stop at that token."
-        report(Notice(f"{text} Add it to `eos_token_id` in the model's generation_config.json."))
+        cause = "neither the chat template nor the tokenizer has a token that ends an answer"
+        raise UserError("model.chat_template", cause, "set it to `chatml`, or name an `eos_token` in `model.special_tokens`")
     return corpus, code
 
 

@@ -52,11 +52,11 @@ def run_as_rank(recipe: Recipe, flags: StartFlags, report: Report, stop: StopReq
 def _run_or_launch(recipe: Recipe, flags: StartFlags, report: Report, stop: StopRequest) -> Summary:
     folder, report = RunFolder(Path(str(recipe.output))), without_repeats(report)
     check_folder(folder, flags, report)
-    return run_job(recipe, prepare(recipe, report, flags=flags), flags, report, stop)
+    return run_job(prepare(recipe, report, flags=flags), flags, report, stop)
 
 
-def run_job(recipe: Recipe, job: Job, flags: StartFlags, report: Report, stop: StopRequest) -> Summary:
-    """Trains the job that was prepared from `recipe`, here or in as many processes as its plan has."""
+def run_job(job: Job, flags: StartFlags, report: Report, stop: StopRequest) -> Summary:
+    """Trains a prepared job, here or in as many processes as its plan has."""
     folder = RunFolder(Path(str(recipe.output)))
     # With no lock, so that nothing is written to a finished run.
     if (folder.record() or {}).get("status") == "finished" and find_start(job, folder, flags, report).is_finished:
@@ -68,7 +68,7 @@ def run_job(recipe: Recipe, job: Job, flags: StartFlags, report: Report, stop: S
     report(Working(f"Starting {processes} processes"))
     try:
         with stop.deferred():
-            launch("ft.engine.train.worker", recipe, processes, flags, report, stop)
+            launch("ft.engine.train.worker", job.recipe, processes, flags, report, stop)
     finally:
         _close_abandoned(folder, "stopped" if stop.number else "failed")
     if stop.number and folder.record() is None:

@@ -22,6 +22,13 @@ def put_adapter(conversion: Conversion, rank: int, alpha: float, dropout: float)
     conversion.put("lora.train_tokens", [], "`auto` would also train an end-of-turn token that the base never learned")
 
 
+def put_start(conversion: Conversion, folder: str) -> None:
+    """The other tools load such an adapter with its own settings too, whatever their file says."""
+    for key in [key for key in conversion.sheet.entries if key.startswith("lora.") and key != "lora.dropout"]:
+        conversion.sheet.put(key, None, f"`{key.removeprefix('lora.')}` is the adapter's own")
+    conversion.put("lora.start_from", conversion.path(folder))
+
+
 def put_targets(conversion: Conversion, modules: list[str] | str, *, adds_linear: bool = False) -> None:
     """`modules` is PEFT's `target_modules`. `adds_linear` adds each `nn.Linear` but the head, so no fused expert."""
     names = [modules] if isinstance(modules, str) else modules

@@ -5,7 +5,7 @@ import re
 from ft.recipes.methods import ANSWERS, METHODS, SCORING_METHOD
 from ft.recipes.patterns import is_pattern
 from ft.tools.convert import training
-from ft.tools.convert.adapter import put_adapter, put_targets, turn_off_dropout
+from ft.tools.convert.adapter import put_adapter, put_start, put_targets, turn_off_dropout
 from ft.tools.convert.axolotl_data import put_data
 from ft.tools.convert.conversion import Conversion
 from ft.tools.convert.methods import put_method_settings
@@ -124,4 +124,4 @@ def _adapter(conversion: Conversion) -> None:
         cause = "With pictures, Axolotl also adapts the layers of the vision tower that the targets match"
         conversion.leave_open(cause, "ft leaves the tower frozen, unless you set `train.vision: all`")
     if folder := conversion.get("lora_model_dir", str):
-        conversion.put("lora.start_from", conversion.path(folder))
+        put_start(conversion, folder)

@@ -3,7 +3,7 @@
 from ft.errors import UserError
 from ft.recipes.methods import ANSWERS, METHODS, PAIRS, SCORING_METHOD
 from ft.tools.convert import training
-from ft.tools.convert.adapter import put_adapter, put_targets, turn_off_dropout
+from ft.tools.convert.adapter import put_adapter, put_start, put_targets, turn_off_dropout
 from ft.tools.convert.conversion import Conversion
 from ft.tools.convert.llama_factory_data import put_data
 from ft.tools.convert.methods import put_method_settings
@@ -128,6 +128,6 @@ def _start_from(conversion: Conversion, adapters: list[str]) -> None:
         conversion.lacks("adapter_name_or_path", "ft goes on with one adapter: merge those under it into the model")
     if is_new:
         return
-    conversion.put("lora.start_from", conversion.path(adapters[-1]))
+    put_start(conversion, adapters[-1])
     if (method := METHODS[conversion.value("method")]).rows.sides and method.writes_text:
         conversion.leave_open("LLaMA-Factory's reference is the base alone", "ft's has the adapter that it starts from")

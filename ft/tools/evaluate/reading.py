@@ -19,6 +19,8 @@ from ft.tools.options import EvalOptions
 from ft.tools.trained import Trained
 
 _TEXT_ROLES = ("text", "segments", "input_ids")
+# These keys of `data` are about the rows that were trained.
+_OF_OTHER_ROWS = {"marked_rows": "train", "row_weights": "ignore", "code_page": None, "schema": "off"}
 _GIVE_DATA = "give rows that it was not trained on with `--data FILE`"
 _GIVE_ANSWERS = "give the file the columns that the run was trained with; `ft predict` answers rows that have no answer"
 
@@ -64,7 +66,7 @@ def _held_out(recipe: Recipe, trained: Trained) -> ReadRows:
     assert run is not None
     if isinstance(sources := recipe.data.eval, list):
         _require(sources)
-        recipe = with_data(recipe, train=sources, marked_rows="train")
+        recipe = with_data(recipe, train=sources, marked_rows="train", row_weights="ignore")
         rows = load_corpus(recipe, trained.base, trained.report).train
         return ReadRows(recipe, rows, "held-out", ", ".join(map(_described, sources)))
     _require(recipe.data.train)
@@ -97,7 +99,7 @@ def _read_as_the_run_did(recipe: Recipe, source: Source, trained: Trained) -> tu
     settings = [own | {"max_rows": None} for own in settings]
     first: Problem | None = None
     for own in [*settings, settings[0] | {"columns": None}]:
-        reading = with_data(recipe, train=[source], marked_rows="train", schema="off", **own)
+        reading = with_data(recipe, train=[source], **_OF_OTHER_ROWS, **own)
         try:
             rows = load_corpus(reading, trained.base, trained.report).train
         except UserError as error:

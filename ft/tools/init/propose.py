@@ -8,6 +8,7 @@ from ft.engine.core.events import Event, Notice, Report, Working
 from ft.engine.data.corpus import Corpus
 from ft.engine.data.model_written import PASSAGE, is_from_synth
 from ft.engine.data.names import fold
+from ft.engine.data.row_weights import IGNORE_WEIGHTS
 from ft.engine.data.template import USE_CHATML
 from ft.engine.data.turns import TURN_THINKING_ON
 from ft.engine.model.base import Base, inspect_recipe
@@ -212,6 +213,10 @@ class Proposal:
                 elif may_think and any(TURN_THINKING_ON in each.fix for each in error.problems):
                     may_think = False
                     self.sheet.put("model.template_args", {"enable_thinking": True}, "the rows hold reasoning")
+                elif IGNORE_WEIGHTS in str(error) and "data.row_weights" not in entries:
+                    self.sheet.put(
+                        "data.row_weights", "ignore", "ft follows no row's weight or margin: all count alike"
+                    )
                 elif "`data.overflow`" in str(error) and "data.overflow" not in entries:
                     self.sheet.put("data.overflow", "drop", "some rows are longer than the model's context")
                 elif "`data.bad_rows: skip`" in str(error) and "data.bad_rows" not in entries:

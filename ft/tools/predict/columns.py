@@ -42,7 +42,7 @@ class PromptColumns:
         role, written = next(missing, ("prompt", "prompt"))
         fix = f"give the columns of {written!r}" if "{" in written else f"name it `{written}`"
         fix += ", or give `--system`" * (role == "system")
-        raise BadRow(f"no column gives the {role}; the columns are: {', '.join(fields)}", fix)
+        raise BadRow(f"no column gives the {role}; the columns are: {', '.join(fields) or 'none'}", fix)
 
     def is_expected(self, columns: Columns) -> bool:
         """Whether the prompt's column is the run's own, or has its role's name."""
@@ -100,7 +100,7 @@ def _detected(fields: Fields) -> Columns:
     for given in [{}, *({"prompt": name} for name in texts if len(texts) == 1)]:
         with suppress(BadRow):
             return map_columns(fields, given, usual_method(PROMPTS), "")
-    raise BadRow(f"no column gives the prompt; the columns are: {', '.join(fields)}", "name it `prompt` or `messages`")
+    raise BadRow(f"no column gives the prompt; the columns are: {', '.join(fields) or 'none'}", "name it `prompt` or `messages`")
 
 
 def _found(fields: Fields, layout: Layout) -> dict[str, Column]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ft.engine.core.events import Counted, Notice, Working
 from ft.engine.data.columns import named_in
-from ft.engine.data.read.inputs import find_inputs
+from ft.engine.data.read.inputs import FileSettings, find_inputs
 from ft.engine.data.read.record import BadRow
 from ft.engine.data.schema.constraint import Constraint
 from ft.engine.device.memory import is_out_of_memory
@@ -102,8 +102,9 @@ def _read(
         trained.report(Notice(text))
 
     trained.report(Working(f"Reading {source.path}"))
-    inputs = find_inputs(source.model_copy(update={"sheet": options.sheet, "encoding": options.encoding}), note)
+    source = source.model_copy(update={"sheet": options.sheet, "encoding": options.encoding})
     wanted = frozenset().union(*map(named_in, trained.task.columns))
+    inputs = find_inputs(source, note, FileSettings(columns=wanted))
     return read_table(inputs, wanted, note, out, of_prompts=True)
 
 

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from ft.engine.core.task import Task
+from ft.engine.data.render import Renderer
 from tests.engine.data.rows import Loaded, refusal, turns
 from tests.engine.data.test_templates import CASES, TOOLS, tokenizer_for
 
@@ -99,10 +101,12 @@ def test_reasoning_that_the_prompt_rules_out_is_refused_with_the_fix(name):
 
 
 @pytest.mark.parametrize(("name", "opener"), [("glm4moe", "<|user|>"), ("glm4_7", "<|user|>"), ("glm5_3", "<|user|>")])
-def test_the_next_turns_opener_is_supervised_where_it_is_a_stop_token(name, opener):
+def test_the_next_turns_opener_is_supervised_and_is_a_stop_token(name, opener):
     tokenizer = tokenizer_for(name)
     stops = tokenizer.convert_tokens_to_ids([opener, "<|observation|>"])
-    loaded = Loaded([CASES["tools"], CASES["several turns"]], tokenizer, stop_tokens=stops)
+    renderer = Renderer(tokenizer, Task(is_chat=True))
+    assert renderer.stop_tokens == [stops[0], tokenizer.eos_token_id, stops[1]]
+    loaded = Loaded([CASES["tools"], CASES["several turns"]], tokenizer)
     ends = [answer[answer.rindex("<") :] for _, answer in prompts_and_answers(loaded)]
     assert sorted(ends) == ["<|observation|>", *[opener] * 4]
 

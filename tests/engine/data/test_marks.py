@@ -70,8 +70,33 @@ def test_a_mark_that_cannot_be_followed_is_refused(mark, cause):
     assert cause in refusal([{"messages": turns("U: Q", {"role": "assistant", "content": "A", **mark})}], CHATML)
 
 
+@pytest.mark.parametrize(
+    ("method", "name", "values", "is_refused"),
+    [
+        ("sft", "weight", [1, 2.5], True),
+        ("sft", "Sample Weight", ["0,5", None], True),
+        ("dpo", "loss_scale", [2, 3], True),
+        ("reward", "margin", [0, 1], True),
+        ("sft", "weight", [2, 0, "2.0"], False),
+        ("sft", "weight", [1, None, True], False),
+        ("sft", "weight", ["2 kg", "3 kg"], False),
+        ("sft", "margin", [1, 2], False),
+        ("reward", "margin", [3, 3], False),
+    ],
+)
+def test_rows_that_differ_in_a_weight_or_a_margin_are_refused(method, name, values, is_refused):
+    answers = {"completion": "A"} if method == "sft" else {"chosen": "A", "rejected": "B"}
+    rows = [{"prompt": f"Q{at}", **answers, name: value} for at, value in enumerate(values)]
+    if is_refused:
+        found = refusal(rows, method=method, bad_rows="skip")
+        assert "rows.jsonl:2" in found and "data.row_weights: ignore" in found
+    loaded = Loaded(rows, method=method, row_weights="ignore" if is_refused else "error")
+    assert len(loaded.rows) == 2 + (values[-1] is True)
+
+
 def test_a_rows_weight_leaves_it_out_or_is_said_not_to_count():
-    loaded = Loaded([{"messages": turns("U: Q", f"A: {weight}"), "weight": weight} for weight in (1, 0, 2.5)])
+    rows = [{"messages": turns("U: Q", f"A: {weight}"), "weight": weight} for weight in (1, 0, 2.5)]
+    loaded = Loaded(rows, row_weights="ignore")
     assert loaded.texts == [chatml("U: Q", "A: 1"), chatml("U: Q", "A: 2.5")]
     assert "1 of 3 rows were left out because they are marked" in loaded.notes
     assert "In 1 of 3 rows the column `weight` is not followed" in loaded.notes

@@ -185,7 +185,7 @@ def test_the_eval_file_is_not_trained_with_its_folder():
 def test_columns_mark_rows_as_not_to_be_trained(method):
     marks = [{"split": "Test"}, {"set": "val"}, {"Data Split": "held-out"}, {"weight": 0}, {"train": "false"}]
     marks += [{"is_test": True}, {"masked": 1}]
-    harmless = [{"split": "train"}, {"set": "contest"}, {"weight": 250}, {"topic": "test"}, {"is_test": 0}]
+    harmless = [{"split": "train"}, {"set": "contest"}, {"weight": "250 g"}, {"topic": "test"}, {"is_test": 0}]
     rows = [row | mark for row, mark in zip(asked(12), marks + harmless, strict=True)]
     loaded = Loaded([*rows, {"id": 1, "split": "test"}], method=method, bad_rows="error")
     assert (numbers(loaded.rows), loaded.report.left_out) == ([7, 8, 9, 10, 11], 8)

@@ -135,10 +135,38 @@ def test_a_formula_without_a_value_is_named_unless_its_column_is_unused():
     assert Loaded("rows.xlsx", bad_rows="skip").texts == BOTH[:1]
 
 
-def test_a_folders_stray_documents_and_held_out_files_are_named():
+def test_a_folders_stray_documents_and_held_out_files_are_left_out():
     Path("rows").mkdir()
     for name in ("train", "valid"):
         write_jsonl(f"rows/{name}.jsonl", [{"text": name}])
     Path("rows/notes.txt").write_text(json.dumps("remember"))
-    notes = Loaded("rows").notes
-    assert "plain document: notes.txt" in notes and "valid.jsonl" in notes
+    Path("rows/table.txt").write_text("id\ttext\n1\tcell\n")
+    loaded = Loaded("rows")
+    assert loaded.texts == Loaded([{"text": "cell"}, {"text": "train"}]).texts
+    assert "left out: notes.txt" in loaded.notes and "valid.jsonl" in loaded.notes
+    assert len(Loaded("rows/*.txt").rows) == 1
+    assert len(Loaded([{"path": "rows", "files": ["train.jsonl", "notes.txt"]}]).rows) == 2
+    for number in range(5):
+        Path(f"rows/{number}.md").write_text("A chapter.")
+    assert "6 documents" in refusal("rows")
+
+
+def test_text_files_may_all_be_documents_and_then_no_other_file_is():
+    Path("rows").mkdir()
+    write_jsonl("rows/a.jsonl", [{"text": "row"}])
+    texts = {"b.txt": "remember", "c.txt": "id\ttext\n1\tcell\n"}
+    for name, text in texts.items():
+        Path("rows", name).write_text(text)
+    Path("rows/d.html").write_text("<p>page</p>")
+    expected = Loaded([{"text": text} for text in ("row", *texts.values())]).texts
+    assert Loaded("rows", documents="text_files").texts == expected
+    assert Loaded("rows/[b-d].*", documents="text_files").texts == expected[1:]
+
+
+def test_a_code_page_applies_only_to_files_that_are_not_unicode():
+    Path("rows").mkdir()
+    text = "Zażółć gęślą jaźń i proszę o pomoc z płatnością"
+    for encoding in ("cp1250", "utf-8"):
+        Path(f"rows/{encoding}.csv").write_text(f"id,text\n1,{text}\n", encoding)
+    assert "looks like cp1250" in refusal("rows")
+    assert Loaded("rows", code_page="cp1250").texts == Loaded([{"text": text}] * 2).texts

@@ -81,14 +81,38 @@ def test_lora_dropout_acts_in_training_only_and_under_recomputation_too(tiny):
     )
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("r", 16),
+        ("dora", True),
+        ("targets", ["q_proj"]),
+        ("layers", [0]),
+        ("exclude", ["mlp"]),
+        ("modules_to_save", ["norm"]),
+        ("train_tokens", ["<|im_end|>"]),
+    ],
+)
+def test_a_key_that_contradicts_the_starting_adapter_is_refused(tiny, key, value):
+    with pytest.raises(UserError, match=rf"lora\.{key}: the adapter in"):
+        job_for(tiny(), lora={"start_from": save_adapter(tiny()), key: value})
+
+
+def test_the_keys_that_made_an_adapter_do_not_contradict_it(tiny):
+    lora = {"r": 2, "targets": [".*_proj"], "exclude": ["mlp"], "layers": [-1], "train_tokens": ["<|im_end|>"]}
+    lora["modules_to_save"] = ["input_layernorm"]
+    Run(tiny(), lora=lora, output="first", train={"max_steps": 1})
+    assert job_for("first", lora=lora).recipe.lora.r == 2
+    assert job_for(tiny(), lora={"start_from": save_adapter(tiny()), "targets": "all-linear"}).recipe.lora.r == 4
+
+
 @pytest.mark.parametrize("how", ["start_from", "model"])
 def test_a_run_goes_on_from_an_earlier_one_as_one_adapter(tiny, how):
     first = Run(tiny(), lora={"r": 2, "targets": ["v_proj"]}, output="first")
-    blocks = {"lora": {"start_from": "first", "r": 64}} if how == "start_from" else {"model": {"name": "first"}}
+    blocks = {"lora": {"start_from": "first", "r": 2}} if how == "start_from" else {"model": {"name": "first"}}
     second = Run(tiny(), **blocks)
     second.assert_equals(plain_training(plain_model(tiny(), first.model)))
     assert (adapter_config(second)["r"], adapter_config(second)["base_model_name_or_path"]) == (2, str(tiny()))
-    assert any(isinstance(event, Notice) and "lora.r" in event.text for event in second.events) == (how == "start_from")
     with pytest.raises(UserError, match="would replace the model that it starts from"):
         Run(tiny(), **blocks, output="first")
 

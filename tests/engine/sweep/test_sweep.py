@@ -80,6 +80,8 @@ class Sweep:
 
     def alone(self, number):
         values = recipe_values(self.grid[number].recipe) | {"output": "alone"}
+        if lora := self.grid[number].recipe.lora:
+            values["lora"] = lora.model_dump(exclude_unset=True)
         return Run(values["model"]["name"], **values)
 
     def assert_equals_alone(self, number):
@@ -126,6 +128,14 @@ def test_each_trial_takes_the_steps_that_it_would_alone(tiny, family, method, gr
     assert sweep.stored["measure"] == ("eval loss" if method == "sft" else "eval accuracy")
     for number in range(2):
         sweep.assert_equals_alone(number)
+
+
+def test_the_best_recipe_of_a_sweep_on_a_run_can_be_run(tiny):
+    first = Run(tiny(), lora={"r": 2}, output="first", train={"max_steps": 1})
+    write_recipe(first.folder)
+    sweep = Sweep("train.learning_rate=[1e-3,1e-2]", "train.max_steps=1")
+    best = jobs.prepare(load_recipe(sweep.folder / "best.yaml"), lambda event: None).recipe
+    assert (best.lora.r, Path(best.lora.start_from)) == (2, first.model.absolute())
 
 
 def test_a_shared_reference_is_each_trials_own_start(tiny):

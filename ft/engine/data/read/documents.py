@@ -50,7 +50,9 @@ def read_document(file: TextFile) -> Iterator[Record]:
         yield Record(1, {"text": text})
 
 
-def read_formatted(kind: str, path: Path, content: IO[bytes], encoding: str | None, note: Note) -> Iterator[Record]:
+def read_formatted(
+    kind: str, path: Path, content: IO[bytes], encoding: str | None, code_page: str | None, note: Note
+) -> Iterator[Record]:
     try:
         from ft.engine.data.read.markup import html_text, word_text
         from ft.engine.data.read.pdf import pdf_text
@@ -59,7 +61,7 @@ def read_formatted(kind: str, path: Path, content: IO[bytes], encoding: str | No
         raise UserError(str(path), "PDF, Word and HTML files need libraries that are not installed", fix) from None
     try:
         if kind == "html":
-            text = html_text(path, content, encoding, note)
+            text = html_text(path, content, encoding, code_page, note)
         else:
             text = pdf_text(path, content, note) if kind == "pdf" else word_text(path, content, note)
     except BadRow as problem:

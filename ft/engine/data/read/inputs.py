@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -42,11 +42,26 @@ _KINDS = {
     **dict.fromkeys((".html", ".htm", ".xhtml"), "html"),
 }
 DOCUMENTS = ("document", *FORMATTED)
+_TXT = (".txt", ".text")
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _MAGIC = {b"PK\x03\x04": "workbook", b"PAR1": "columnar", b"ARROW1": "columnar", b"%PDF-": "pdf"}
 _SUPPORTED = "JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow, .txt, .md, PDF, .docx or HTML, plain or with gzip or zstd"
+_MOST_STRAY_DOCUMENTS = 5
+_TRAIN_ALL_TEXT = "set `data.documents: text_files`"
 _MARKS_AN_OUTPUT = ("ft-export.json", "sweep.json")
 _ABOUT_THE_DATA = ("state.json", "dataset_info.json", "dataset_dict.json", "readme.md")
+
+
+@dataclass(frozen=True)
+class FileSettings:
+    """The keys of `data` that say how files are taken."""
+
+    all_text_is_documents: bool = False
+    code_page: str | None = None
+    columns: frozenset[str] = frozenset()  # that the recipe names, by which a table in a .txt file is known
+
+
+_USUAL = FileSettings()
 
 
 @dataclass(frozen=True)
@@ -57,6 +72,7 @@ class Input:
     kind: str
     source: Source
     dataset: Any = None
+    settings: FileSettings = _USUAL
 
     @cached_property
     def folder(self) -> Path:
@@ -102,13 +118,13 @@ class Input:
                     yield read_workbook(path, content, self.source.sheet, wanted, note)
             elif self.kind in FORMATTED:
                 with _seekable(path) as content:
-                    yield read_formatted(self.kind, path, content, self.source.encoding, note)
+                    yield read_formatted(self.kind, path, content, self.source.encoding, self.settings.code_page, note)
             else:
                 yield self._text(wanted, note, by_line)
 
     def _text(self, wanted: frozenset[str], note: Note, by_line: bool) -> Grid | Iterator[Record]:
-        file = TextFile.detect(Path(self.name), self.source.encoding, note)
-        is_txt = _suffix(file.path) in (".txt", ".text")
+        file = TextFile.detect(Path(self.name), self.source.encoding, note, code_page=self.settings.code_page)
+        is_txt = _suffix(file.path) in _TXT and not self.settings.all_text_is_documents
         kind = kind_of_text(file, wanted) if is_txt else self.kind
         if kind == "json":
             return read_json(file, wanted, note)
@@ -142,13 +158,13 @@ class GivenInput(Input):
                     yield Record(number, problem)
 
 
-def find_inputs(source: Source, note: Note) -> list[Input]:
+def find_inputs(source: Source, note: Note, settings: FileSettings = _USUAL) -> list[Input]:
     path = Path(source.path)
     if not path.is_absolute():
         inputs = [Input(source.path, "hub", source, load_hub_data(source))]
     else:
         with _reading(source.path):
-            inputs = _local_inputs(path, source, note)
+            inputs = _local_inputs(path, source, note, settings)
     kinds = {each.kind for each in inputs}
     texts = {"json", "csv", "tsv", "document", "html"}
     serves = {key: {"hub"} for key in ("subset", "revision", "stream")}
@@ -172,16 +188,16 @@ def find_documents(source: Source, note: Note) -> list[Input]:
         return [Input(str(file), _kind(file), source) for file in files]
 
 
-def _local_inputs(path: Path, source: Source, note: Note) -> list[Input]:
+def _local_inputs(path: Path, source: Source, note: Note, settings: FileSettings) -> list[Input]:
     path, split = place_of_split(path, source)
     if given_rows.is_given(path):
         return [GivenInput(str(path), "json", source)]
     if path.is_file():
-        return [Input(str(path), _kind(path), source)]
+        return [Input(str(path), _kind(path), source, settings=settings)]
     if path.exists() and not path.is_dir():
         raise UserError(str(path), "this is a pipe or device, and streamed data is not supported", "save it to a file")
     found = _files_in(path, source)
-    data = _readable(found)
+    data = _readable(found, source, settings)
     has_rows = any(file.name.lower() not in _ABOUT_THE_DATA for file in data)
     if path.is_dir() and any(map(is_picture, found)) and not has_rows:
         if split not in (None, Split.name):
@@ -190,7 +206,9 @@ def _local_inputs(path: Path, source: Source, note: Note) -> list[Input]:
     if split and has_rows:
         found = [file for file in data if file.name.lower() not in _ABOUT_THE_DATA]
         found = files_of_split(path, found, split)
-    return [Input(str(file), _kind(file), source) for file in _data_files(path, found, note)]
+        data = found
+    files = _data_files(path, found, data, note)
+    return [Input(str(file), _kind(file), source, settings=settings) for file in files]
 
 
 def _files_in(path: Path, source: Source) -> list[Path]:
@@ -203,15 +221,37 @@ def _files_in(path: Path, source: Source) -> list[Path]:
     return _without_outputs(path, found) if path.is_dir() else found
 
 
-def _readable(found: list[Path]) -> list[Path]:
-    """Beside files of rows, or among a greater number of pictures, a PDF or a web page only describes the data."""
+def _readable(found: list[Path], source: Source, settings: FileSettings) -> list[Path]:
+    """Beside files of rows a document only describes the data. So does a PDF or a web page among more pictures."""
     kinds = {file: _KINDS[_suffix(file)] for file in found if _suffix(file) in _KINDS}
     plain = [file for file, kind in kinds.items() if kind not in FORMATTED]
-    has_rows = any(kind not in DOCUMENTS for kind in kinds.values())
-    is_of_pictures = all(file.name.lower() in _ABOUT_THE_DATA for file in plain) and sum(map(is_picture, found)) > len(
-        kinds
-    )
-    return plain if has_rows or is_of_pictures else list(kinds)
+    if settings.all_text_is_documents:
+        return plain
+    rows = [file for file in plain if kinds[file] != "document" or _holds_rows(file, source, settings)]
+    if any(file.name.lower() not in _ABOUT_THE_DATA for file in rows):
+        if source.files:
+            return plain
+        _refuse_mixture(source.path, rows, sorted(set(plain) - set(rows)))
+        return rows
+    is_only_described = all(file.name.lower() in _ABOUT_THE_DATA for file in plain)
+    return plain if is_only_described and sum(map(is_picture, found)) > len(kinds) else list(kinds)
+
+
+def _refuse_mixture(path: str, rows: list[Path], documents: list[Path]) -> None:
+    """So many documents may well be the data, and the files of rows their index."""
+    if len(documents) > max(len(rows), _MOST_STRAY_DOCUMENTS):
+        cause = f"there are both files of rows ({_listed(rows)}) and {len(documents):,} documents here"
+        fix = f"name one kind with a pattern, such as `*{documents[0].suffix}`; to train both, {_TRAIN_ALL_TEXT}"
+        raise UserError(path, cause, fix)
+
+
+def _holds_rows(file: Path, source: Source, settings: FileSettings) -> bool:
+    if _suffix(file) not in _TXT:
+        return False
+    with suppress(UserError):  # if the file is read, it is refused then
+        text = TextFile.detect(file, source.encoding, lambda note: None, code_page=settings.code_page or "cp1252")
+        return kind_of_text(text, settings.columns) != "document"
+    return False
 
 
 def _without_outputs(folder: Path, files: list[Path]) -> list[Path]:
@@ -233,8 +273,8 @@ def _named_files(folder: Path, name: str) -> list[Path]:
     return found
 
 
-def _data_files(path: Path, found: list[Path], note: Note) -> list[Path]:
-    files = _readable(found)
+def _data_files(path: Path, found: list[Path], files: list[Path], note: Note) -> list[Path]:
+    """`files` are the readable ones among those that were `found`."""
     if path.is_dir() and any(_KINDS[_suffix(file)] not in DOCUMENTS for file in files):
         files = [file for file in files if file.name.lower() not in _ABOUT_THE_DATA]
     if not files:
@@ -244,8 +284,6 @@ def _data_files(path: Path, found: list[Path], note: Note) -> list[Path]:
     may_name_pictures = any(_KINDS[_suffix(file)] not in DOCUMENTS for file in files)
     if left_out := sorted(file for file in set(found) - set(files) if not (may_name_pictures and is_picture(file))):
         note(f"{path}: {len(left_out)} of its files are not data and were left out: {_listed(left_out)}")
-    if 0 < len(documents := [file for file in files if _KINDS[_suffix(file)] in DOCUMENTS]) < len(files):
-        note(f"{path}: beside its files of rows, each of these is trained as a plain document: {_listed(documents)}")
     return files
 
 

@@ -21,9 +21,9 @@ _IGNORED_BY_MAMMOTH = "An unrecognised element was ignored"
 _HEAD_BYTES = 4096
 
 
-def html_text(path: Path, content: IO[bytes], encoding: str | None, note: Note) -> str:
+def html_text(path: Path, content: IO[bytes], encoding: str | None, code_page: str | None, note: Note) -> str:
     declared = EncodingDetector.find_declared_encoding(content.read(_HEAD_BYTES), is_html=True)
-    markup = TextFile.detect(path, encoding, note, declared).whole()
+    markup = TextFile.detect(path, encoding, note, declared, code_page).whole()
     check_decoded(markup)
     return _as_markdown(markup)
 

@@ -45,10 +45,15 @@ class TextFile:
     encoding: str
 
     @classmethod
-    def detect(cls, path: Path, encoding: str | None, note: Note, declared: str | None = None) -> "TextFile":
-        """`declared` is what the file says of itself. Editors keep that when saving as Unicode, so it comes second."""
+    def detect(
+        cls, path: Path, encoding: str | None, note: Note, declared: str | None = None, code_page: str | None = None
+    ) -> "TextFile":
+        """`declared` is what the file says of itself. Editors keep that when saving as Unicode, so it comes second.
+
+        `code_page` is the recipe's for a file that is not Unicode, and comes third.
+        """
         if encoding is None:
-            return cls(path, _detect_encoding(path, note, declared))
+            return cls(path, _detect_encoding(path, note, declared, code_page))
         try:
             io.TextIOWrapper(io.BytesIO(), encoding)
         except (LookupError, ValueError):
@@ -138,7 +143,7 @@ def expansion_error(path: Path) -> UserError:
     return UserError(str(path), f"the file expands to more than {MAX_EXPANSION} times its size", fix)
 
 
-def _detect_encoding(path: Path, note: Note, declared: str | None) -> str:
+def _detect_encoding(path: Path, note: Note, declared: str | None, code_page: str | None) -> str:
     if not (sample := _telling_bytes(path)):
         return "utf-8"
     candidates = (*_UNICODE, _WESTERN, *_OTHERS, *_OTHERS_OF_ASIA)
@@ -154,6 +159,8 @@ def _detect_encoding(path: Path, note: Note, declared: str | None) -> str:
     with suppress(LookupError):
         if declared and (name := codecs.lookup(declared).name) not in _DECLARED_BY_HABIT:
             return TextFile.detect(path, name, note).encoding
+    if code_page:
+        return TextFile.detect(path, code_page, note).encoding
     western = next((guess["confidence"] for guess in guesses if guess["encoding"] == _WESTERN), -1.0)
     reads_alike = sample.decode(encoding, "replace") == sample.decode(_WESTERN, "replace")
     if western < _NEAR_TIE * guesses[0]["confidence"] and not reads_alike:
