@@ -55,6 +55,7 @@ def test_a_stopped_run_resumes_with_its_own_rows_and_settings(name):
     assert (task["system"], task["choices"]) == (SYSTEM, ["bills", "post"])
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_the_processes_of_a_resumed_run_get_its_own_settings(monkeypatch):
     launched = []
     monkeypatch.setattr("ft.engine.parallel.launch.launch", lambda worker, recipe, *rest: launched.append(recipe))

@@ -21,7 +21,9 @@ def check_stated_keys(stated: Lora, base: Base, report: Report, *, is_resumed: b
     own = base.spec.adapter
     assert own is not None
     found = _contradictions(stated, own, base)
-    problems = [Problem(f"lora.{key}", f"the adapter in {own.start_from} {cause}", _FIX) for key, cause in found.items()]
+    problems = [
+        Problem(f"lora.{key}", f"the adapter in {own.start_from} {cause}", _FIX) for key, cause in found.items()
+    ]
     if problems and not is_resumed:
         raise UserError.of(problems)
     for problem in problems:

@@ -8,6 +8,7 @@ from pathlib import Path
 from ft.engine.core.events import Notice, Report
 from ft.engine.core.stop import StopRequest
 from ft.engine.device.detect import detect
+from ft.engine.model.origin import resolve_origin
 from ft.engine.parallel.environment import find_launch
 from ft.engine.store import atomic
 from ft.engine.store.folder import Pause, RunFolder, StartFlags
@@ -23,7 +24,6 @@ from ft.engine.train.arguments import warmup_steps
 from ft.engine.train.job import Job
 from ft.engine.train.resume import find_start
 from ft.engine.train.run import check_folder, refuse_without_rewards, without_repeats
-from ft.engine.model.origin import resolve_origin
 from ft.engine.train.settings import with_started_values
 from ft.errors import RunError, UserError
 from ft.recipes.grid import Combination

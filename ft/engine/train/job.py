@@ -360,7 +360,9 @@ def _read(recipe: Recipe, base: Base, history: History, report: Report) -> tuple
             report(Notice("ft cannot read this chat template's tool calls, so rewards get them only as text."))
     if corpus.template and not corpus.template.ends_turns and base.head.writes_text:
         cause = "neither the chat template nor the tokenizer has a token that ends an answer"
-        raise UserError("model.chat_template", cause, "set it to `chatml`, or name an `eos_token` in `model.special_tokens`")
+        raise UserError(
+            "model.chat_template", cause, "set it to `chatml`, or name an `eos_token` in `model.special_tokens`"
+        )
     return corpus, code
 
 

@@ -57,7 +57,7 @@ def _run_or_launch(recipe: Recipe, flags: StartFlags, report: Report, stop: Stop
 
 def run_job(job: Job, flags: StartFlags, report: Report, stop: StopRequest) -> Summary:
     """Trains a prepared job, here or in as many processes as its plan has."""
-    folder = RunFolder(Path(str(recipe.output)))
+    folder = RunFolder(Path(str(job.recipe.output)))
     # With no lock, so that nothing is written to a finished run.
     if (folder.record() or {}).get("status") == "finished" and find_start(job, folder, flags, report).is_finished:
         return folder.summary()

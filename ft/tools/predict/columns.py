@@ -100,7 +100,9 @@ def _detected(fields: Fields) -> Columns:
     for given in [{}, *({"prompt": name} for name in texts if len(texts) == 1)]:
         with suppress(BadRow):
             return map_columns(fields, given, usual_method(PROMPTS), "")
-    raise BadRow(f"no column gives the prompt; the columns are: {', '.join(fields) or 'none'}", "name it `prompt` or `messages`")
+    raise BadRow(
+        f"no column gives the prompt; the columns are: {', '.join(fields) or 'none'}", "name it `prompt` or `messages`"
+    )
 
 
 def _found(fields: Fields, layout: Layout) -> dict[str, Column]:

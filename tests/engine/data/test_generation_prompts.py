@@ -80,7 +80,7 @@ def test_gpt_oss_writes_the_answers_channel_after_its_own_reasoning():
         ("nemotron_3_nano", {"enable_thinking": False}, "<think></think>«Answer3<|im_end|>»\n"),
         ("deepseek_r1_distill", {}, "<think>\n«\n</think>\n\nAnswer3<\uff5cend▁of▁sentence\uff5c>»"),
         ("olmo3_think", {}, "<think>«\n</think>\n\nAnswer3</s>»"),
-        ("glm4_7", {}, "<think>«</think>Answer3»"),
+        ("glm4_7", {}, "<think>«</think>Answer3<|user|>»"),
         ("deepseekv3_v6", _THINKING, "<think>«</think>Answer3<\uff5cend▁of▁sentence\uff5c>»"),
     ],
 )

@@ -81,7 +81,10 @@ def test_every_template_that_trl_ships(name):
         assert all(word in loaded.texts[-1] for word in wanted), case
         assert not any(re.search(r"\bNone\b|\\\"", span) for span in spans), case
         if holds_all and not loaded.report.rebuilt:
-            assert loaded.examples[-1].tokens.tolist() == rendered(tokenizer, row)["input_ids"], case
+            expected = rendered(tokenizer, row)["input_ids"]
+            if not loaded.corpus.template.closing:  # GLM's ends a turn by opening the next
+                expected.append(tokenizer.convert_tokens_to_ids("<|user|>"))
+            assert loaded.examples[-1].tokens.tolist() == expected, case
 
 
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name.endswith("_training")])

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from ft import UserError
-from ft.engine.core.events import Notice, Planned
+from ft.engine.core.events import Planned
 from ft.tools.tiny import save_tiny_model
 from tests.support import (
     CHATS,
