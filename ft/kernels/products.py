@@ -12,6 +12,7 @@ from ft.kernels.dispatch import Implementation
 
 _FEW_ROWS = 64
 _TILE = 64
+_AMX_COLUMNS = 32
 
 
 def multiply(
@@ -26,6 +27,7 @@ def multiply(
     """`scale * a @ b`, added to `into` or written to `out` if one of those is given. Not for autograd."""
     if (own := _own_products(implementation)) and own.serves(a, b):
         return own.multiply(a, b, out if into is None else into, scale, adds=into is not None)
+    a = _safe_to_overread(a)
     if into is None:
         product = torch.mm(a, b, out=out)
         return product if scale == 1 else product.mul_(scale)
@@ -48,6 +50,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, implementation: Imple
 def _own_products(implementation: Implementation) -> Any:
     """The module with this implementation's own matrix product. Only C has one."""
     return import_module("ft.kernels.c.products") if implementation == "c" else None
+
+
+def _safe_to_overread(a: Tensor) -> Tensor:
+    """On a chip with AMX, oneDNN reads rows up to a whole tile and multiplies the excess by zero. Beside a slice of
+    columns, that may be unwritten memory with a NaN in it."""
+    is_overread = a.is_cpu and a.itemsize == 2 and a.stride(1) == 1 and a.shape[1] % _AMX_COLUMNS
+    return a.contiguous() if is_overread else a
 
 
 def _is_better_in_tiles(x: Tensor, weight: Tensor) -> bool:

@@ -1,5 +1,7 @@
 """Watches PyTorch's operations, also those of a backward pass: where they run, and whether the host must wait."""
 
+from functools import partial
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,7 +15,14 @@ _READ_BY_THE_HOST = {
 }
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _TAKE_ANY_DEVICES = {"set_", "is_same_size", "_has_compatible_shallow_copy_type"}
+_PRODUCTS = {"mm", "addmm", "addmm_"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+
+def _product(function, *args, **kwargs):
+    """A card reads only a matrix's own columns, where a CPU with AMX also reads those beside them."""
+    *added, left, right = args
+    return function(*added, left.contiguous(), right, **kwargs)
 
 
 class Operations(TorchDispatchMode):
@@ -33,7 +42,8 @@ class Operations(TorchDispatchMode):
             self._check(name, args, kwargs, inputs)
         if self.device.graph:
             self.device.graph.will_use(inputs)
-        result = func(*args, **kwargs)
+        function = partial(_product, func) if name in _PRODUCTS and source is Place.DEVICE else func
+        result = function(*args, **kwargs)
         place = self.device.destination or source
         known = set(map(storage_id, inputs))
         new = [tensor for tensor in tensors_in(result) if storage_id(tensor) not in known]
@@ -44,7 +54,7 @@ class Operations(TorchDispatchMode):
         if place is Place.HOST or not (new or writes) or any(tensor.is_meta for tensor in new):
             return result
         if name not in _ALLOCATIONS:
-            self.device.launched(name, func, args, kwargs, result)
+            self.device.launched(name, function, args, kwargs, result)
             return result
         spoil(result)
         if self.device.graph:
