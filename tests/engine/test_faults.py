@@ -149,8 +149,10 @@ def test_too_little_disk_and_a_read_only_folder_are_refused_before_the_weights_l
     with pytest.raises(UserError, match=r"(?s)the disk has 1 MB free.*keep_checkpoints"):
         Run(tiny())
 
-    def read_only(*_, **__):
-        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+    def read_only(path, *args, make=Path.mkdir, **kwargs):
+        if path.absolute().is_relative_to(Path.cwd()):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        make(path, *args, **kwargs)
 
     monkeypatch.setattr(Path, "mkdir", read_only)
     with pytest.raises(UserError, match="cannot write the run folder: Read-only"):

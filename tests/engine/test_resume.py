@@ -95,7 +95,7 @@ def test_rows_that_a_correction_has_changed_resume_only_with_the_flag(tiny):
     blocks = {"train": TRAIN}
     record = stop(tiny(), 3, **blocks).record
     Path("run/run.json").write_text(json.dumps(record | {"tokens": "another"}))
-    with pytest.raises(UserError, match=r"(?s)other tokens or masks.*--accept-changes"):
+    with pytest.raises(UserError, match=r"(?s)other tokens or masks.*accept_changes=True"):
         ft.run(recipe_for(tiny(), **blocks))
     with pytest.warns(UserWarning) as notices:
         assert ft.run(recipe_for(tiny(), **blocks), accept_changes=True).steps == 6

@@ -142,7 +142,7 @@ def test_a_finished_run_is_left_alone(tiny):
     times = {path: path.stat().st_mtime_ns for path in first.folder.rglob("*")}
     with pytest.warns(UserWarning, match="already finished"):
         assert ft.run(recipe_for(tiny(), engine={"packing": "padded"})) == first.summary
-    with pytest.raises(ft.UserError, match=r"(?s)differs in `train.seed`.*--overwrite"):
+    with pytest.raises(ft.UserError, match=r"(?s)differs in `train.seed`.*overwrite=True"):
         ft.run(recipe_for(tiny(), train={"seed": 1}))
     recipe = recipe_for(tiny())
     write_chats(chats=CHATS[1:])

@@ -48,7 +48,7 @@ def test_an_interval_holds_the_truth_and_equal_models_are_seldom_told_apart(sort
 @pytest.mark.parametrize("prompts", [4, 12])
 def test_repeating_the_rows_makes_no_figure_surer(prompts):
     random = np.random.RandomState(0)
-    marks = [[{"reward": x, "exact_match": x > 0} for x in random.normal(mean, 1, prompts)] for mean in (0, 0.5)]
+    marks = [[{"reward": x, "label_accuracy": x > 0} for x in random.normal(mean, 1, prompts)] for mean in (0, 0.5)]
     truths = list("ab" * (prompts // 2))
     labels = [(x, 0.9) for x in random.permutation(truths)]
 
@@ -74,7 +74,8 @@ def test_a_perfect_score_on_few_rows_is_not_called_certain(sorter):
 
 
 def test_a_classification_gets_its_labels_figures_and_a_verdict(moved):
-    rows = write_csv("new.csv", ("ticket", "team"), MISLABELLED * 3)
+    tickets = [(ticket + digit, team) for digit in "234" for ticket, team in MISLABELLED]
+    rows = write_csv("new.csv", ("ticket", "team"), tickets)
     Path("own.py").write_text(
         "def same_length(answer, expected, ticket):\n"
         "    return len(answer) == len(expected) if '1' in ticket else None\n"

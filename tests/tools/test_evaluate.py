@@ -209,7 +209,7 @@ def calling(*calls, content=""):
 
 def test_every_turn_is_asked_and_tool_calls_are_matched_by_structure(tiny):
     def chat(reply=2, **arguments):
-        return [*turns("U: Go"), calling(call("f", **arguments)), *turns(f"T: {reply}", "A: ok")]
+        return [*turns(f"U: Go {reply}"), calling(call("f", **arguments)), *turns(f"T: {reply}", "A: ok")]
 
     held_out = write_chats("held.jsonl", [chat(a=1, b=2), chat(b=2, a=1), chat(a=1, b=3)])
     data = {"train": write_chats("calls.jsonl", [chat(reply=1, a=1, b=2)]), "eval": held_out}

@@ -168,7 +168,7 @@ def test_python_takes_the_same_keywords_with_pictures_and_calls(api):
     assert model.chat("hi") == "HI"
     assert model.predict(["yes"], choices=["YES", "NO"])[0]["prediction"] == "YES"
     api.answer = lambda content: content[0]["image_url"]["url"][:10]
-    assert model.chat("What?", image=noise()) == "data:image"
+    assert model.chat("What?", image=noise(0)) == "data:image"
     api.answer = str.upper
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]}
     model.chat([{"role": "user", "content": "go"}, call, {"role": "tool", "content": "done"}])

@@ -147,15 +147,20 @@ def test_content_may_be_parts_and_a_cut_off_verdict_is_unreadable(mock):
 
 
 @pytest.mark.parametrize(
-    ("refused", "names_it"),
-    [((), True), (("temperature",), True), (("response_format",), False), (("response_format", "temperature"), False)],
+    ("refused", "names_it", "requests"),
+    [
+        ((), True, 2),
+        (("temperature",), True, 3),
+        (("response_format",), False, 3),
+        (("response_format", "temperature"), False, 6),  # the first was left out on a guess, and is tried again
+    ],
 )
-def test_what_a_server_refuses_is_left_out_from_then_on(mock, refused, names_it):
+def test_what_a_server_refuses_is_left_out_from_then_on(mock, refused, names_it, requests):
     mock.refusal = lambda body: next(((400, name if names_it else "No.") for name in refused if name in body), None)
     mock.answer = lambda case: '{"reasons": "Brief.", "score": 6}'
     rewards = rewards_for(mock.args | {"concurrency": 1, "retries": 0})
     assert rewards(rollouts("a", "b"), {}).tolist() == [[0.6], [0.6]]
-    assert (len(mock.asked), rewards.counts()["judge/failures"]) == (2 + len(refused), 0)
+    assert (len(mock.asked), rewards.counts()["judge/failures"]) == (requests, 0)
     assert set(mock.asked[-1][2]) == {"model", "messages", "response_format", "temperature"} - set(refused)
 
 
@@ -221,8 +226,9 @@ def test_ft_serve_can_be_the_judge(monkeypatch):
     from tests.tools.test_serve import serving
 
     case = {"prompt": "Why?", "completion": "Because."}
-    rows = write_jsonl("verdicts.jsonl", [{"prompt": json.dumps(case), "completion": "7"}] * 2)
-    settings = {"max_steps": 30, "learning_rate": 0.02}
+    verdict = json.dumps({"reasons": "", "score": 7})
+    rows = write_jsonl("verdicts.jsonl", [{"prompt": json.dumps(case), "completion": verdict}] * 2)
+    settings = {"max_steps": 50, "learning_rate": 0.02}
     run = Run(
         save_tiny_model(Path("base").absolute(), max_position_embeddings=4096),
         data={"train": rows, "system": "Judge. " * 30},
