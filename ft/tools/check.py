@@ -44,7 +44,7 @@ def summarise(job: Job) -> dict[str, Any]:
 
 
 def _source(part: Any) -> dict[str, Any]:
-    report = {name: value for name, value in asdict(part.report).items() if name != "uses_template"}
+    report = {name: value for name, value in asdict(part.report).items() if name not in ("uses_template", "traits")}
     return {"path": part.source.path, "files": len(part.inputs), "weight": part.source.weight, **report}
 
 

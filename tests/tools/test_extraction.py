@@ -97,6 +97,23 @@ def test_a_run_keeps_its_schema_for_every_command_once_the_file_is_gone(tiny):
         assert not answer(response_format={"type": "text"}).startswith('{"size"')
 
 
+def test_a_served_run_is_asked_as_it_was_trained_also_under_a_given_schema(tiny, monkeypatch):
+    monkeypatch.setenv("KEY", "key")
+    run, _ = run_under_a_file(tiny(), system="Fill it in.")
+    with serving({"run": run}) as server:
+        remote = ft.load("run", url=server.url, api_key_env="KEY")
+        (own,), (theirs,) = (x.predict(["Row?"], schema=SCHEMA, max_new_tokens=60) for x in (ft.load("run"), remote))
+    assert json.loads(theirs["prediction"]) == json.loads(own["prediction"])
+    assert theirs["confidence"] == pytest.approx(own["confidence"], rel=1e-3)
+
+
+def test_a_teacher_that_spells_the_right_json_in_another_way_matches_exactly(tiny, api):
+    run_under_a_file(tiny())
+    api.answer = lambda text: json.dumps({"née": text, "size": "small"}, indent=2)
+    rows = [{"prompt": text, "completion": '{"size":"small","née":"a"}'} for text in "ab"]
+    assert ft.evaluate("run", data=rows, against="wise", url=api.url)["base"]["exact_match"] == 0.5
+
+
 def test_a_later_run_spells_json_as_its_model_learned_to(tiny):
     run_under_a_file(tiny())
     blocks = method_blocks("grpo") | {"output": "later"}

@@ -296,3 +296,22 @@ def test_a_reward_model_and_distillation(init, tiny, columns, options, method, i
     recipe = init(table(**columns), *(tiny(x) if x == "wide" else x for x in options))
     assert (recipe.method, recipe.distill.on_policy) == (method, is_on_policy)
     command("check", "recipe.yaml")
+
+
+@pytest.mark.parametrize(
+    ("own", "answer", "learned"),
+    [
+        ({}, None, "prediction"),
+        ({}, "prediction.team", "prediction.team"),
+        ({}, "prediction.team,prediction.about", ["prediction.team", "prediction.about"]),
+        ({"checked": TEAMS}, "checked", "checked"),
+        ({"label": TEAMS}, None, "label"),
+    ],
+)
+def test_what_predict_and_audit_added_is_never_the_prompt_nor_an_answer_by_chance(init, own, answer, learned):
+    fields = {"prediction.about": WORDS, "prediction.team": TEAMS, "confidence.team": [0.5, 0.9] * 20}
+    answers = [json.dumps({"about": about, "team": team}) for about, team in zip(WORDS, TEAMS, strict=True)]
+    audited = {"suspicion": [0.1, 0.2] * 20, "suggested": answers}
+    rows = table(text=WORDS, prediction=answers, confidence=[0.5] * 40, **fields, **audited, **own)
+    recipe = init(rows, *(["--answer", answer] if answer else []))
+    assert recipe.data.columns == {"prompt": "text", "completion": learned}

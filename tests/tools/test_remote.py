@@ -138,6 +138,24 @@ def test_under_a_schema_each_field_has_its_column(api):
     assert len(Loaded("out.csv", columns={"prompt": "prompt", "completion": "{prediction.kind}!"}).rows) == 2
 
 
+def test_a_prediction_has_one_spelling_however_the_model_wrote_it(api):
+    size = {"properties": {"height": {}, "legs": {}}}
+    Path("pet.json").write_text(json.dumps({"properties": {"name": {}, "size": size}}))
+    api.answer = lambda text: '{\n  "size":{"legs":4,"height":0.50},\n  "name":"Zo\\u00eb"\n}'
+    prompts("a")
+    (row,) = predicted(api, "--schema", "pet.json")
+    assert row["prediction"] == '{"name": "Zoë", "size": {"height": 0.50, "legs": 4}}'
+
+
+def test_the_quote_that_keeps_a_prediction_from_being_a_formula_is_not_trained(api):
+    api.answer = lambda text: "- a point"
+    prompts("'=mine")
+    assert predicted(api)[0]["prediction"] == "'- a point"
+    columns = {"prompt": "prompt", "completion": "prediction"}
+    write_csv("plain.csv", ["prompt", "prediction"], [["'=mine", "- a point"]])
+    assert Loaded("out.csv", columns=columns).texts == Loaded("plain.csv", columns=columns).texts
+
+
 def test_a_parameter_that_was_wrongly_suspected_is_sent_again(api):
     api.answer = lambda text: 400 if "max_tokens" in api.asked[-1] else "Yes"
     prompts("a")

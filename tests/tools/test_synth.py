@@ -165,3 +165,7 @@ def test_a_local_model_is_held_to_the_schema(docs, long_model, monkeypatch):
     monkeypatch.setattr(local, "SCHEMA", local.SCHEMA | {"properties": narrow})
     command("synth", "docs", "--model", long_model, "--out", "rows.jsonl", "--rows", 1)
     assert [row["completion"] for row in rows()] == ["Jars."]
+
+
+def test_a_word_that_is_broken_over_two_lines_supports_an_answer():
+    assert is_supported("Parcels go to Lis-\nbon.", "Where do parcels go?", "To Lisbon.")

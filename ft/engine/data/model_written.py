@@ -1,7 +1,8 @@
-"""Knows the outputs of `ft synth` and `ft predict` by their columns, when they come back as training rows."""
+"""Knows the outputs of `ft synth`, `predict` and `audit` by their columns, when they come back as training rows."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from itertools import dropwhile
 from typing import Any
 
 from ft.engine.data.names import fold
@@ -10,10 +11,35 @@ from ft.engine.data.values import as_label, is_empty
 PASSAGE = "passage"
 SYNTH_COLUMNS = ("prompt", "completion", "source", PASSAGE)
 _PREDICTION = re.compile(r"((?:ft_)*prediction)(?:\..+)?")
+_BESIDE_A_PREDICTION = re.compile(r"(?:ft_)*(?:(?:prediction|confidence)(?:\..+)?|cut_off|error)")
+_AUDIT_COLUMNS = ("suspicion", "suggested")
+LIKE_A_FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 
 
 def is_from_synth(names: Iterable[str]) -> bool:
     return set(SYNTH_COLUMNS) <= set(map(fold, names))
+
+
+def is_whole_prediction(name: str) -> bool:
+    return bool(found := _PREDICTION.fullmatch(name)) and found[1] == name
+
+
+def added_columns(names: Collection[str]) -> list[str]:
+    """Those that `ft predict` or `ft audit` put after the user's own."""
+    added = list(_AUDIT_COLUMNS) if all(name in names for name in _AUDIT_COLUMNS) else []
+    if "confidence" in names:
+        later = dropwhile(lambda name: not is_whole_prediction(name), names)
+        added += filter(_BESIDE_A_PREDICTION.fullmatch, later)
+    return added
+
+
+def as_written(fields: dict[str, Any]) -> dict[str, Any]:
+    """A row of a CSV file, without the quote that ft puts before a model's text that looks like a formula."""
+    quoted = [name for name, x in fields.items() if isinstance(x, str) and x[:1] == "'" and LIKE_A_FORMULA.match(x, 1)]
+    if not quoted:
+        return fields
+    own = SYNTH_COLUMNS if is_from_synth(fields) else added_columns(fields)
+    return fields | {name: fields[name][1:] for name in quoted if name in own}
 
 
 def is_model_written(fields: Mapping[str, Any], unused: Collection[str]) -> bool:

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from ft.engine.data.columns import Columns, map_columns, named_in, unknown_column
+from ft.engine.data.model_written import as_written
 from ft.engine.data.names import fold
 from ft.engine.data.read.inputs import Input
 from ft.engine.data.read.record import BadRow, Note
@@ -83,6 +84,8 @@ def _of_input(
         note(f"{each.name} holds no rows.")
     for record in chain(head, records):
         fields = record.fields if isinstance(record.fields, dict) else {}
+        if each.kind in ("csv", "tsv"):
+            fields = as_written(fields)
         yield MappedRecord(index, record.number, fields, columns(record.fields))
 
 

@@ -20,6 +20,7 @@ class FieldMarker:
         expected = [_object_in(each.expected) for each in questions]
         applies = schema is not None or (bool(expected) and None not in expected)
         self._checker = Checker(schema or {}) if applies else None
+        self._has_schema = schema is not None
         self._names = list(field_schemas(schema or {}))
         if applies and not self._names:
             shown = Shape.of([each for each in expected if each is not None]).schema()
@@ -32,6 +33,8 @@ class FieldMarker:
         marks: dict[str, float] = {"valid_json": response.is_complete and not self._checker.problem(response.answer)}
         if (expected := _object_in(question.expected)) is not None:
             given = _object_in(response)
+            if self._has_schema:  # another model may space and order its JSON in another way
+                marks["exact_match"] = _are_equal(given, expected)
             for name in self._names:
                 marks[FIELD + name] = given is not None and _are_equal(given.get(name), expected.get(name))
         return marks

@@ -93,9 +93,9 @@ class Survey:
     def has_pictures(self) -> bool:
         return bool(self.picture_column) or any(each.has_picture_parts for each in self.columns.values())
 
-    def without(self, column: str) -> "Survey":
+    def without(self, *columns: str) -> "Survey":
         def others(fields: dict[str, Any]) -> dict[str, Any]:
-            return {name: value for name, value in fields.items() if name != column}
+            return {name: value for name, value in fields.items() if name not in columns}
 
         shapes = {tuple(others(fields)): others(fields) for fields in self.shapes.values()}
         return replace(self, columns=others(self.columns), shapes=shapes)

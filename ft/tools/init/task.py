@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from ft.engine.data.columns import Columns, map_columns
+from ft.engine.data.model_written import added_columns, is_whole_prediction
 from ft.engine.data.names import CONTEXT, LIKELY_ANSWERS, PICTURE_ANSWERS, SYNONYMS, fold, is_metadata
 from ft.engine.data.read.record import BadRow
 from ft.errors import UserError, suggest
@@ -42,6 +43,30 @@ class Task:
 
 
 def find_task(survey: Survey, method: MethodSpec | None, answer: str | None, ask: Ask) -> Task:
+    """What `ft predict` or `ft audit` added gives the answer away, so it has no role but as that answer."""
+    added = added_columns(survey.columns)
+    predictions = list(filter(is_whole_prediction, added))
+    if answer is None and predictions and (method is None or method.rows is ANSWERS):
+        answer = _beside_predictions(survey.without(*added), predictions, ask)
+    kept = [] if answer is None else _named_answers(survey, answer, method)
+    if kept and all(name in added or name in kept or is_metadata(name) for name in survey.columns):
+        kept += predictions  # nothing else could be the prompt
+    hidden = [name for name in added if name not in kept]
+    task = _find_task(survey.without(*hidden), method, answer, ask)
+    return replace(task, unused=(*task.unused, *hidden))
+
+
+def _beside_predictions(own: Survey, predictions: list[str], ask: Ask) -> str | None:
+    """The column to learn. None where the user's own columns are conversations, pairs or completions."""
+    filled = {fold(name) for name, each in own.columns.items() if 2 * each.filled > own.rows}
+    if filled & {*SYNONYMS["completion"], *SYNONYMS["messages"], *SYNONYMS["chosen"]}:
+        return None
+    answers = [*reversed(predictions), *_answer_columns(own, labels_only=False)]
+    answers.sort(key=lambda name: fold(name) not in LIKELY_ANSWERS)
+    return ask(_WHICH_ANSWER, answers) if answers[1:] else answers[0]
+
+
+def _find_task(survey: Survey, method: MethodSpec | None, answer: str | None, ask: Ask) -> Task:
     if column := survey.picture_column:
         return _picture_task(survey, column, method, answer, ask)
     _refuse_missing_header(survey)
@@ -61,7 +86,7 @@ def find_task(survey: Survey, method: MethodSpec | None, answer: str | None, ask
         if not (task.is_text and _answer_columns(survey, labels_only=True)):
             return task
     if method and method.has_teacher and not (method.generates or _answer_columns(survey, labels_only=False)):
-        return find_task(survey, method.on_policy, answer, ask)  # with no answers, the student writes its own
+        return _find_task(survey, method.on_policy, answer, ask)  # with no answers, the student writes its own
     if not (rows := (method or usual_method(ANSWERS)).rows).sides:
         if answers := _answer_columns(survey, labels_only=False):
             chosen = ask(_WHICH_ANSWER, answers) if answers[1:] else answers[0]
@@ -105,7 +130,7 @@ def _picture_task(survey: Survey, column: str, method: MethodSpec | None, answer
     is_pairs = bool(folded.keys() & SYNONYMS["chosen"])
     texts = [name for name in _text_columns(rest) if name not in answers and fold(name) not in PICTURE_ANSWERS]
     if folded.keys() & {*SYNONYMS["prompt"], *SYNONYMS["messages"]} or (texts and usable[1:] and not is_pairs):
-        task = find_task(rest, method, answer, ask)
+        task = _find_task(rest, method, answer, ask)
         if not task.columns and fold(column) in SYNONYMS["images"]:
             return task
         return replace(_with_roles(survey, task.method, {"images": column, **task.columns}), answer=task.answer)

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ft.engine.data.formats import Chat, Completion
-from ft.engine.data.schema.checked import Checker
+from ft.engine.data.read.record import WrittenFloat
+from ft.engine.data.schema.checked import Checker, objects_in
 from ft.engine.generation.endpoint import ChatReply
 from ft.errors import quoted
 from ft.tools.predict.fields import FieldColumns
 from ft.tools.remote.client import ChatRequest
 from ft.tools.remote.messages import answer_in, api_messages, pieces_of, probability_of
+from ft.tools.table.values import as_json
 
 _FENCED = re.compile(r"```\w*\s*(.*?)\s*```", re.DOTALL)
 _CUT_OFF = "the reply was cut off before its answer was whole"
@@ -94,9 +96,10 @@ class OneOf(Form):
 class UnderSchema(Form):
     def __init__(self, schema: dict[str, Any]) -> None:
         self.schema = schema
-        self.instruction = f"Answer only with JSON that follows this schema: {json.dumps(schema, ensure_ascii=False)}"
+        self.instruction = schema_instruction(schema)
         self._fields = FieldColumns(schema)
         self._checker = Checker(schema)
+        self._orders = [list(x["properties"]) for x in objects_in(schema) if isinstance(x.get("properties"), dict)]
 
     @property
     def columns(self) -> dict[str, type]:
@@ -106,9 +109,26 @@ class UnderSchema(Form):
         if not reply.is_complete:
             raise Unusable(_CUT_OFF)
         answer = unfenced(answer_in(reply))
-        if problem := self._checker.problem(answer):
+        if problem := self._checker.problem(answer) if answer else "is empty":
             raise Unusable(f"the reply {problem}")
-        return dict(zip(self.columns, self._fields.row(answer, True, pieces_of(reply, answer)), strict=True))
+        values = dict(zip(self.columns, self._fields.row(answer, True, pieces_of(reply, answer)), strict=True))
+        return values | {"prediction": self._respelled(answer)}
+
+    def _respelled(self, answer: str) -> str:
+        """Spaces, escapes and the order of keys may vary from reply to reply, and a student would learn that."""
+        try:
+            return as_json(json.loads(answer, parse_float=WrittenFloat, object_hook=self._in_order))
+        except RecursionError:
+            raise Unusable("the reply is nested too deeply") from None
+
+    def _in_order(self, value: dict[str, Any]) -> dict[str, Any]:
+        """As in the schema's most similar object."""
+        order = min(self._orders, key=lambda keys: (-len(value.keys() & keys), len(keys)), default=[])
+        return {key: value[key] for key in [*order, *value] if key in value}
+
+
+def schema_instruction(schema: dict[str, Any]) -> str:
+    return f"Answer only with JSON that follows this schema: {json.dumps(schema, ensure_ascii=False)}"
 
 
 def unfenced(text: str) -> str:

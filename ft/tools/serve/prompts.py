@@ -18,7 +18,15 @@ from ft.engine.data.reading import Reading
 from ft.engine.data.render import Question, Renderer
 from ft.engine.generation.choices import Branch, Choices
 from ft.engine.generation.requests import Handle, Request, Sampling
-from ft.tools.serve.grammars import FREE, Grammar, grammar_for, is_formatted, offered_tools, with_tools_described
+from ft.tools.serve.grammars import (
+    FREE,
+    Grammar,
+    grammar_for,
+    is_formatted,
+    offered_tools,
+    with_tools_described,
+    without_schema_told,
+)
 from ft.tools.serve.models import Served
 from ft.tools.serve.protocol import (
     MOST_ATTACHMENTS,
@@ -150,6 +158,8 @@ def _chat_question(request: ChatRequest, served: Served) -> Question:
         if max(pixels) > MOST_PIXELS or sum(pixels) > MOST_PIXELS_IN_ALL:
             raise BadRow(f"a picture may have {MOST_PIXELS:,} pixels, and a request {MOST_PIXELS_IN_ALL:,}")
     _check_length(sum(len(each["content"] or "") for each in messages), served)
+    if renderer.task.schema is not None:
+        messages = without_schema_told(messages, request)
     tools = offered_tools(request)
     if tools and is_formatted(request) and not renderer.parse.call_syntax:
         messages = with_tools_described(messages, tools, renderer.task.system)

@@ -10,6 +10,7 @@ _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han
 _WORD = re.compile(rf"\d+(?:[.,:]\d+)*|[{_UNSPACED}]|[^\W\d_{_UNSPACED}]+")
 _SENTENCE = re.compile(r"(?<=[.!?:])\s+|\n")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
+_BROKEN_WORD = re.compile(r"(?<=[^\W\d])(?:[-\u00ad\u2010] *\n *|\u00ad)")  # as at the end of a line in a PDF
 _NEGATION = re.compile(r"\b(?:not|never|cannot)\b|n['\u2019]t\b", re.IGNORECASE)
 _ANY_NEGATION = re.compile(rf"{_NEGATION.pattern}|\b(?:no|none|nobody|nothing|nor|without|only)\b", re.IGNORECASE)
 _NUMBERS = {
@@ -26,7 +27,7 @@ def words_of(text: str) -> list[str]:
 
 def is_supported(passage: str, question: str, answer: str) -> bool:
     """Its numbers and names must all be the passage's, and so must most of the words that it adds to the question."""
-    known = set(map(_stem, words_of(passage)))
+    known = set(map(_stem, words_of(passage) + words_of(_BROKEN_WORD.sub("", passage))))
     if not _facts(answer) <= known or (_NEGATION.search(answer) and not _ANY_NEGATION.search(passage)):
         return False
     own = set(map(_stem, words_of(answer))) - set(map(_stem, words_of(question)))

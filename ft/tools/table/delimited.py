@@ -7,11 +7,11 @@ from dataclasses import replace
 from itertools import chain
 from typing import IO, Any
 
+from ft.engine.data.model_written import LIKE_A_FORMULA
 from ft.engine.data.read.tables import Dialect
 from ft.tools.table.table import Extended
 from ft.tools.table.values import as_text
 
-_LIKE_A_FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
@@ -69,7 +69,7 @@ def _widened(extended: Extended, dialect: Dialect) -> Dialect:
 def defused(value: Any) -> str:
     """A spreadsheet would run a model's text that looks like a formula, so that gets a quote in front."""
     text = as_text(value)
-    return f"'{text}" if _LIKE_A_FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    return f"'{text}" if LIKE_A_FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def _quoted(text: str) -> str:
