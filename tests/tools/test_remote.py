@@ -163,6 +163,17 @@ def test_a_parameter_that_was_wrongly_suspected_is_sent_again(api):
     assert api.asked[-1].keys() == {"model", "messages", "logprobs", "temperature"}
 
 
+def test_one_long_row_does_not_lift_the_limit_for_the_others(api):
+    def answer(text):
+        api.refuses = ["max_tokens"] * (text == "before")
+        return "Yes"
+
+    api.answer = answer
+    prompts("before", "long", "after")
+    assert [row["prediction"] for row in predicted(api, "--concurrency", 1)] == ["Yes"] * 3
+    assert ["max_tokens" in body for body in api.asked] == [True, True, False, True]
+
+
 def test_wrong_settings_end_it_at_once_and_write_nothing(api, monkeypatch):
     prompts(*map(str, range(40)))
     assert "`--api-key-env` must name" in refusal(*asking(api, "--api-key-env", "UNSET_KEY"))

@@ -21,7 +21,7 @@ def is_from_synth(names: Iterable[str]) -> bool:
 
 
 def is_whole_prediction(name: str) -> bool:
-    return bool(found := _PREDICTION.fullmatch(name)) and found[1] == name
+    return "." not in name and bool(_PREDICTION.fullmatch(name))
 
 
 def added_columns(names: Collection[str]) -> list[str]:

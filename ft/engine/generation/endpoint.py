@@ -92,9 +92,11 @@ class Endpoint:
                 is_unreachable = type(cause).__name__ in ("ConnectError", "ConnectTimeout")
                 raise RequestFailed(self._hidden(brief(cause)), is_unreachable=is_unreachable) from None
         proven = [name for name, is_named in refused.items() if is_named or name == list(refused)[-1]]
-        self._is_taken = dict.fromkeys(offered, True) | self._is_taken | dict.fromkeys(proven, False)
+        # One that any request could have is only too much for this request, as `max_tokens` after a long prompt.
+        self._is_taken = dict.fromkeys(proven, False) | self._is_taken | dict.fromkeys(offered, True)
         if len(proven) < len(refused):  # the others were left out on a guess, and the answer should have them
-            return await self.chat(messages, retries=retries, optional=optional, **parameters)
+            others = {name: value for name, value in optional.items() if name not in proven}
+            return await self.chat(messages, retries=retries, optional=others, **parameters)
         return reply
 
     @property

@@ -1,12 +1,15 @@
 """An order's choices while they are sampled, and their shapes in OpenAI's API."""
 
 import json
+import re
 import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ft.engine.data.response import Response
 from ft.engine.generation.choices import Chosen
@@ -16,6 +19,7 @@ from ft.tools.serve.protocol import ApiError, ChatRequest, CompletionRequest
 from ft.tools.stream import ResponseStream
 
 Json = dict[str, Any]
+_BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _LOWEST_LOG_PROB = -9999.0
 _DONE = "data: [DONE]\n\n"
 
@@ -155,7 +159,9 @@ class Reply:
 
         def entry(token: int, log_prob: float) -> Json:
             text = decode([token])
-            as_bytes = None if "\ufffd" in text else list(text.encode())  # it is only a part of a character
+            as_bytes = list(text.encode())
+            if "\ufffd" in text:  # it holds a part of a character
+                as_bytes = _bytes_named(self.order.renderer.tokenizer.convert_ids_to_tokens(token)) or as_bytes
             return {"token": text, "logprob": max(log_prob, _LOWEST_LOG_PROB), "bytes": as_bytes}
 
         places = [at for at in piece.tokens if own.tokens[at] not in handle.sampling.stop_tokens]
@@ -190,3 +196,10 @@ def _call(index: int, call: Json, *, is_delta: bool) -> Json:
         "type": "function",
         "function": function,
     }
+
+
+def _bytes_named(name: str) -> list[int] | None:
+    """A vocabulary spells bytes as <0xE9>, or each as a letter of its own."""
+    if found := re.fullmatch("<0x([0-9A-F]{2})>", name):
+        return [int(found[1], 16)]
+    return [_BYTE_OF_LETTER[letter] for letter in name] if set(name) <= _BYTE_OF_LETTER.keys() else None
