@@ -121,7 +121,8 @@ def stages_named(names):
 
 
 def test_suites():
-    suites = {"GPU tests, and NCCL with several GPUs": [*WITHOUT_EXTRAS, "-m", "gpu"]}
+    marked = [file for file in sorted(ROOT.glob("tests/**/test_*.py")) if b"mark.gpu" in file.read_bytes()]
+    suites = {"GPU tests, and NCCL with several GPUs": [*WITHOUT_EXTRAS, *marked, "-m", "gpu"]}
     if HAS_GPU:  # else `make test` has run these, in the interpreter and on the stand-in
         workers = ["--numprocesses", "4"] if find_spec("xdist") else []
         suites["kernel tests"] = [*workers, *KERNEL_TESTS, "-k", "triton or packed"]

@@ -2,4 +2,4 @@
 
 import sys
 
-sys.modules |= dict.fromkeys(("bitsandbytes", "gguf", "hypothesis", "jsonschema", "sentencepiece", "tensorboard"))
+sys.modules |= dict.fromkeys(("bitsandbytes", "gguf", "hypothesis", "sentencepiece", "tensorboard"))
