@@ -55,7 +55,9 @@ def _own_products(implementation: Implementation) -> Any:
 def _safe_to_overread(a: Tensor) -> Tensor:
     """On a chip with AMX, oneDNN reads rows up to a whole tile and multiplies the excess by zero. Beside a slice of
     columns, that may be unwritten memory with a NaN in it."""
-    is_overread = a.is_cpu and a.itemsize == 2 and a.stride(1) == 1 and a.shape[1] % _AMX_COLUMNS
+    width = a.shape[1]
+    fits_tiles = width % (_AMX_COLUMNS if width > _AMX_COLUMNS else 2) == 0
+    is_overread = a.is_cpu and a.itemsize == 2 and a.stride(1) == 1 and not fits_tiles
     return a.contiguous() if is_overread else a
 
 

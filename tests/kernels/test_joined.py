@@ -12,7 +12,7 @@ from tests.kernels.test_operations import implementations
 from tests.support import DEVICE
 
 
-@pytest.mark.parametrize("width", [17, 48, 80])
+@pytest.mark.parametrize("width", [16, 17, 34, 80])
 def test_a_product_takes_nothing_from_beside_its_columns(width):
     both = torch.full((130, width + 16), torch.nan, dtype=torch.bfloat16)
     own = both[:, :width].fill_(1)
