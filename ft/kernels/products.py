@@ -42,7 +42,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, implementation: Imple
         tiles = weight.view(-1, _TILE, x.shape[1])
         output = torch.bmm(tiles, x.T.expand(len(tiles), -1, -1)).view(-1, len(x)).T.contiguous()
     else:
-        return F.linear(x, weight, bias)
+        return F.linear(_safe_to_overread(x), weight, bias)
     return output if bias is None else output.add_(bias)
 
 

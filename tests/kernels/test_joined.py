@@ -6,7 +6,7 @@ import torch
 from ft.kernels.adapter_gradients import Slot, add_gradients
 from ft.kernels.dequantize import dequantize
 from ft.kernels.dispatch import pick
-from ft.kernels.products import multiply
+from ft.kernels.products import linear, multiply
 from ft.kernels.refresh import Copy, copier
 from tests.kernels.test_operations import implementations
 from tests.support import DEVICE
@@ -16,6 +16,7 @@ from tests.support import DEVICE
 def test_a_product_takes_nothing_from_beside_its_columns(width):
     both = torch.full((130, width + 16), torch.nan, dtype=torch.bfloat16)
     own = both[:, :width].fill_(1)
+    assert (linear(own, own.new_ones(16, width), None, "torch") == width).all()
     multiply(own, own.new_ones(width, 16), "torch", out=both[:, width:])
     assert (both[:, width:] == width).all()
 

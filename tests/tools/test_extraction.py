@@ -107,6 +107,16 @@ def test_a_served_run_is_asked_as_it_was_trained_also_under_a_given_schema(tiny,
     assert theirs["confidence"] == pytest.approx(own["confidence"], rel=1e-3)
 
 
+def test_a_faithful_export_scores_as_its_run_does(tiny):
+    run_under_a_file(tiny(), eval=0.25)
+    ft.export("run", out="shipped", check=False)
+    assert ft.evaluate("run", max_new_tokens=60)["tuned"]["valid_json"] > 0
+    scores = ft.evaluate("run", export="shipped", max_new_tokens=60)
+    assert (scores["schema"], scores["tuned"]["valid_json"]) == ("off", scores["export"]["valid_json"])
+    with pytest.raises(UserError, match="an export answers without a schema"):
+        ft.evaluate("run", export="shipped", schema=SCHEMA)
+
+
 def test_a_teacher_that_spells_the_right_json_in_another_way_matches_exactly(tiny, api):
     run_under_a_file(tiny())
     api.answer = lambda text: json.dumps({"née": text, "size": "small"}, indent=2)

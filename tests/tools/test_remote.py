@@ -16,7 +16,7 @@ from tests.engine.data.rows import Loaded
 from tests.pictures import noise
 from tests.servers import serving
 from tests.shipping import command, evaluation, refusal, write_csv
-from tests.support import write_jsonl
+from tests.support import Run, write_jsonl
 
 PET = {
     "type": "object",
@@ -217,6 +217,18 @@ def test_eval_against_a_remote_model_leaves_failed_rows_out_for_both(api, moved)
     assert api.asked[0]["messages"][0] == {"role": "system", "content": "Sort it."}
     assert "wise" in command("report", moved, "--out", "r.html").stdout + Path("r.html").read_text()
     assert api.url not in Path("r.html").read_text()
+
+
+@pytest.mark.parametrize("choices", [["c", "a", "b"], ["c", "b"]])
+def test_a_served_run_chooses_among_its_labels_as_it_does_locally(tiny, monkeypatch, choices):
+    monkeypatch.setenv("KEY", "key")
+    rows = write_jsonl("rows.jsonl", [{"prompt": f"Row {at}", "completion": "abc"[at % 3]} for at in range(6)])
+    run = Run(tiny(), data={"train": rows, "choices": list("abc"), "system": "Sort it."}, train={"max_steps": 1})
+    with serving({"run": run}) as server:
+        models = ft.load("run"), ft.load("run", url=server.url, api_key_env="KEY")
+        own, theirs = (each.predict(["pay 3", "box 4"], choices=choices) for each in models)
+    assert [row["prediction"] for row in theirs] == [row["prediction"] for row in own]
+    assert [row["confidence"] for row in theirs] == pytest.approx([row["confidence"] for row in own], rel=1e-3)
 
 
 def test_through_ft_serve_a_model_equals_itself(moved, monkeypatch):

@@ -29,6 +29,7 @@ class ChatReply:
     attempts: int
     calls: list[dict[str, Any]] = field(default_factory=list)  # each with its `arguments` as text
     tokens: list[tuple[bytes, float]] = field(default_factory=list)  # with their log-probabilities, if it gave those
+    confidence: float | None = None  # `ft serve` gives it for a label
 
 
 class RequestFailed(Exception):
@@ -92,7 +93,7 @@ class Endpoint:
                 is_unreachable = type(cause).__name__ in ("ConnectError", "ConnectTimeout")
                 raise RequestFailed(self._hidden(brief(cause)), is_unreachable=is_unreachable) from None
         proven = [name for name, is_named in refused.items() if is_named or name == list(refused)[-1]]
-        # One that any request could have is only too much for this request, as `max_tokens` after a long prompt.
+        # A parameter that was taken before stays in use: `max_tokens` may be refused only after a long prompt.
         self._is_taken = dict.fromkeys(proven, False) | self._is_taken | dict.fromkeys(offered, True)
         if len(proven) < len(refused):  # the others were left out on a guess, and the answer should have them
             others = {name: value for name, value in optional.items() if name not in proven}
@@ -157,7 +158,8 @@ class Endpoint:
             self.counts[name] += (completion.get("usage") or {}).get(name) or 0
         is_complete = choice.get("finish_reason") not in ("length", "content_filter")
         calls = [{"function": each["function"]} for each in choice["message"].get("tool_calls") or ()]
-        return ChatReply(content, is_complete, attempts, calls, _tokens(choice))
+        confidence = choice["confidence"] if isinstance(choice.get("confidence"), float) else None
+        return ChatReply(content, is_complete, attempts, calls, _tokens(choice), confidence)
 
     def _suspect(self, error: Any, offered: list[str]) -> str | None:
         """The optional parameter to try without: the one that the error names, or one that has never been taken."""

@@ -175,7 +175,8 @@ def _check_questions(evaluator: Evaluator, options: EvalOptions) -> None:
 def _schema_used(tuned: Evaluator, options: EvalOptions) -> str | None:
     """`own`, `given`, or `off` if the model has one that was not applied."""
     if tuned.schema is None:
-        return "off" if options.schema == "off" and tuned.trained.task.schema is not None else None
+        is_off = options.schema == "off" or tuned.has_export
+        return "off" if is_off and tuned.trained.task.schema is not None else None
     return "own" if options.schema == "auto" else "given"
 
 

@@ -121,10 +121,13 @@ class Evaluator:
         self._features: object = None
 
     def _take_schema(self, owner: Trained) -> None:
-        """Under `--schema off` the answers are free, and are still marked by the run's schema."""
+        """Under `--schema off`, or beside an export, all answers are free, and are still marked by the run's schema."""
         is_given = self.options.given_schema() is not None
+        if is_given and self.has_export:
+            raise UserError("--schema", "an export answers without a schema", "leave out either it or `--export`")
         is_wanted = is_given or (owner.task.schema is not None and self._wants_json)
-        self.schema = schema_for(owner, self.options) if is_wanted and self.questions else None
+        is_enforced = is_wanted and self.questions and not self.has_export
+        self.schema = schema_for(owner, self.options) if is_enforced else None
         self._constraint = constraint_for(self.trained.renderer, self.schema)
         self._field_marker = FieldMarker(
             owner.task.schema if is_wanted and not is_given else self.schema, self.questions

@@ -68,8 +68,6 @@ def caveats(summary: Summary) -> list[str]:
         sentences.append("The loss here is the cross-entropy, and not the divergence from the teacher.")
     if "row_loss" in summary["tuned"]:
         sentences.append("The models cut the answers into other tokens, so row_loss compares them, and loss does not.")
-    if summary.get("exported") and summary.get("schema") in ("own", "given"):
-        sentences.append("The export answers without the schema; `--schema off` compares it with a free model.")
     if names := summary.get("passes_by"):
         sentences.append(f"A sample passes by {_listed([_spelled(name, summary) for name in names])}.")
     return sentences

@@ -82,7 +82,7 @@ class OneOf(Form):
             raise Unusable(f"the reply is none of the choices: {quoted(answer)}")
         start = answer.rfind(said)
         confidence = probability_of(reply, answer, start, start + len(said)) if start >= 0 else None
-        return {"prediction": choice, "confidence": confidence}
+        return {"prediction": choice, "confidence": reply.confidence or confidence}
 
     def named_by(self, text: str) -> str | None:
         """The one choice that the text is, but for letter case, quotes and a full stop."""

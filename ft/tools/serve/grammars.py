@@ -20,7 +20,6 @@ from ft.engine.data.schema.constraint import Constraint, markup
 from ft.engine.data.schema.grammar import json_rule, literal
 from ft.engine.data.schema.shape import in_order_of
 from ft.errors import quoted
-from ft.tools.remote.forms import schema_instruction
 from ft.tools.serve.protocol import ApiError, ChatRequest, CompletionRequest, NamedChoice, SchemaFormat
 
 Request = ChatRequest | CompletionRequest
@@ -71,18 +70,6 @@ def with_tools_described(messages: list[Message], tools: list[Tool], system: str
         messages = messages[1:]
     described = "\n".join([_DESCRIBED, *(json.dumps(each.get("function"), ensure_ascii=False) for each in tools)])
     return [{"role": "system", "content": f"{system}\n\n{described}" if system else described}, *messages]
-
-
-def without_schema_told(messages: list[Message], request: ChatRequest) -> list[Message]:
-    """`--url` states the schema in the system prompt. A run that has a schema was trained without that sentence."""
-    first = messages[0]
-    schema = _asked_schema(request)
-    if schema is None or first["role"] != "system" or not messages[1:]:
-        return messages
-    told = schema_instruction(schema)
-    if first["content"] == told:
-        return messages[1:]
-    return [first | {"content": first["content"].removesuffix(f"\n\n{told}")}, *messages[1:]]
 
 
 def grammar_for(request: Request, renderer: Renderer) -> Grammar:

@@ -18,15 +18,8 @@ from ft.engine.data.reading import Reading
 from ft.engine.data.render import Question, Renderer
 from ft.engine.generation.choices import Branch, Choices
 from ft.engine.generation.requests import Handle, Request, Sampling
-from ft.tools.serve.grammars import (
-    FREE,
-    Grammar,
-    grammar_for,
-    is_formatted,
-    offered_tools,
-    with_tools_described,
-    without_schema_told,
-)
+from ft.tools.serve.as_trained import as_trained
+from ft.tools.serve.grammars import FREE, Grammar, grammar_for, is_formatted, offered_tools, with_tools_described
 from ft.tools.serve.models import Served
 from ft.tools.serve.protocol import (
     MOST_ATTACHMENTS,
@@ -72,6 +65,7 @@ class Order:
 
 def read_questions(request: ChatRequest | CompletionRequest, served: Served) -> Questions:
     """The quick half of reading. It refuses what is too large for the slow half, which is `read_order`."""
+    request, _ = as_trained(request, served.trained.task)
     with _as_refusal(request):
         if isinstance(request, ChatRequest):
             return [_chat_question(request, served)]
@@ -83,7 +77,10 @@ def attachments_in(questions: Questions) -> list[Attachment]:
 
 
 def read_order(request: ChatRequest | CompletionRequest, served: Served, questions: Questions) -> Order:
+    request, choices = as_trained(request, served.trained.task)
     renderer = renderer_for(request, served)
+    if choices != renderer.task.choices:
+        renderer = renderer.with_task(choices=choices)
     with _as_refusal(request):
         prompts = [each if isinstance(each, np.ndarray) else renderer.prompt(each) for each in questions]
         order = Order(request, served, renderer, prompts)
@@ -158,8 +155,6 @@ def _chat_question(request: ChatRequest, served: Served) -> Question:
         if max(pixels) > MOST_PIXELS or sum(pixels) > MOST_PIXELS_IN_ALL:
             raise BadRow(f"a picture may have {MOST_PIXELS:,} pixels, and a request {MOST_PIXELS_IN_ALL:,}")
     _check_length(sum(len(each["content"] or "") for each in messages), served)
-    if renderer.task.schema is not None:
-        messages = without_schema_told(messages, request)
     tools = offered_tools(request)
     if tools and is_formatted(request) and not renderer.parse.call_syntax:
         messages = with_tools_described(messages, tools, renderer.task.system)
