@@ -1,0 +1,45 @@
+"""How many processes lie along each axis of the mesh."""
+
+from dataclasses import asdict, dataclass
+
+
+@dataclass(frozen=True)
+class MeshSizes:
+    """The default is one process. `expert` divides `ddp` x `fsdp`, and adds no processes."""
+
+    ddp: int = 1
+    fsdp: int = 1
+    tensor: int = 1
+    context: int = 1
+    expert: int = 1
+
+    @property
+    def processes(self) -> int:
+        return self.data * self.tensor * self.context
+
+    @property
+    def data(self) -> int:
+        """Into how many shares a step's rows are dealt."""
+        return self.ddp * self.fsdp
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether a process holds only a part of the weights."""
+        return self.fsdp * self.tensor * self.expert > 1
+
+    @property
+    def shares_passes(self) -> bool:
+        """Whether processes exchange tensors inside a pass, so that none can run or redo one alone."""
+        return self.is_sharded or self.context > 1
+
+    def __str__(self) -> str:
+        """As `engine.parallel` would have it."""
+        sizes = {axis: size for axis, size in asdict(self).items() if size > 1}
+        if self.expert == self.ddp == self.processes:
+            sizes.pop("ddp", None)
+        if len(sizes) > 1:
+            return "{" + ", ".join(f"{axis}: {size}" for axis, size in sizes.items()) + "}"
+        return next(iter(sizes), "none")
+
+
+ONE_PROCESS = MeshSizes()
