@@ -20,6 +20,7 @@ Role = Literal[
     "messages", "tools", "system", "history", "prompt", "completion", "text", "chosen", "rejected", "label", "images"
 ]  # fmt: skip
 TrainOn = Literal["assistant", "last_turn", "with_history", "all"]
+Axis = Literal["ddp", "fsdp", "tensor", "context", "expert"]
 
 # The key that a bare string stands for, by block.
 BARE_STRING = {"model": "name", "data": "train"}
@@ -271,8 +272,9 @@ class Engine(Block):
     """Each process's peak, such as `6GB`: resident memory on a CPU, reserved on a GPU. `auto` is what is free."""
     processes: Auto | Count = "auto"
     """How many processes train. `auto`: one for each GPU, or those of the launcher that started ft."""
-    parallel: Literal["auto", "ddp", "fsdp", "tensor"] = "auto"
-    """Each process holds the whole model, shards of it, or a part of each layer. `auto`: the first that fits."""
+    parallel: Literal["auto", Axis] | dict[Axis, Count] = "auto"
+    """What the processes divide: rows, rows and weights, each layer, each row, or the experts. Sizes such as
+    `{fsdp: 4, context: 2}` combine these, and `ddp` takes the other processes. `auto`: the cheapest that fits."""
 
     @field_validator("kernels", mode="before")
     @classmethod

@@ -41,8 +41,8 @@ class Planner:
         dtype = str(self.dtype.choice)
         alone = Estimator(self.recipe, self.hardware, self.model, self.data, dtype, frozen=self.frozen)
         self.parallel_plan = choose_parallelism(alone, self.launched)
-        divided = replace(alone, parallel=self.parallel_plan.parallel, processes=self.parallel_plan.processes)
-        self.memory = MemoryPlanner(divided)
+        self.mesh = self.parallel_plan.mesh
+        self.memory = MemoryPlanner(replace(alone, mesh=self.mesh))
         self.graphs = GraphPlanner(self.memory)
         options = (
             self.probe,
@@ -81,7 +81,7 @@ class Planner:
     def settings(self) -> dict[str, Any]:
         """The settings that must be unchanged for a stored plan to be reused."""
         engine = self.engine.model_dump(exclude={"device", "processes", "parallel"})
-        parallel = {"processes": self.parallel_plan.processes, "parallel": self.parallel_plan.parallel}
+        parallel = {"processes": self.mesh.processes, "parallel": str(self.mesh)}
         return {**engine, **parallel, "device": self.hardware.name, "dtype": self.needs.dtype}
 
     def _plan(self, compare: Compare) -> Plan:

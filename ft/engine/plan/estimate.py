@@ -14,6 +14,7 @@ from ft.engine.core.facts import (
     LayerFacts,
     ModelFacts,
 )
+from ft.engine.core.mesh import ONE_PROCESS, MeshSizes
 from ft.engine.core.plan import Memory, Route
 from ft.engine.data.sizes import packed_size
 from ft.recipes.schema import Recipe, method_of, needs_reference
@@ -37,8 +38,7 @@ class Estimator:
     model: ModelFacts
     data: DataFacts
     dtype: str
-    parallel: str = "none"
-    processes: int = 1
+    mesh: MeshSizes = ONE_PROCESS
     frozen: tuple[FrozenFacts, ...] = ()
 
     def __call__(self, route: Route) -> Memory:
@@ -65,7 +65,7 @@ class Estimator:
         step = self.data.largest_step
         if step is None or route.packing == "padded":
             return max(route.micro_batch_tokens, self.data.longest_row)
-        share = step if self.parallel in ("none", "tensor") else 1.25 * step / self.processes
+        share = step if self.mesh.data == 1 else 1.25 * step / self.mesh.data
         tokens = max(int(min(route.micro_batch_tokens, share)), self.data.longest_row)
         return packed_size(tokens, route.micro_batch_tokens) if route.packing == "packed" else tokens
 
@@ -76,7 +76,7 @@ class Estimator:
 
     @property
     def is_sharded(self) -> bool:
-        return self.parallel in ("fsdp", "tensor")
+        return self.mesh.is_sharded
 
     @property
     def _width(self) -> int:
@@ -98,7 +98,7 @@ class Estimator:
 
     @property
     def _shards(self) -> int:
-        return self.processes if self.is_sharded else 1
+        return self.mesh.fsdp * self.mesh.tensor
 
     @property
     def _trained(self) -> int:
@@ -120,7 +120,7 @@ class Estimator:
         unpacked = 2 * layer * self._width if self.recipe.model.quantize or model.stored_bits else 0
         # FSDP holds the embeddings and two layers whole, with their gradients or the buffers that gather them.
         gathered = (model.embedding_parameters + 2 * layer) * embedding_width * (1.5 if self.recipe.lora else 2)
-        return own / self._shards + unpacked + (gathered if self.parallel == "fsdp" else 0)
+        return own / self._shards + unpacked + (gathered if self.mesh.fsdp > 1 else 0)
 
     def _optimizer(self) -> float:
         """The bytes of the gradients and of the optimizer's state."""
@@ -128,7 +128,7 @@ class Estimator:
 
     def _activations(self, route: Route) -> float:
         model, tokens = self.model, self.pass_tokens(route)
-        split = self.processes if self.parallel == "tensor" else 1
+        split = self.mesh.tensor
         widest, kept_layers = model.widest_layer, Counter(model.layers[route.recompute :] or [model.widest_layer])
         residual = model.hidden * (self._width if self.recipe.lora else 4)
         kept = sum(count * self._layer_bytes(layer, route, tokens, split) for layer, count in kept_layers.items())

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
+from ft.engine.core.mesh import MeshSizes
 from ft.engine.core.plan import Choice, Memory, Route
 from ft.engine.plan.estimate import Estimator
 from ft.engine.plan.reasons import ASKED
@@ -32,7 +33,7 @@ class MemoryPlanner:
         is_narrow = estimate.model.hidden <= _NARROW_WIDTH
         self._fastest = max(fastest, _EXPERTS_MICRO_BATCH * estimate.model.has_experts, _NARROW_MICRO_BATCH * is_narrow)
         hardware, asked = estimate.hardware, size_in_bytes(self.engine.memory_limit)
-        on_this_machine = min(estimate.processes, hardware.local_processes or estimate.processes)
+        on_this_machine = min(estimate.mesh.processes, hardware.local_processes or estimate.mesh.processes)
         sharers = 1 if self.device == "cuda" else on_this_machine
         free = hardware.free_memory // sharers + (hardware.resident if self.device == "cpu" else 0)
         trl = estimate.recipe.trl
@@ -51,8 +52,8 @@ class MemoryPlanner:
         wanted = _MOST_SLOTS if recipe.train.batch_tokens else recipe.train.batch_size * settings.generations
         least = self.estimate(Route("padding_free", share_prefixes=True, micro_batch_tokens=1))
         room = _SAFE_SHARE * self.limit - (least.peak - least.activations)
-        if self.estimate.parallel in ("ddp", "fsdp") and not recipe.train.batch_tokens:
-            wanted = -(-recipe.train.batch_size // self.estimate.processes) * settings.generations
+        if self.estimate.mesh.data > 1 and not recipe.train.batch_tokens:
+            wanted = -(-recipe.train.batch_size // self.estimate.mesh.data) * settings.generations
         return max(1, min(wanted, _MOST_SLOTS, int(_CACHE_SHARE * room / max(1, self.estimate.slot_bytes))))
 
     def layers_asked_for(self) -> int | None:
@@ -184,8 +185,8 @@ class MemoryPlanner:
                 yield "`train.optimizer: adamw_8bit`", changed(train={"optimizer": "adamw_8bit"})
         elif recipe.model.quantize != "4bit" and not estimate.is_sharded:
             yield "`model.quantize: 4bit`", changed(model={"quantize": "4bit"})
-        if estimate.parallel == "ddp" and not recipe.model.quantize and recipe.engine.parallel == "ddp":
-            yield "`engine.parallel: fsdp`", replace(estimate, parallel="fsdp")
+        if estimate.mesh.ddp > 1 and not recipe.model.quantize and recipe.engine.parallel == "ddp":
+            yield "`engine.parallel: fsdp`", replace(estimate, mesh=MeshSizes(fsdp=estimate.mesh.ddp))
         if estimate.dtype == "float32" and (self.device != "cuda" or estimate.hardware.fast_bf16):
             yield "`model.dtype: bfloat16`", replace(estimate, dtype="bfloat16")
 

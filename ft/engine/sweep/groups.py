@@ -56,7 +56,7 @@ def _is_small(job: Job) -> bool:
     has_own_passes = method.generates or method.has_teacher or not method.writes_text or recipe.train.router_loss
     if has_own_passes or job.base.media or recipe.engine.cuda_graphs is True or not can_share_base(job):
         return False
-    is_alone = job.planner.parallel_plan.processes == 1
+    is_alone = job.planner.mesh.processes == 1
     return is_alone and takes_shared_passes(route) and _step_tokens(job) <= _SMALL_STEP * route.micro_batch_tokens
 
 

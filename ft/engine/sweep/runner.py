@@ -74,7 +74,7 @@ class Runner:
 
     def _alone(self, turn: Turn) -> None:
         job, ending = self._jobs[turn.trial], TurnEnded()
-        if job.planner.parallel_plan.processes > 1:  # those need the room
+        if job.planner.mesh.processes > 1:  # those need the room
             self.common.forget("weights")
             self._tidy(job)
         try:

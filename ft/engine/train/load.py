@@ -16,7 +16,7 @@ from ft.engine.train.job import Job
 
 
 def load_for_training(job: Job) -> Model:
-    process_group, device, parallel = job.process_group, own_device(job), job.planner.parallel_plan.parallel
+    process_group, device, parallel = job.process_group, own_device(job), str(job.planner.mesh)
     if parallel in ("fsdp", "tensor"):
         return _load_sharded(job, process_group, torch.device(device))
     model = process_group.on_each(lambda: _load_whole(job, device))
@@ -72,7 +72,7 @@ def _load_sharded(job: Job, process_group: ProcessGroup, device: torch.device) -
     model = process_group.on_each(lambda: adapted(module, job.base, device, dtype, seed=recipe.train.seed))
     if recipe.lora and not recipe.lora.start_from:
         _measure_magnitudes(model, sources)
-    parallelism = FullySharded if job.planner.parallel_plan.parallel == "fsdp" else TensorParallel
+    parallelism = FullySharded if job.planner.mesh.fsdp > 1 else TensorParallel
     model.distribute(parallelism(process_group, model, init_device_mesh(device.type, (process_group.size,))))
     for (owner, name), values in sources.items():
         copy_into(getattr(owner, name), values)

@@ -61,7 +61,7 @@ def run_job(job: Job, flags: StartFlags, report: Report, stop: StopRequest) -> S
     # With no lock, so that nothing is written to a finished run.
     if (folder.record() or {}).get("status") == "finished" and find_start(job, folder, flags, report).is_finished:
         return folder.summary()
-    if (processes := job.planner.parallel_plan.processes) == 1:
+    if (processes := job.planner.mesh.processes) == 1:
         return _run(job, folder, flags, report, stop)
     from ft.engine.parallel.launch import launch
 
