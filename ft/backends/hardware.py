@@ -29,6 +29,8 @@ class Hardware:
     local_processes: int | None = None  # under a launcher, how many of the job's processes share this machine
     amd_architecture: str = ""  # under ROCm, such as gfx942. `capability` is then made of its digits
     has_nccl: bool = True
+    host_memory: int = 0  # beside a GPU: what its host has free, for offloading
+    free_disk: int = 0  # for offloading from a CPU
 
     def has_code_for(self, capability: tuple[int, int]) -> bool:
         """Binary code runs on later minor versions of its generation; PTX is compiled for any later card."""

@@ -26,6 +26,11 @@ class Route:
     joined: bool = False  # q, k and v are one product, gate and up another, and adapters ride in them
     scan: str = "torch"  # what runs recurrent layers: `triton`, `c` or `torch`
     picks: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)  # see `attention/picks.py`
+    tiled: bool = False  # in a recomputed layer, all that acts on single tokens takes `mlp_tokens` at a time
+    tree_tokens: int = 0  # rows that share a long prefix may make a pass this large
+    offloads_activations: bool = False  # the inputs of recomputed layers wait on the host, or from a CPU on disk
+    streams_weights: bool = False  # so do the frozen weights of all layers but the one that runs
+    offloads_optimizer: bool = False  # and so does the optimizer's state
 
 
 # One row at a time through the unchanged model.
@@ -43,12 +48,16 @@ class Choice:
 
 @dataclass(frozen=True)
 class Memory:
-    """One process's peak, in bytes. `optimizer` includes the gradients, and `other` is Python and its libraries."""
+    """One process's peak, in bytes. `optimizer` includes the gradients, and `other` is Python and its libraries.
+
+    `offloaded` is no part of the peak. It lies on a GPU's host, or on a CPU's disk.
+    """
 
     weights: int
     optimizer: int
     activations: int
     other: int
+    offloaded: int = 0
 
     @property
     def peak(self) -> int:
@@ -58,8 +67,9 @@ class Memory:
         return {f"{name}_bytes": count for name, count in {"peak": self.peak, **asdict(self)}.items()}
 
     def __str__(self) -> str:
-        parts = ", ".join(f"{name} {count / 1e9:.1f}" for name, count in asdict(self).items())
-        return f"{gigabytes(self.peak)} ({parts})"
+        parts = ", ".join(f"{name} {count / 1e9:.1f}" for name, count in asdict(self).items() if name != "offloaded")
+        offloaded = f" with {gigabytes(self.offloaded)} offloaded" if self.offloaded else ""
+        return f"{gigabytes(self.peak)} ({parts}){offloaded}"
 
 
 @dataclass(frozen=True)
