@@ -107,3 +107,37 @@ def to_mxfp4(folder):
         stored[f"{key}_blocks"] = torch.randint(256, (*shape, 16), **options)
         stored[f"{key}_scales"] = torch.randint(121, 124, shape, **options)
     return rewrite(folder, stored, quantization_config={"quant_method": "mxfp4"})
+
+
+def to_fp4(folder, library):
+    """Replaces the projections with random ones in 4-bit floats, as that library stores them. Returns their values."""
+    stored = tensors_of(folder)
+    values, generator = dict(stored), torch.Generator().manual_seed(0)
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    block = 32 if library == "mxfp4" else 16
+    for key in [key for key in stored if key.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight"))]:
+        rows, columns = stored.pop(key).shape
+        codes = torch.randint(16, (rows, columns), generator=generator)
+        packed = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8)
+        draws = torch.rand(rows, columns // block, generator=generator)
+        small, whole = (1 + 99 * draws).to(torch.float8_e4m3fn), (1 + draws[0, 0]) / 8000
+        scales = small.float() * whole
+        if library == "mxfp4":
+            stored |= {f"{key}_packed": packed, f"{key}_scale": (119 + 3 * draws).to(torch.uint8)}
+            scales = 2.0 ** (stored[f"{key}_scale"].float() - 127)
+        elif library == "compressed-tensors":
+            stored |= {f"{key}_packed": packed, f"{key}_scale": small, f"{key}_global_scale": 1 / whole[None]}
+            stored[key.replace(".weight", ".input_global_scale")] = torch.ones(1)
+        else:
+            stored |= {key: packed, f"{key}_scale": small, f"{key}_scale_2": whole}
+            stored[key.replace(".weight", ".input_scale")] = torch.ones(())
+        values[key] = magnitudes[codes % 8] * (1 - 2 * (codes // 8)) * scales.repeat_interleave(block, dim=1)
+    if library == "modelopt":
+        settings = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]}
+        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+        rewrite(folder, stored)
+    else:
+        kind = "mxfp4-pack-quantized" if library == "mxfp4" else "nvfp4-pack-quantized"
+        settings = {"quant_method": "compressed-tensors", "format": kind, "ignore": ["lm_head", "re:.*gate$"]}
+        rewrite(folder, stored, quantization_config=settings)
+    return values

@@ -27,7 +27,7 @@ class ExpertProjection:
     up: Tensor | None = None
     scale: float = 1.0
     operands: tuple[Tensor, ...] = ()  # `as_operand` of `down` and `up`, if someone keeps those up to date
-    packed: Packed | None = None  # the same weight, if it is in 4 bits
+    packed: Packed | None = None  # the same weight, if the kernels unpack it
 
     @property
     def inputs(self) -> tuple[Tensor | None, ...]:

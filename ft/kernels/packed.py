@@ -1,4 +1,4 @@
-"""Products of a few rows with weights in bitsandbytes' 4 bits, which Triton reads as they are packed.
+"""Products of a few rows with weights in 4 bits or FP8, which Triton reads as they are packed.
 
 For a sampled token, unpacking a weight first would move nine times the bytes.
 """
@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ft.kernels.dequantize import Codes, dequantize
 from ft.kernels.dispatch import Implementation, pick
 from ft.kernels.grouped import multiply_groups
 
 _FEW_ROWS = 128
 _FEW_ROWS_OF_A_GROUP = 16
-_LARGEST_BLOCK = 128
+_BLOCKS = (16, 32, 64, 128)
 _is_sampling = ContextVar("is_sampling", default=False)
 
 
@@ -36,20 +37,26 @@ class Packed(NamedTuple):
     """A weight of `shape`, which is [outputs, inputs] for each group unless it is transposed."""
 
     values: Tensor
-    state: Any  # bitsandbytes' `QuantState`
+    state: Any  # `Codes`, or bitsandbytes' `QuantState`
     shape: tuple[int, ...]
     is_transposed: bool = False
 
     def serves(self, rows: Tensor, implementation: Implementation) -> bool:
         most = _FEW_ROWS if len(self.shape) == 2 else _FEW_ROWS_OF_A_GROUP * self.shape[0]
-        has_whole_blocks = self.shape[-1] % self.state.blocksize == 0 and self.state.blocksize <= _LARGEST_BLOCK
+        has_whole_blocks = self.shape[-1] % self.state.blocksize == 0 and self.state.blocksize in _BLOCKS
+        if implementation == "c":  # it spares the experts that have no rows
+            return _is_sampling.get() and len(self.shape) == 3 and isinstance(self.state, Codes)
         return implementation == "triton" and _is_sampling.get() and len(rows) <= most and has_whole_blocks
 
-    def unpacked(self, dtype: torch.dtype) -> Tensor:
+    def unpacked(self, dtype: torch.dtype, implementation: Implementation = "torch") -> Tensor:
         """As [..., inputs, outputs]."""
-        from bitsandbytes.functional import dequantize_4bit
+        if isinstance(self.state, Codes):
+            weight = self.values.new_empty(self.shape, dtype=dtype)
+            pick(dequantize, implementation)(self.values, self.state, weight.flatten(0, -2))
+        else:
+            from bitsandbytes.functional import dequantize_4bit
 
-        weight = dequantize_4bit(self.values, self.state).reshape(self.shape).to(dtype)
+            weight = dequantize_4bit(self.values, self.state).reshape(self.shape).to(dtype)
         return weight if self.is_transposed else weight.mT
 
 

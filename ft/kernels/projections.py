@@ -25,7 +25,7 @@ class Projection:
     down: Tensor | None = None
     up: Tensor | None = None
     scale: float = 1.0
-    packed: PackedMatrix | None = None  # the same weight, if it is in 4 bits
+    packed: PackedMatrix | None = None  # the same weight, if the kernels unpack it
 
     def frozen_part(self, x: Tensor, implementation: Implementation) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)

@@ -3,6 +3,7 @@
 import pytest
 
 from ft.tools.tiny import save_tiny_model
+from tests.checkpoints import to_fp4
 from tests.families import FAMILIES
 from tests.gpu.stand_in import CardRun
 from tests.support import Run, method_blocks, save_own_adapter, write_jsonl
@@ -60,11 +61,14 @@ def test_trained_tokens_keep_the_graphs_and_the_fused_head(tiny, method, family)
     assert all({"head.cross_entropy_", "divergence.divergence_"} & set(step.launches) for step in run.gpu.steps)
 
 
-def test_a_sampled_token_reads_4_bit_weights_packed(tmp_path):
+@pytest.mark.parametrize("is_published", [False, True])
+def test_a_sampled_token_reads_4_bit_weights_packed(tmp_path, is_published):
     kind, settings = FAMILIES["qwen3_moe"]
     sizes = {"hidden_size": 64, "head_dim": 16, "moe_intermediate_size": 64, "num_hidden_layers": 1}
     base = save_tiny_model(tmp_path / "base", kind, **settings | sizes)
-    run = CardRun(base, model={"quantize": "4bit"}, **method_blocks("grpo"))
+    if is_published:
+        to_fp4(base, "modelopt")
+    run = CardRun(base, model={"quantize": None if is_published else "4bit"}, **method_blocks("grpo"))
     run.assert_fast()
     replayed = run.gpu.sampling.replayed
     assert replayed["packed.multiply_packed"] == 2 * replayed["packed.multiply_packed_groups"] > 0

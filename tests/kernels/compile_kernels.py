@@ -21,6 +21,7 @@ import ft.kernels.triton
 from ft.kernels.adapter_gradients import Slot
 from ft.kernels.cached_attention import Layout, Scoring
 from ft.kernels.convolution import Taps
+from ft.kernels.dequantize import Codes
 from ft.kernels.divergence import Divergence
 from ft.kernels.group_norm import GroupNorm
 from ft.kernels.logprobs import LogitTransform
@@ -150,8 +151,19 @@ def in_4_bits(*shape):
     return Packed(bytes_, state, shape)
 
 
+def in_codes(*shape, values, block):
+    bytes_ = torch.empty(1, shape[-1] // block, dtype=torch.uint8)
+    scales = (bytes_, torch.empty(256), torch.empty(1)) if values == 16 else (torch.empty(1),)
+    return Packed(bytes_, Codes(torch.empty(values), block, *scales), shape)
+
+
 def launch_packed(dtype, for_experts):
     x = torch.empty(64, 4160, dtype=dtype)
+    published = (
+        in_codes(4160, 4096, values=16, block=16) if for_experts else in_codes(4160, 4096, values=256, block=128)
+    )
+    packed.multiply_packed(x[:, :4096], published, None, None, x)
+    dequantize.dequantize(*published[:2], x[:, :4096])
     if for_experts:
         weight = in_4_bits(128, 4160, 2880)._replace(is_transposed=True)
         packed.multiply_packed_groups(x, weight, torch.empty(128, dtype=torch.int32))

@@ -14,7 +14,7 @@ from ft.engine.model.adapter_files import read_adapter, with_checkpoint_names
 from ft.engine.model.base import Base
 from ft.engine.model.freezing import layer_paths
 from ft.engine.model.heads.lookup import head_on, output_layer
-from ft.engine.model.quantize import experts_as_parameters
+from ft.engine.model.quantize import packed_as_parameters
 from ft.engine.model.start_from import fill, with_all_token_rows
 from ft.engine.model.targets import Targets, counted, embedding_names, expert_weights, matching
 from ft.engine.store.adapter import PREFIX, Outline
@@ -105,8 +105,8 @@ def brings_embeddings(lora: Lora, base: Base) -> bool:
 
 
 def add_adapter(model: Any, lora: Lora, base: Base, token_ids: list[int]) -> Any:
-    # PEFT announces each default that it corrects.
-    with warnings.catch_warnings(action="ignore"), experts_as_parameters(model):
+    # PEFT announces each default that it corrects. DoRA starts from the norms of the weights.
+    with warnings.catch_warnings(action="ignore"), packed_as_parameters(model, with_linears=not lora.dora):
         if lora.start_from:
             adapted = _load_adapter(model, Path(lora.start_from), lora.dropout, base)
         else:

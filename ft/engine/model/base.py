@@ -24,11 +24,11 @@ from ft.engine.model.heads.lookup import head_named, head_on, saved_head
 from ft.engine.model.hub import explaining_load_errors, hub_options
 from ft.engine.model.modalities import media_needed, open_modality
 from ft.engine.model.modality import NO_MODALITY, Modality
-from ft.engine.model.published import stored_bits, take_dequantized_format, unquantized_share
+from ft.engine.model.published import stored_bits, take_published_format, unquantized_share
 from ft.engine.model.source import SourceModel
 from ft.engine.model.tokenizer import load_tokenizer
 from ft.engine.model.towers import OwnClass, own_class
-from ft.engine.store.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Outline, adapter_config
+from ft.engine.store.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Outline, adapter_config, starts_plainly
 from ft.engine.store.spec import ModelSpec, WeightLayout
 from ft.errors import UserError, brief
 from ft.recipes.paths import BUILT_IN_TEMPLATES
@@ -47,8 +47,9 @@ class Base:
     new_token_ids: list[int]  # of tokens that the base's own tokenizer lacks
     added_token_ids: list[int]  # of tokens that this recipe adds, which have to be trained
     own_class: OwnClass | None = None
-    dequantized_from: dict[str, Any] | None = None  # the `quantization_config` of an FP8 or MXFP4 checkpoint
+    published: dict[str, Any] | None = None  # the `quantization_config` of an FP8, MXFP4 or NVFP4 checkpoint
     modality: Modality = NO_MODALITY
+    is_unpacked: bool = False  # such a checkpoint is loaded as ordinary numbers
 
     @property
     def settings(self) -> Model:
@@ -134,6 +135,12 @@ class Base:
     def is_quantized(self) -> bool:
         return getattr(self.config, "quantization_config", None) is not None
 
+    @property
+    def stays_packed(self) -> bool:
+        if not self.published or self.is_unpacked or self.settings.quantize:
+            return False
+        return not self.spec.saved_adapter or starts_plainly(self.spec.saved_adapter)
+
     def facts(self) -> ModelFacts:
         config, family = self.text_config, family_of(self.text_config)
         ends = self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()
@@ -144,6 +151,7 @@ class Base:
         tables = (x for x in self.skeleton.get_decoder().modules() if isinstance(x, torch.nn.Embedding))
         lookups = {end.weight for end in (*ends, *tables) if end is not None}
         tower = self.modality.facts(self.skeleton)
+        stored = (self.published if self.stays_packed else getattr(self.config, "quantization_config", None)) or {}
         return ModelFacts(
             parameters=sum(parameter.numel() for parameter in self.skeleton.parameters()),
             layers=tuple(layers),
@@ -154,9 +162,9 @@ class Base:
             rope_switches_above=switch,
             has_router=hasattr(config, "router_aux_loss_coef"),
             is_quantized=self.is_quantized,
-            stored_bits=stored_bits(self.config),
+            stored_bits=stored_bits(stored),
             unquantized_share=unquantized_share(
-                self.config, self.skeleton, quantizes_experts=self.spec.layout.quantizes_experts
+                stored, self.skeleton, self.own_paths, quantizes_experts=self.spec.layout.quantizes_experts
             ),
             overflows_in_float16=family.overflows_in_float16,
             tower=tower,
@@ -166,7 +174,8 @@ class Base:
 def inspect_recipe(recipe: Recipe, layout: WeightLayout | None = None) -> Base:
     """The model that a resolved recipe trains, with the media that its keys or rows call for."""
     media = media_needed(recipe, _read_config(recipe.model))
-    return inspect_base(replace(ModelSpec.of(recipe), media=media, layout=layout or WeightLayout()))
+    base = inspect_base(replace(ModelSpec.of(recipe), media=media, layout=layout or WeightLayout()))
+    return replace(base, is_unpacked=not recipe.lora or recipe.trl.use_vllm)  # its weights are changed
 
 
 def inspect_base(spec: ModelSpec) -> Base:
@@ -175,7 +184,7 @@ def inspect_base(spec: ModelSpec) -> Base:
     config = _read_config(settings)
     tokenizer = _read_tokenizer(settings)
     known = len(tokenizer)
-    dequantized_from = take_dequantized_format(config, settings.name)
+    published = take_published_format(config, settings)
     head = _head_for(spec, config)
     skeleton = head.skeleton(config, settings)
     own = own_class(config, skeleton)
@@ -202,7 +211,7 @@ def inspect_base(spec: ModelSpec) -> Base:
     first = min(known, config.get_text_config().vocab_size)
     new = list(range(first, len(tokenizer))) if len(tokenizer) > known else []
     added = new if len(tokenizer) > inherited else []
-    return Base(spec, config, tokenizer, own.loaded if own else skeleton, new, added, own, dequantized_from, modality)
+    return Base(spec, config, tokenizer, own.loaded if own else skeleton, new, added, own, published, modality)
 
 
 def _read_config(settings: Model) -> Any:

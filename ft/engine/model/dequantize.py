@@ -1,22 +1,34 @@
-"""Reads a checkpoint's tensors as ordinary numbers, one at a time, also if it is stored in FP8 or MXFP4.
+"""Reads a checkpoint's tensors one at a time: as ordinary numbers, or as the bytes of FP8, MXFP4 or NVFP4.
 
-transformers can dequantize those only while it loads a whole model, and then cannot quantize it again to 4 bits.
+transformers can dequantize only some of those, only while it loads a whole model, and not again to 4 bits.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ft.engine.model.codes import Decode, Encoding
 from ft.engine.model.source import SourceModel
 from ft.errors import UserError
 
-# Other names than `weight_scale_inv` and `weight_scale` for the scales of an FP8 `weight`.
-_WEIGHT_SCALES = ("scale", "qscale_weight")
+_VALUE_TYPES = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "U8": "e2m1"}
+_SCALE_TYPES = {"U8": "e8m0", "F8_E8M0": "e8m0", "F8_E4M3": "e4m3"}
+_WEIGHT_SCALES = ("weight_scale", "scale", "qscale_weight")
+_FACTOR = "weight_scale_2"
+_DIVISOR = "weight_global_scale"
 # Activations are not quantized in training.
-_ACTIVATION_SCALES = ("activation_scale", ".input_scale", ".qscale_act", ".k_scale", ".v_scale")
+_OF_ACTIVATIONS = ("activation_scale", ".input_scale", ".input_global_scale", ".qscale_act", ".k_scale", ".v_scale")
+_LARGEST_BLOCK = 128
+
+
+class _Keys(NamedTuple):
+    values: str
+    scales: str
+    factor: str | None  # NVFP4's scale for the whole tensor
 
 
 @dataclass(frozen=True)
@@ -31,52 +43,100 @@ class PlainWeights:
         """The keys that the checkpoint would have if it were not quantized."""
         if not self.stored:
             return list(self.source.files)
-        scales = set(self._scales.values())
-        kept = (key for key in self.source.files if key not in scales and not key.endswith(_ACTIVATION_SCALES))
-        return [key.removesuffix("_blocks") if key in self._scales else key for key in kept]
+        plain = {keys.values: key for key, keys in self._coded.items()}
+        scales = {key for keys in self._coded.values() for key in keys[1:]}
+        kept = (key for key in self.source.files if key not in scales and not key.endswith(_OF_ACTIVATIONS))
+        return [plain.get(key, key) for key in kept]
 
     def read(self, key: str) -> Tensor:
-        if (blocks := f"{key}_blocks") in self._scales:
-            from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+        if not (encoding := self.encoding(key)):
+            return self.source.read(key)
+        values = self.values(key).to(self.device)
+        # bfloat16 holds MXFP4's values exactly.
+        dtype = torch.bfloat16 if (encoding.values, encoding.scales) == ("e2m1", "e8m0") else torch.float32
+        decode = Decode(encoding, self.scales(key), self.factors(key), dtype).to(self.device)
+        return decode(values).contiguous()
 
-            return convert_moe_packed_tensors(*self._with_scales(blocks))  # bfloat16 holds its values exactly
-        if key in self._scales:
-            return _from_fp8(*self._with_scales(key), self._block_size)
-        return self.source.read(key)
-
-    def state_dict(self) -> dict[str, "_Unread"]:
+    def state_dict(self) -> dict[str, Any]:
         """For `from_pretrained`, which then reads each tensor only when it comes to it."""
         return {key: _Unread(self, key) for key in self.keys()}
 
-    def _with_scales(self, key: str) -> tuple[Tensor, Tensor]:
-        return self.source.read(key).to(self.device), self.source.read(self._scales[key]).to(self.device)
+    def encoding(self, key: str) -> Encoding | None:
+        """None if the tensor is stored as ordinary numbers."""
+        if not (keys := self._coded.get(key)):
+            return None
+        columns = self._shape(key)[-1]
+        block = math.gcd(columns, self._spans(key)[1], _LARGEST_BLOCK)
+        values = _VALUE_TYPES[self.source.header(keys.values)[0]]
+        scales = _SCALE_TYPES.get(self.source.header(keys.scales)[0], "float32")
+        return Encoding(values, scales, block, is_transposed=keys.values.endswith("_blocks"))
+
+    def values(self, key: str) -> Tensor:
+        """The bytes of each row, mapped from the file."""
+        return self.source.mapped(self._coded[key].values).view(torch.uint8).view(*self._shape(key)[:-1], -1)
+
+    def scales(self, key: str) -> Tensor:
+        """The bytes of each row's scales, one for each block of its encoding."""
+        encoding, shape = self.encoding(key), self._shape(key)
+        assert encoding
+        scales = self.source.mapped(self._coded[key].scales)
+        scales = scales.float() if encoding.scales == "float32" else scales.view(torch.uint8)
+        scales = scales.view(self._scales_shape(key))
+        rows, columns = self._spans(key)
+        scales = _repeated(scales, -1, columns // encoding.block, shape[-1] // encoding.block)
+        scales = _repeated(scales, -2, rows, shape[-2])
+        return scales.expand(*shape[:-1], -1).flatten().view(torch.uint8).view(*shape[:-1], -1)
+
+    def factors(self, key: str) -> Tensor:
+        """The bytes of each row's factor."""
+        name, shape = self._coded[key].factor, self._shape(key)
+        factor = self.source.read(name).float() if name else torch.ones(())
+        factor = factor.reciprocal() if name and name.endswith(_DIVISOR) else factor
+        return (torch.ones(*shape[:-1], 1) * factor.view(-1, *[1] * (len(shape) - 1))).view(torch.uint8)
+
+    def _shape(self, key: str) -> list[int]:
+        """In values, as they lie in the file."""
+        values = self._coded[key].values
+        kind, shape = self.source.header(values)
+        if values.endswith("_blocks"):
+            shape = [*shape[:-2], shape[-2] * shape[-1]]
+        return [*shape[:-1], shape[-1] * (2 if kind == "U8" else 1)]
+
+    def _scales_shape(self, key: str) -> list[int]:
+        shape = self.source.header(self._coded[key].scales)[1]
+        return shape + [1] * (len(self._shape(key)) - len(shape))
+
+    def _spans(self, key: str) -> list[int]:
+        """The rows and the columns that share a stored scale. The last blocks may be partial."""
+        spans = []
+        blocks = self._block_size or (None, None)
+        for length, count, block in zip(self._shape(key)[-2:], self._scales_shape(key)[-2:], blocks, strict=True):
+            spans.append(block if block and -(-length // block) == count else -(-length // count))
+        return spans
 
     @cached_property
-    def _scales(self) -> dict[str, str]:
-        """From the key of each quantized tensor to that of its scales."""
+    def _coded(self) -> dict[str, _Keys]:
+        """By the key that each quantized tensor would have as ordinary numbers."""
         found, files = {}, self.source.files
         for key in files if self.stored else ():
-            if key.endswith("_blocks"):
-                names = [key.removesuffix("blocks") + "scales"]
-            elif self.source.header(key)[0] in ("F8_E4M3", "F8_E5M2"):
-                names = [
-                    f"{key}_scale_inv",
-                    f"{key}_scale",
-                    *(key.removesuffix("weight") + name for name in _WEIGHT_SCALES),
-                ]
-            else:
+            if self.source.header(key)[0] not in _VALUE_TYPES or "scale" in key.rpartition(".")[2]:
                 continue
-            if not (scales := next((name for name in names if name in files), None)):
+            plain = key.removesuffix("_blocks").removesuffix("_packed")
+            layer = plain.removesuffix("weight")
+            names = [f"{plain}_scale_inv", f"{plain}_scale", f"{plain}_scales", *(layer + x for x in _WEIGHT_SCALES)]
+            scales = next((name for name in names if name in files), None)
+            factor = next((layer + name for name in (_FACTOR, _DIVISOR) if layer + name in files), None)
+            if not scales or (not factor and self.source.header(scales)[0] == "F8_E4M3"):
                 cause = f"its quantized {key} has no scales under a name that ft knows"
                 raise UserError(self.source.settings.name, cause, "name the model that it was made from")
-            found[key] = scales
+            found[plain] = _Keys(key, scales, factor)
         return found
 
     @property
     def _block_size(self) -> list[int] | None:
         stored = self.stored or {}
         groups = (group.get("weights") or {} for group in (stored.get("config_groups") or {}).values())
-        return stored.get("weight_block_size") or next(groups, {}).get("block_structure")
+        return stored.get("weight_block_size") or next(filter(None, (x.get("block_structure") for x in groups)), None)
 
 
 @dataclass(frozen=True)
@@ -90,14 +150,5 @@ class _Unread:
         return self.weights.read(self.key)[index]
 
 
-def _from_fp8(weight: Tensor, scales: Tensor, block_size: list[int] | None) -> Tensor:
-    """There is one scale for the whole matrix, for each row, or for each block. The last blocks may be partial."""
-    scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
-    if scales.ndim < weight.ndim:
-        scales = scales.reshape(*scales.shape, *[1] * (weight.ndim - scales.ndim))
-    for axis, block in zip((-2, -1), block_size or (None, None), strict=True):
-        length, count = weight.shape[axis], scales.shape[axis]
-        if 1 < count < length:
-            size = block if block and -(-length // block) == count else -(-length // count)
-            scales = scales.repeat_interleave(size, dim=axis).narrow(axis, 0, length)
-    return weight.float().mul_(scales)
+def _repeated(scales: Tensor, axis: int, repeats: int, count: int) -> Tensor:
+    return scales if repeats == 1 else scales.repeat_interleave(repeats, dim=axis).narrow(axis, 0, count)

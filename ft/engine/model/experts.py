@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 
 from ft.engine.core.facts import ExpertFacts
 from ft.engine.core.sharding import is_sharded
+from ft.engine.model.codes import decoder_of
 from ft.engine.model.flat import FlatWeights
 from ft.kernels.dispatch import Implementation
 from ft.kernels.experts import ExpertProjection, apply_experts, as_operand
@@ -108,7 +109,10 @@ def _projection(module: Any, experts: Any, name: str, copies: ExpertAdapters | N
 
 
 def _packed(experts: Any, name: str) -> Packed | None:
-    """The weight as `quantize.pack` left it, if that is in 4 bits."""
+    """The weight as it was published, or as `quantize.pack` left it if that is in 4 bits."""
+    if decode := decoder_of(experts, name):
+        is_transposed = experts.is_transposed != decode.encoding.is_transposed
+        return decode.packed(experts.parametrizations[name].original)._replace(is_transposed=is_transposed)
     chain = experts.parametrizations[name] if parametrize.is_parametrized(experts, name) else None
     if chain is None or len(chain) > 1 or chain.original.dtype != torch.uint8:
         return None

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ft.engine.device.resident import release_old_place
 from ft.engine.model.flat import FlatWeights
-from ft.engine.model.linear import as_projection, is_lora_linear
+from ft.engine.model.linear import as_projection, is_lora_linear, packed_weight
 from ft.kernels.adapter_gradients import Slot
 from ft.kernels.dequantize import dequantize
 from ft.kernels.dispatch import Implementation, pick
@@ -155,8 +155,8 @@ class JoinedBlocks:
         def unpacked() -> Tensor:
             matrix = riding.new_empty(shape)
             for base, each, own in zip(bases, projections, rows, strict=True):
-                if state := getattr(base.weight, "quant_state", None):
-                    pick(dequantize, self.implementation)(base.weight.data, state, matrix[own, :inputs])
+                if packed := packed_weight(base):
+                    pick(dequantize, self.implementation)(packed.values, packed.state, matrix[own, :inputs])
                 else:
                     matrix[own, :inputs].copy_(each.weight())
             riding_in(matrix).copy_(riding)

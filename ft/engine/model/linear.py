@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ft.engine.core.sharding import is_sharded
+from ft.engine.model.codes import decoder_of
 from ft.kernels.dispatch import Implementation
 from ft.kernels.packed import Packed, PackedMatrix
 from ft.kernels.projections import Projection, Recompute, project
@@ -62,6 +63,9 @@ def as_projection(layer: Any) -> Projection | None:
 
 def _frozen(layer: Any) -> Projection | None:
     kind = type(layer)
+    if decoder_of(layer):
+        projection = Projection(lambda: layer.weight, layer.bias, packed=_packed(layer))
+        return None if layer.bias is not None and layer.bias.requires_grad else projection
     if kind is nn.Linear and not is_sharded(layer.weight):
         projection = Projection(lambda: layer.weight, layer.bias)
     elif kind is Conv1D:
@@ -73,9 +77,16 @@ def _frozen(layer: Any) -> Projection | None:
     return None if layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad) else projection
 
 
-def _packed(layer: Any) -> PackedMatrix | None:
+def packed_weight(layer: Any) -> Packed | None:
+    """A linear layer's weight as it is now, if that is in a form which the kernels unpack."""
+    if decode := decoder_of(layer):
+        return decode.packed(layer.parametrizations.weight.original)
     state = getattr(layer.weight, "quant_state", None)
-    return PackedMatrix((Packed(layer.weight.data, state, (layer.out_features, layer.in_features)),)) if state else None
+    return Packed(layer.weight.data, state, (layer.out_features, layer.in_features)) if state else None
+
+
+def _packed(layer: Any) -> PackedMatrix | None:
+    return PackedMatrix((weight,)) if (weight := packed_weight(layer)) else None
 
 
 def _dequantized(layer: Any) -> Tensor:

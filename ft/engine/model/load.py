@@ -8,24 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, set_seed
+from transformers import set_seed
 
 from ft.engine.model.adapter import adapts_embeddings, add_adapter, brings_embeddings, never_learned
 from ft.engine.model.base import Base
-from ft.engine.model.dequantize import PlainWeights
+from ft.engine.model.codes import decoder_of
 from ft.engine.model.flat import FlatWeights
 from ft.engine.model.freezing import frozen_weights
 from ft.engine.model.heads.lookup import output_layer
 from ft.engine.model.hub import explaining_load_errors, hub_options
 from ft.engine.model.libraries import bound_product_caches, keep_bitsandbytes_off_the_hub, keep_cudnn_for_picks
 from ft.engine.model.linear import linear_forward
+from ft.engine.model.load_published import load_published
 from ft.engine.model.model import Model, stop_tokens
 from ft.engine.model.new_tokens import add_token_rows, token_tables
 from ft.engine.model.quantize import quantization_config
-from ft.engine.model.source import SourceModel
 from ft.engine.model.targets import expert_weights
 from ft.engine.model.towers import freeze_towers
-from ft.engine.store.adapter import adapter_config
+from ft.engine.store.adapter import starts_plainly
 from ft.errors import UserError
 from ft.recipes.schema import Lora
 
@@ -66,8 +66,9 @@ def adapted(
     for layer in module.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):  # else bitsandbytes repacks the weight and breaks gradients
             layer.support_avx512bf16_for_cpu = False
-        if hasattr(getattr(layer, "weight", None), "SCB") and not hasattr(layer, "base_layer"):
-            # bitsandbytes' 8-bit product also rounds its input, by a rule that looks at the whole batch.
+        # bitsandbytes' 8-bit product also rounds its input, by a rule that looks at the whole batch. PyTorch's product
+        # would keep an unpacked weight for the backward pass.
+        if hasattr(layer._parameters.get("weight"), "SCB") or decoder_of(layer):
             layer.forward = partial(linear_forward, layer, layer.forward, "torch")
     has_own_embeddings = bool(lora and brings_embeddings(lora, base))
     tower = base.modality.tower(module.get_base_model() if lora else module, device, trains=trains)
@@ -86,7 +87,7 @@ def load_weights(base: Base, device: str, dtype: torch.dtype | str) -> Any:
             settings.quantize, dtype, with_experts=has_experts
         )
         config.llm_int8_skip_modules = base.unquantized_layers
-    module, found = _load_dequantized(base, device, options) if base.dequantized_from else _load(base, options)
+    module, found = load_published(base, device, options) if base.published else _load(base, options)
     missing = sorted(found["missing_keys"])
     base.head.prepare(module, base.config, missing)
     module.saved_settings = base.head.saved_settings(base.config, base.tokenizer).text
@@ -110,8 +111,7 @@ def leaves_base_alone(lora: Lora, base: Base) -> bool:
     """Whether putting this adapter on a model changes none of the model's own weights."""
     if not lora.start_from:
         return True
-    starts_plainly = adapter_config(Path(lora.start_from)).get("init_lora_weights", True) in (True, "gaussian")
-    return starts_plainly and not brings_embeddings(lora, base)
+    return starts_plainly(Path(lora.start_from)) and not brings_embeddings(lora, base)
 
 
 def _load(base: Base, options: dict[str, Any]) -> Any:
@@ -120,21 +120,6 @@ def _load(base: Base, options: dict[str, Any]) -> Any:
         options["adapter_kwargs"] = {"local_files_only": True}
     with explaining_load_errors(base.settings):
         return base.auto_class.from_pretrained(base.settings.name, **options)
-
-
-def _load_dequantized(base: Base, device: str, options: dict[str, Any]) -> Any:
-    source, config = SourceModel(base.settings), deepcopy(base.skeleton.config)
-    tensors = PlainWeights(source, base.dequantized_from, "cpu" if device == "mps" else device).state_dict()
-    generation = source.json("generation_config.json")
-    options["generation_config"] = (
-        GenerationConfig(**generation) if generation else GenerationConfig.from_model_config(config)
-    )
-    if options["dtype"] == "auto":
-        options["dtype"] = config.dtype or torch.bfloat16
-    with explaining_load_errors(base.settings):
-        module, found = type(base.skeleton).from_pretrained(None, config=config, state_dict=tensors, **options)
-    module.name_or_path = module.config.name_or_path = base.settings.name
-    return module, found
 
 
 def _add_stop_tokens(module: Any, *tokens: int | None) -> None:

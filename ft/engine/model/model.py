@@ -16,6 +16,7 @@ from ft.engine.core.plan import PLAIN_ROUTE, Route
 from ft.engine.core.sharding import full_tensor, local
 from ft.engine.device.resident import release_old_place
 from ft.engine.model.base import decoder_layers
+from ft.engine.model.codes import Decode
 from ft.engine.model.experts import ExpertAdapters, experts_in
 from ft.engine.model.families.lookup import linears_of
 from ft.engine.model.flat import FlatWeights
@@ -97,8 +98,12 @@ class Model:
     @cached_property
     def is_dense(self) -> bool:
         """Whether a pass does the same operations on the same weights, whatever its tokens are."""
-        is_quantized = getattr(self.network, "is_quantized", False)
+        is_quantized = getattr(self.network, "is_quantized", False) or self._decoders
         return not (is_quantized or self.parallelism.is_sharded or any(map(experts_in, self.network.modules())))
+
+    @cached_property
+    def _decoders(self) -> list[Decode]:
+        return [module for module in self.network.modules() if isinstance(module, Decode)]
 
     @property
     def joined_adapters(self) -> list[torch.Tensor]:
@@ -189,6 +194,9 @@ class Model:
                 self.refresh()
                 fused = Fused(route.kernels, lambda: self.route.mlp_tokens, joined, self._expert_adapters)
                 forward_for = partial(fused.forward_for, last_layer=layers[-1] if layers else None)
+                for decode in self._decoders:
+                    undo.callback(setattr, decode, "implementation", decode.implementation)
+                    decode.implementation = route.kernels
             for module in network.modules():
                 if forward := forward_for(module):
                     undo.enter_context(replaced_forward(module, forward))

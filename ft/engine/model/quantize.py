@@ -20,6 +20,7 @@ from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 from transformers.utils.quantization_config import QuantizationMethod
 
+from ft.engine.model.codes import Decode
 from ft.engine.model.targets import expert_weights
 
 FOUR_BIT_TYPE, COMPRESSES_SCALES = "nf4", True
@@ -49,6 +50,9 @@ class Unpack(nn.Module):
 
         return dequantize_4bit(packed, self.state).reshape(self.shape)
 
+    def shape_of(self, packed: Tensor) -> tuple[int, ...]:
+        return self.shape
+
 
 def pack(weight: Tensor, bits: str) -> tuple[Tensor, Unpack]:
     """Quantizes a fused expert weight: to NF4 in blocks of 64, or to 8 bits with a scale for each row."""
@@ -64,21 +68,21 @@ def pack(weight: Tensor, bits: str) -> tuple[Tensor, Unpack]:
 
 
 @contextmanager
-def experts_as_parameters(model: Any) -> Iterator[None]:
-    """Shows quantized experts as plain parameters that take no memory, for adding an adapter.
+def packed_as_parameters(model: Any, *, with_linears: bool) -> Iterator[None]:
+    """Shows packed weights as plain parameters that take no memory, for adding an adapter.
 
-    PEFT would find parametrized ones only by their full names, and would nest their wrappers in another order, which
-    changes the names in the saved adapter.
+    PEFT would find parametrized experts only by their full names, and would nest their wrappers in another order, which
+    changes the names in the saved adapter. It would unpack a linear layer's weight to learn its device.
     """
     packed = [
         (module, name, chain.original, chain[0])
         for module in model.modules()
         for name, chain in getattr(module, "parametrizations", {}).items()
-        if isinstance(chain[0], Unpack)
+        if isinstance(chain[0], Unpack | Decode) and (with_linears or not isinstance(module, nn.Linear))
     ]
     for module, name, values, unpack in packed:
         parametrize.remove_parametrizations(module, name, leave_parametrized=False)
-        empty = torch.zeros((), dtype=unpack.dtype, device=values.device).expand(unpack.shape)
+        empty = torch.zeros((), dtype=unpack.dtype, device=values.device).expand(unpack.shape_of(values))
         setattr(module, name, nn.Parameter(empty, requires_grad=False))
     yield
     for module, name, values, unpack in packed:

@@ -71,6 +71,9 @@ class SourceModel:
         return found
 
     def read(self, key: str) -> Tensor:
-        # The file is mapped, and what has been read of it stays resident until it is closed.
+        return self.mapped(key).clone()
+
+    def mapped(self, key: str) -> Tensor:
+        """What is read of it stays resident for as long as it lives."""
         with safe_open(self.files[key], "pt") as file:
-            return file.get_tensor(key).clone()
+            return file.get_tensor(key)

@@ -50,3 +50,9 @@ class Outline:
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
+
+
+def starts_plainly(folder: Path) -> bool:
+    """Whether making this adapter left the base's weights as they were, as PiSSA does not."""
+    has_config = (folder / ADAPTER_CONFIG).exists()
+    return not has_config or adapter_config(folder).get("init_lora_weights", True) in (True, False, "gaussian")

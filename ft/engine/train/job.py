@@ -38,6 +38,7 @@ from ft.engine.model.labels import Labels
 from ft.engine.model.lineage import origin_of
 from ft.engine.model.modalities import media_settings
 from ft.engine.model.origin import resolve_origin
+from ft.engine.model.published import format_name
 from ft.engine.model.targets import expert_weights
 from ft.engine.model.teacher import most_extra_tokens, refuse_other_tokenizer
 from ft.engine.plan.attention import Timings
@@ -277,9 +278,10 @@ def _check_teachers_context(teacher: Frozen, base: Base, corpus: Corpus, longest
 
 
 def _size(base: Base) -> str:
-    dequantized = f"dequantized from {stored['quant_method']}" if (stored := base.dequantized_from) else None
+    how = "in" if base.stays_packed else "unpacked from"
+    published = f"{how} {format_name(base.published)}" if base.published else None
     parameters = sum(weight.numel() for weight in base.skeleton.parameters())
-    return ", ".join(filter(None, [f"{parameters / 1e6:,.1f}M parameters", dequantized, base.settings.quantize]))
+    return ", ".join(filter(None, [f"{parameters / 1e6:,.1f}M parameters", published, base.settings.quantize]))
 
 
 def _matched(target: str, counts: dict[str, int]) -> str:

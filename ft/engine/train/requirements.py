@@ -8,8 +8,6 @@ from packaging.version import Version
 from ft.backends.hardware import Hardware
 from ft.engine.generation.vllm import untransferable_tokens
 from ft.engine.model.base import Base
-from ft.engine.model.published import unusable_format
-from ft.engine.model.source import SourceModel
 from ft.engine.model.targets import expert_weights
 from ft.engine.store.adapter import Outline
 from ft.engine.store.cache import installed_version
@@ -24,9 +22,6 @@ def check_requirements(recipe: Recipe, base: Base, hardware: Hardware) -> None:
     if (recipe.data.max_length or 0) > base.context:
         cause = f"this is more than the model's context of {base.context:,} tokens"
         raise UserError("data.max_length", cause, "lower it")
-    # NVIDIA's older checkpoints say only in a file of their own that they are quantized.
-    if not base.dequantized_from and (stored := SourceModel(recipe.model).json("hf_quant_config.json")):
-        raise unusable_format(recipe.model.name, str(stored.get("quantization", stored).get("quant_algo", "")))
     if base.is_quantized and not recipe.lora:
         raise UserError("lora", "this model's weights are quantized, so they cannot be trained", "remove `lora: false`")
     quantize = recipe.model.quantize

@@ -71,7 +71,7 @@ def _multiply(
     x_ptr, beside_ptr, bias_ptr, ends_ptr, out_ptr, x_stride, beside_stride, out_stride, count,
     DEPTH: tl.constexpr, COLUMNS: tl.constexpr, SPARE: tl.constexpr, HAS_BIAS: tl.constexpr, TRANSPOSED: tl.constexpr,
     GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
-    SIZE: tl.constexpr, SCALES_IN_A_BLOCK: tl.constexpr,
+    SIZE: tl.constexpr, SCALES_IN_A_BLOCK: tl.constexpr, IN_A_BYTE: tl.constexpr, HIGH_FIRST: tl.constexpr,
 ):  # fmt: skip
     first = tl.program_id(0) * BLOCK
     if GROUPS:
@@ -85,22 +85,22 @@ def _multiply(
         columns = first + tl.arange(0, BLOCK)[None, :]
         total = tl.zeros([ROWS, BLOCK], tl.float32)
         blocks, inside = _tile_blocks(group, first, 0, DEPTH, COLUMNS, TRANSPOSED, SIZE, BLOCK, STEP)
-        pairs, scales = load_blocks(
+        codes, scales = load_blocks(
             packed_ptr, scales_ptr, scale_code_ptr, scale_scales_ptr, offset_ptr, blocks, inside,
-            SIZE, SCALES_IN_A_BLOCK,
+            SIZE, SCALES_IN_A_BLOCK, IN_A_BYTE,
         )  # fmt: skip
         for start in range(0, DEPTH, STEP):
             blocks, inside = _tile_blocks(group, first, start + STEP, DEPTH, COLUMNS, TRANSPOSED, SIZE, BLOCK, STEP)
-            next_pairs, next_scales = load_blocks(
+            next_codes, next_scales = load_blocks(
                 packed_ptr, scales_ptr, scale_code_ptr, scale_scales_ptr, offset_ptr, blocks, inside,
-                SIZE, SCALES_IN_A_BLOCK,
+                SIZE, SCALES_IN_A_BLOCK, IN_A_BYTE,
             )  # fmt: skip
             depths = start + tl.arange(0, STEP)[None, :]
             x = tl.load(x_ptr + rows * x_stride + depths, (rows < end) & (depths < DEPTH), 0.0)
-            values = rounded(block_values(code_ptr, pairs, scales), x.dtype)
+            values = rounded(block_values(code_ptr, codes, scales, IN_A_BYTE, HIGH_FIRST), x.dtype)
             weights = values if TRANSPOSED else tl.trans(tl.reshape(values, [BLOCK, STEP]))
             total = dot(operand(x), operand(weights), total)
-            pairs = next_pairs
+            codes = next_codes
             scales = next_scales
         for rank in range(0, SPARE, _SPARE_STEP):
             ranks = rank + tl.arange(0, _SPARE_STEP)

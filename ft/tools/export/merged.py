@@ -34,7 +34,7 @@ def write_merged(trained: Trained, precision: Precision, folder: Path) -> None:
     keep_bitsandbytes_off_the_hub()
     base = trained.base
     dtype = precision.written
-    tensors = Dequantizer(SourceModel(base.settings), base.config, base.dequantized_from, base.skeleton)
+    tensors = Dequantizer(SourceModel(base.settings), base.config, base.published, base.skeleton)
     values = Layout(base.skeleton, tensors)
     original = Layout(base.skeleton, found) if (found := original_tensors(trained)) else values
     rounding = Rounding(base, getattr(torch, precision.computed), trained.hardware.device)

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 from ft.engine.core.events import Notice, Report
 from ft.engine.model.hub import explaining_load_errors, hub_options
 from ft.engine.model.lineage import Lineage
-from ft.engine.model.published import take_dequantized_format
+from ft.engine.model.published import take_published_format
 from ft.engine.model.source import SourceModel
 from ft.engine.store.folder import RunFolder
 from ft.engine.store.run import StoredRun
@@ -24,7 +24,7 @@ def original_tensors(trained: Trained) -> Dequantizer | None:
             return None
         with explaining_load_errors(settings):
             config = AutoConfig.from_pretrained(settings.name, **hub_options(settings))
-        stored = take_dequantized_format(config, settings.name)
+        stored = take_published_format(config, settings)
         tensors = Dequantizer(SourceModel(settings), config, stored, trained.base.skeleton)
         tensors.keys()
     except UserError as error:

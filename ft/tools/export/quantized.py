@@ -21,12 +21,10 @@ _NAME_THE_ORIGINAL = "name the model that it was quantized from with `--base MOD
 
 
 class Dequantizer:
-    """Reads a checkpoint's tensors, and dequantizes those of bitsandbytes, FP8 and MXFP4."""
+    """Reads a checkpoint's tensors, and dequantizes those of bitsandbytes, FP8, MXFP4 and NVFP4."""
 
-    def __init__(
-        self, source: SourceModel, config: Any, dequantized_from: dict[str, Any] | None, skeleton: Any
-    ) -> None:
-        self.source, self._plain = source, PlainWeights(source, dequantized_from)
+    def __init__(self, source: SourceModel, config: Any, published: dict[str, Any] | None, skeleton: Any) -> None:
+        self.source, self._plain = source, PlainWeights(source, published)
         stored = getattr(config, "quantization_config", None)
         if stored and (method := stored.get("quant_method", "bitsandbytes")) != "bitsandbytes":
             raise UserError(source.settings.name, f"ft cannot merge into `{method}` weights", _NAME_THE_ORIGINAL)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.model.origin import checked_spec, find_model
+from ft.engine.model.published import format_name
 from ft.engine.store.folder import PROMPTS
 from ft.engine.store.schema_files import write_schema, write_spelling
 from ft.engine.store.spec import ModelSpec
@@ -115,10 +116,8 @@ def _base_used(trained: Trained, order: Order) -> str:
     bits = (trained.spec.weights.quantize or "quantized").replace("bit", "-bit")
     if trained.base.is_quantized or trained.spec.weights.quantize:
         return f"the {bits} base that the adapter was trained on, dequantized, and not the original weights"
-    if stored := trained.base.dequantized_from:
-        return (
-            f"the {stored['quant_method']} weights of {'`--base`' if order.options.base else 'the base'}, dequantized"
-        )
+    if stored := trained.base.published:
+        return f"the {format_name(stored)} weights of {'`--base`' if order.options.base else 'the base'}, dequantized"
     return "the unquantized weights named by `--base`" if order.options.base else "the original weights"
 
 

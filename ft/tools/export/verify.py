@@ -148,6 +148,7 @@ class _Checker:
     def _load(self, base: Base) -> Model:
         free_memory(torch.device(self.device))
         is_quantized = base.is_quantized or base.settings.quantize  # its packed weights cannot be widened later
+        base = replace(base, is_unpacked=True)
         model = load_model(base, self.device, "float32" if is_quantized else self.precision.loaded, trains=False)
         compute_in_float32(model.network)
         return model

@@ -1,0 +1,102 @@
+"""Loads a checkpoint in FP8, MXFP4 or NVFP4. The matrices of its layers stay packed, unless they are to change."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers import GenerationConfig
+
+from ft.engine.model.base import Base, decoder_layers
+from ft.engine.model.codes import Decode
+from ft.engine.model.dequantize import PlainWeights
+from ft.engine.model.hub import explaining_load_errors
+from ft.engine.model.source import SourceModel
+from ft.engine.model.stored_names import StoredNames
+from ft.engine.model.targets import expert_weights, matching
+from ft.engine.store.adapter import adapter_config
+
+# These steps of loading only stack, join or split whole rows, so they do the same for the rows' bytes.
+_KEEP_ROWS = {"MergeModulelist", "Concatenate", "Chunk", "Force16BytesAlignment"}
+Kept = tuple[Tensor, Decode]
+
+
+def load_published(base: Base, device: str, options: dict[str, Any]) -> Any:
+    """What `from_pretrained` gives for these options."""
+    source, config = SourceModel(base.settings), deepcopy(base.skeleton.config)
+    weights = PlainWeights(source, base.published, "cpu" if device == "mps" else device)
+    generation = source.json("generation_config.json")
+    options["generation_config"] = (
+        GenerationConfig(**generation) if generation else GenerationConfig.from_model_config(config)
+    )
+    if options["dtype"] == "auto":
+        options["dtype"] = config.dtype or torch.bfloat16
+    tensors = weights.state_dict()
+    kept = _take_packed(base, weights, tensors, options["dtype"], device) if base.stays_packed else {}
+    if kept:  # on a GPU, transformers would first reserve the memory of the unpacked model
+        options["device_map"] = {"": "cpu"}
+    with explaining_load_errors(base.settings):
+        module, found = type(base.skeleton).from_pretrained(None, config=config, state_dict=tensors, **options)
+    for name, (values, decode) in kept.items():
+        path, _, attribute = name.rpartition(".")
+        owner = module.get_submodule(path)
+        setattr(owner, attribute, nn.Parameter(values, requires_grad=False))
+        parametrize.register_parametrization(owner, attribute, decode, unsafe=True)
+    module.name_or_path = module.config.name_or_path = base.settings.name
+    return module.to(device) if kept else module, found
+
+
+def _take_packed(
+    base: Base, weights: PlainWeights, tensors: dict[str, Any], dtype: torch.dtype, device: str
+) -> dict[str, Kept]:
+    """Reads the weights that stay packed. In `tensors`, each is replaced by a zero that takes no memory."""
+    stored = StoredNames(base.skeleton, weights.keys())
+    shapes = _frozen_matrices(base)
+    kept: dict[str, Kept] = {}
+    for group, keys in stored.groups.items():
+        names = stored.names(group)
+        read = {name: _read(stored, weights, name, shapes[name], dtype) for name in names if name in shapes}
+        found = {name: each for name, each in read.items() if each}
+        if len(found) < len(names):
+            continue
+        for key in keys:
+            del tensors[key]
+        for name, (values, decode) in found.items():
+            tensors[name] = torch.zeros((), dtype=dtype).expand(shapes[name])
+            kept[name] = values.to(device), decode.to(device)
+    return kept
+
+
+def _read(stored: StoredNames, weights: PlainWeights, name: str, shape: torch.Size, dtype: torch.dtype) -> Kept | None:
+    """None unless all of its tensors have one encoding, and loading leaves their rows whole."""
+    group = stored.group_of[name]
+    keys, steps = stored.groups[group], stored.operations(group)
+    encoding, *others = {weights.encoding(key) for key in keys}
+    if not encoding or others:
+        return None
+    parts = weights.values, weights.scales, weights.factors
+    if len(steps) == 1 and getattr(steps[0], "check_dims", False):  # transposed, unless it has the right shape
+        values, scales, factors = (part(keys[0]) for part in parts)
+        if Decode(encoding, scales, factors, dtype).shape_of(values) != shape:
+            encoding = encoding._replace(is_transposed=not encoding.is_transposed)
+    elif all(type(step).__name__ in _KEEP_ROWS for step in steps):
+        values, scales, factors = (stored.assemble(name, part).contiguous() for part in parts)
+    else:
+        return None
+    decode = Decode(encoding, scales, factors, dtype)
+    is_whole = factors.shape[-1] == torch.float32.itemsize and decode.shape_of(values) == shape
+    return (values, decode) if is_whole else None
+
+
+def _frozen_matrices(base: Base) -> dict[str, torch.Size]:
+    """The shapes of the linear layers' and the experts' weights in the decoder's layers, unless they are trained."""
+    skeleton, lora = base.skeleton, base.spec.adapter
+    modules = dict(skeleton.named_modules())
+    saved = list(lora.modules_to_save) if lora else []
+    if folder := base.spec.saved_adapter:
+        saved += adapter_config(folder).get("modules_to_save") or []
+    frozen = {weight for layer in decoder_layers(skeleton) for weight in layer.parameters()}
+    frozen -= {weight for name in matching(modules, saved) for weight in modules[name].parameters()}
+    linears = {f"{name}.weight": layer.weight for name, layer in modules.items() if type(layer) is nn.Linear}
+    return {name: weight.shape for name, weight in (linears | expert_weights(skeleton)).items() if weight in frozen}
