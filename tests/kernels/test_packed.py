@@ -6,8 +6,8 @@ import torch
 from ft.engine.model.codes import Decode, Encoding
 from ft.kernels.dispatch import pick
 from ft.kernels.packed import Packed, PackedMatrix, multiply_packed_groups, sampling
-from tests.kernels.test_operations import implementations, needs_triton, random, seeded  # noqa: F401
-from tests.support import DEVICE
+from tests.kernels.test_operations import needs_triton, random, seeded  # noqa: F401
+from tests.support import DEVICE, needs_c
 
 functional = pytest.importorskip("bitsandbytes.functional")
 in_torch_and_triton = pytest.mark.parametrize("implementation", ["torch", pytest.param("triton", marks=needs_triton)])
@@ -89,7 +89,9 @@ def coded(*shape, encoding):
     return decode.packed(values.to(DEVICE)), plain.to(DEVICE)
 
 
-@implementations
+@pytest.mark.parametrize(
+    "implementation", ["torch", pytest.param("triton", marks=needs_triton), pytest.param("c", marks=needs_c)]
+)
 @pytest.mark.parametrize(
     ("encoding", "dtype", "is_transposed"),
     [

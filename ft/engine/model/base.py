@@ -141,6 +141,19 @@ class Base:
             return False
         return not self.spec.saved_adapter or starts_plainly(self.spec.saved_adapter)
 
+    @property
+    def trained_whole(self) -> tuple[str, ...]:
+        """The adapter's `modules_to_save`."""
+        folder, lora = self.spec.saved_adapter, self.spec.adapter
+        if folder and (folder / ADAPTER_CONFIG).exists():
+            return tuple(adapter_config(folder).get("modules_to_save") or ())
+        return tuple(lora.modules_to_save) if lora else ()
+
+    @property
+    def storage(self) -> object:
+        """Equal where one checkpoint under one `model.quantize` is loaded as the same tensors."""
+        return self.quantizes_experts, self.stays_packed and self.trained_whole
+
     def facts(self) -> ModelFacts:
         config, family = self.text_config, family_of(self.text_config)
         ends = self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()

@@ -15,7 +15,6 @@ from ft.engine.model.hub import explaining_load_errors
 from ft.engine.model.source import SourceModel
 from ft.engine.model.stored_names import StoredNames
 from ft.engine.model.targets import expert_weights, matching
-from ft.engine.store.adapter import adapter_config
 
 # These steps of loading only stack, join or split whole rows, so they do the same for the rows' bytes.
 _KEEP_ROWS = {"MergeModulelist", "Concatenate", "Chunk", "Force16BytesAlignment"}
@@ -91,12 +90,9 @@ def _read(stored: StoredNames, weights: PlainWeights, name: str, shape: torch.Si
 
 def _frozen_matrices(base: Base) -> dict[str, torch.Size]:
     """The shapes of the linear layers' and the experts' weights in the decoder's layers, unless they are trained."""
-    skeleton, lora = base.skeleton, base.spec.adapter
+    skeleton = base.skeleton
     modules = dict(skeleton.named_modules())
-    saved = list(lora.modules_to_save) if lora else []
-    if folder := base.spec.saved_adapter:
-        saved += adapter_config(folder).get("modules_to_save") or []
     frozen = {weight for layer in decoder_layers(skeleton) for weight in layer.parameters()}
-    frozen -= {weight for name in matching(modules, saved) for weight in modules[name].parameters()}
+    frozen -= {weight for name in matching(modules, base.trained_whole) for weight in modules[name].parameters()}
     linears = {f"{name}.weight": layer.weight for name, layer in modules.items() if type(layer) is nn.Linear}
     return {name: weight.shape for name, weight in (linears | expert_weights(skeleton)).items() if weight in frozen}

@@ -62,7 +62,7 @@ class Frozen:
 
         def stored(base: Base) -> tuple[Any, ...]:
             model = base.settings
-            weights = model.name, cached_commit(model.name, model.revision), model.quantize, base.quantizes_experts
+            weights = model.name, cached_commit(model.name, model.revision), model.quantize, base.storage
             return weights, type(base.skeleton), base.new_token_ids
 
         both_do = all(leaves_base_alone(x.spec.adapter, x) for x in (other, self.base) if x.spec.adapter)

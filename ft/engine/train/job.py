@@ -112,7 +112,7 @@ class Job:
     def weights_key(self) -> object:
         """Equal for jobs that load the same frozen weights."""
         base, settings = self.base, self.recipe.model.model_dump(include={"name", "revision", "quantize"})
-        return settings, self.planner.needs.dtype, type(base.skeleton), base.media.kinds, base.quantizes_experts
+        return settings, self.planner.needs.dtype, type(base.skeleton), base.media.kinds, base.storage
 
     @property
     def start_key(self) -> object:
@@ -306,7 +306,7 @@ def _open_once(recipe: Recipe, started: _Started, report: Report, common: Common
     read = [recipe.model_dump(include={"method", "data", "grpo", "distill"}), recipe.train.seed, media_settings(recipe)]
     if any(source.stream for source in recipe.data.train):
         read.append(recipe.train.model_dump(include={"max_steps", "batch_size", "batch_tokens"}))
-    key = _start_of(recipe), read, started.key, recipe.engine.device, recipe.trl.use_vllm
+    key = _start_of(recipe), read, started.key, bool(recipe.lora), recipe.engine.device, recipe.trl.use_vllm
     is_new = []
 
     def open_anew() -> _Opened:

@@ -103,7 +103,7 @@ def offer(runs: dict[str, Trained]) -> list[Served]:
     groups: dict[tuple[Any, ...], dict[str, Trained]] = {}
     for name, run in runs.items():
         weights = run.base.settings.model_dump(include={"name", "revision", "quantize"}).values()
-        shared = (run.dtype, run.base.auto_class, run.base.quantizes_experts) if _shares_a_base(run) else (name,)
+        shared = (run.dtype, run.base.auto_class, run.base.storage) if _shares_a_base(run) else (name,)
         groups.setdefault((*weights, run.spec.media, *shared), {})[name] = run
     found = [each for group in sorted(groups.values(), key=_has_no_adapter) for each in _on_one_base(group)]
     offered = {each.name: each for each in found if each.trained is runs.get(each.name)}
