@@ -52,24 +52,26 @@ def _take_packed(
     """Reads the weights that stay packed. In `tensors`, each is replaced by a zero that takes no memory."""
     stored = StoredNames(base.skeleton, weights.keys())
     shapes = _frozen_matrices(base)
+    found = {name: _read(stored, weights, name, shape, dtype, device) for name, shape in shapes.items()}
+    # The weights that a tensor is split into stay packed together, and so do those of one module.
+    partial = {name.rpartition(".")[0] for name, each in found.items() if not each}
     kept: dict[str, Kept] = {}
-    for group, keys in stored.groups.items():
-        names = stored.names(group)
-        read = {name: _read(stored, weights, name, shapes[name], dtype) for name in names if name in shapes}
-        found = {name: each for name, each in read.items() if each}
-        if len(found) < len(names):
-            continue
-        for key in keys:
-            del tensors[key]
-        for name, (values, decode) in found.items():
-            tensors[name] = torch.zeros((), dtype=dtype).expand(shapes[name])
-            kept[name] = values.to(device), decode.to(device)
+    for name, each in found.items():  # in the model's order, by which PEFT nests its adapters on experts
+        group = stored.group_of.get(name, name)
+        if each and all(x in shapes and x.rpartition(".")[0] not in partial for x in stored.names(group)):
+            kept[name] = each
+            for key in stored.groups[group]:
+                tensors.pop(key, None)
+    tensors |= {name: torch.zeros((), dtype=dtype).expand(shapes[name]) for name in kept}
     return kept
 
 
-def _read(stored: StoredNames, weights: PlainWeights, name: str, shape: torch.Size, dtype: torch.dtype) -> Kept | None:
+def _read(
+    stored: StoredNames, weights: PlainWeights, name: str, shape: torch.Size, dtype: torch.dtype, device: str
+) -> Kept | None:
     """None unless all of its tensors have one encoding, and loading leaves their rows whole."""
-    group = stored.group_of[name]
+    if not (group := stored.group_of.get(name)):
+        return None
     keys, steps = stored.groups[group], stored.operations(group)
     encoding, *others = {weights.encoding(key) for key in keys}
     if not encoding or others:
@@ -85,7 +87,7 @@ def _read(stored: StoredNames, weights: PlainWeights, name: str, shape: torch.Si
         return None
     decode = Decode(encoding, scales, factors, dtype)
     is_whole = factors.shape[-1] == torch.float32.itemsize and decode.shape_of(values) == shape
-    return (values, decode) if is_whole else None
+    return (values.to(device), decode.to(device)) if is_whole else None
 
 
 def _frozen_matrices(base: Base) -> dict[str, torch.Size]:
