@@ -123,6 +123,7 @@ class Batch:
     targets: Tensor
     groups: tuple[Group, ...]
     places: tuple[np.ndarray, ...] = ()  # for each example, the flat place of each of its tokens
+    taken: np.ndarray | None = None  # if it is one process's slice of a batch: which of that one's targets it has
 
     @cached_property
     def examples(self) -> tuple[Example, ...]:
@@ -133,6 +134,10 @@ class Batch:
         slots = [each.side * len(self.groups) + index for index, group in enumerate(self.groups) for each in group]
         sums = torch.stack([part.sum() for part in values.split([each.supervised_tokens for each in self.examples])])
         return values.new_zeros(2 * len(self.groups)).index_add(0, to_device(slots, values.device), sums).view(2, -1)
+
+    def of_own_targets(self, values: Tensor) -> Tensor:
+        """From a value for each of the examples' targets, those for `targets`."""
+        return values if self.taken is None else values[to_device(self.taken, values.device)]
 
     def keep_mask(self, rows: slice, vocabulary: int) -> Tensor | None:
         """The candidates that these targets were drawn from, as a boolean [targets, vocabulary]. None if all were."""
@@ -152,7 +157,8 @@ class Batch:
 
     @cached_property
     def _kept(self) -> list[np.ndarray]:
-        return [ids for example in self.examples for ids in example.kept or ()]
+        kept = [ids for example in self.examples for ids in example.kept or ()]
+        return [kept[index] for index in self.taken] if kept and self.taken is not None else kept
 
     @property
     def computed_tokens(self) -> int:

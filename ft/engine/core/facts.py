@@ -47,7 +47,7 @@ class LayerFacts:
     sinks: bool = False  # each head has a learned score that takes weight and has no value
     value_head_size: int = 0  # if it is not `head_size`, as in latent attention
     norms_heads: bool = False
-    has_only_linears: bool = True  # each of its matrices belongs to a plain `nn.Linear`
+    has_only_linears: bool = True  # each of its matrices but those of routed experts belongs to a plain `nn.Linear`
     has_known_blocks: bool = True  # an attention or MLP whose products can be joined
     is_fused_whole: bool = True
     experts: ExpertFacts | None = None

@@ -23,6 +23,11 @@ class MeshSizes:
         return self.ddp * self.fsdp
 
     @property
+    def shards(self) -> int:
+        """Into how many parts `fsdp` cuts a weight. It takes in the processes that split a row."""
+        return self.fsdp * self.context if self.fsdp > 1 else 1
+
+    @property
     def is_sharded(self) -> bool:
         """Whether a process holds only a part of the weights."""
         return self.fsdp * self.tensor * self.expert > 1
@@ -43,3 +48,10 @@ class MeshSizes:
 
 
 ONE_PROCESS = MeshSizes()
+
+
+def key_repeats(heads: int, keys: int, processes: int) -> int:
+    """How often to repeat each key head under `context`, so that the busiest process gets the fewest heads."""
+    group = heads // keys
+    divisors = (repeats for repeats in range(1, group + 1) if group % repeats == 0)
+    return min(divisors, key=lambda repeats: -(-keys * repeats // processes) * (group // repeats))

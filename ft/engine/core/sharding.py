@@ -1,5 +1,6 @@
 """Treats a sharded tensor (a DTensor) and an ordinary one alike."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -19,13 +20,28 @@ def full_tensor(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
+def axes_of(tensor: Any) -> tuple[str, ...]:
+    """The names of the mesh's axes that a tensor lies on."""
+    return tensor.device_mesh.mesh_dim_names if is_sharded(tensor) else ()
+
+
+def count_parts(tensor: Any) -> int:
+    return math.prod(count for _, _, count in _cuts(tensor))
+
+
+def nth_part(values: Tensor, axis: int, index: int, count: int) -> Tensor:
+    """One of `count` parts, as DTensor cuts them. The last may be shorter, or empty."""
+    length = values.shape[axis]
+    size = -(-length // count)
+    start = min(index * size, length)
+    return values.narrow(axis, start, min(size, length - start))
+
+
 def local_part(values: Tensor, like: Any) -> Tensor:
     """Returns the view of `values` that corresponds to this rank's shard of `like`."""
-    if not is_sharded(like) or not like.placements[0].is_shard():
-        return values
-    axis, mesh = like.placements[0].dim, like.device_mesh
-    start = min(mesh.get_local_rank() * -(-values.shape[axis] // mesh.size()), values.shape[axis])
-    return values.narrow(axis, start, local(like).shape[axis])
+    for cut in _cuts(like):
+        values = nth_part(values, *cut)
+    return values
 
 
 def copy_into(tensor: Any, values: Tensor) -> None:
@@ -37,3 +53,12 @@ def shared_input(x: Tensor, mesh: Any) -> Tensor:
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     return DTensor.from_local(x, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+
+
+def _cuts(tensor: Any) -> list[tuple[int, int, int]]:
+    """Each cut's axis, this rank's part and the count of parts. The mesh's last axis is cut first."""
+    if not is_sharded(tensor):
+        return []
+    mesh = tensor.device_mesh
+    cuts = zip(tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True)
+    return [(placement.dim, index, count) for placement, index, count in cuts if hasattr(placement, "dim")][::-1]

@@ -33,7 +33,7 @@ class CachedSampler(EngineSampler):
                 try:
                     return work(self._engine)
                 except Exception as error:
-                    if self._lanes == 1 or self.model.parallelism.is_sharded or not is_out_of_memory(error):
+                    if self._lanes == 1 or self.model.parallelism.shares_passes or not is_out_of_memory(error):
                         raise
                 # Each completion has its own random stream, so fewer at a time draw the same ones.
                 self.slots, self.captured = self._lanes // 2, None

@@ -154,11 +154,11 @@ class GrpoMethod(Method):
         size, group = self.recipe.grpo.generations, self.model.parallelism.process_group
         is_local = bool(self.player and self.player.toolbox.has_environments)
         rows, scored = (self.own_share(step.rows), own) if is_local else (step.rows, episodes)
-        is_divided = is_local and self.model.parallelism.is_data_parallel
-        rollouts = self._rollouts(rows, scored) if is_divided or group.is_main else []
+        calls_rewards = (self.model.parallelism.row_group if is_local else group).is_main
+        rollouts = self._rollouts(rows, scored) if calls_rewards else []
         found = self._unless_abandoned(partial(self._scores, rollouts))
         parts = group.gather(found)
-        marks = self.gathered(found.marks, size) if is_divided else parts[0].marks
+        marks = self.gathered(found.marks, size) if is_local else parts[0].marks
         rewards = self.rewards.total(scores := np.array([row for row, _ in marks]))
         metrics = {"reward": 0.0, **_mean_and_spread("reward", rewards)}
         for name, column in zip(self.rewards.names, scores.T, strict=True):

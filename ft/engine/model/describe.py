@@ -43,7 +43,9 @@ def describe_layer(config: Any, hidden: int, index: int, layer: nn.Module) -> La
             if len(ends) == 1
             else chosen * size("moe_intermediate_size", "intermediate_size")
         )
-    weights = ((type(module), x) for module in modules for x in module.parameters(recurse=False))
+    weights = [(type(module), x) for module in modules for x in module.parameters(recurse=False)]
+    if experts:  # which, like their router, have a row for each
+        weights = [(owner, x) for owner, x in weights if x.shape[:1] != (experts.count,)]
     facts = LayerFacts(
         intermediate=inner or size("intermediate_size") or 4 * hidden,
         head_size=head_size,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,19 @@ from ft.kernels.packed import Packed
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed")
 _ACTIVATIONS: dict[str, Activation] = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
+ApplyExperts = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # to tokens, with their choices and weights, of so many
+
+
+class ExpertExchange(Protocol):
+    """The attribute `exchange` of experts that are split among processes."""
+
+    own: slice
+
+    def own_part(self, weight: Tensor) -> Tensor:
+        """The weights of this process's experts."""
+
+    def __call__(self, apply: ApplyExperts, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Sends the tokens to their experts' processes, which `apply` those."""
 
 
 def experts_in(module: nn.Module) -> Any:
@@ -80,7 +93,14 @@ def experts_forward(
     first, second = (_projection(module, experts, name, copies) for name in _weight_names(experts))
     if not (first and second) or getattr(experts, "has_post_expert_norm", False):
         return own_forward(x, chosen, weights)
-    return apply_experts(x, chosen, weights, experts.num_experts, first, _activation(experts, how), second, how)
+    apply = partial(apply_experts, first=first, activate=_activation(experts, how), second=second, implementation=how)
+    exchange = _exchange_of(experts)
+    return exchange(apply, x, chosen, weights) if exchange else apply(x, chosen, weights, experts.num_experts)
+
+
+def _exchange_of(experts: Any) -> ExpertExchange | None:
+    """None also while split weights are gathered."""
+    return experts.exchange if is_sharded(experts._parameters.get("down_proj")) else None
 
 
 def _weight_names(experts: Any) -> tuple[str, str]:
@@ -88,23 +108,29 @@ def _weight_names(experts: Any) -> tuple[str, str]:
 
 
 def _projection(module: Any, experts: Any, name: str, copies: ExpertAdapters | None) -> ExpertProjection | None:
-    """None if the weight is split over processes, or has more than one plain adapter."""
+    """None if the weight has more than one plain adapter."""
     stored = experts._parameters.get(name)  # a quantized weight is not among them
     wrappers = [x for x in module.modules() if isinstance(x, ParamWrapper) and x.parameter_name == name]
     adapters = [(x, key) for x in wrappers if not x.disable_adapters for key in x.active_adapters if x.scaling.get(key)]
-    if len(adapters) > 1 or any(x.merged for x in wrappers) or (stored is not None and is_sharded(stored)):
+    if len(adapters) > 1 or any(x.merged for x in wrappers):
         return None
+    exchange = _exchange_of(experts)
+
+    def held(attribute: str) -> Tensor:
+        return exchange.own_part(getattr(experts, attribute)) if exchange else getattr(experts, attribute)
 
     def weight() -> Tensor:
-        return getattr(experts, name) if experts.is_transposed else getattr(experts, name).mT
+        return held(name) if experts.is_transposed else held(name).mT
 
-    bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+    bias = held(f"{name}_bias") if experts.has_bias else None
     base = ExpertProjection(weight, stored is not None and stored.requires_grad, bias, packed=_packed(experts, name))
     if not adapters:
         return base
     wrapper, key = adapters[0]
     down, up = _by_expert(wrapper, *_weights(wrapper, key))
     operands = copies.operands.get((wrapper, key), ()) if copies else ()
+    if exchange:
+        down, up, operands = down[exchange.own], up[exchange.own], tuple(each[exchange.own] for each in operands)
     return replace(base, down=down, up=up, scale=wrapper.scaling[key], operands=operands)
 
 

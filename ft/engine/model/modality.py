@@ -12,6 +12,7 @@ from ft.engine.attention.both_ways import StoredKeys
 from ft.engine.attention.segments import Attention
 from ft.engine.core.facts import TowerFacts
 from ft.engine.data.media import TEXT_ONLY, Entry, Media
+from ft.engine.model.row_slice import WHOLE_ROW, RowSlice
 from ft.errors import Problem
 
 
@@ -34,9 +35,9 @@ class Tower:
         return {}
 
     def flat_inputs(
-        self, ids: Tensor, rows: Iterable[RowEnd], attention: Attention, stored: StoredKeys | None = None
+        self, ids: Tensor, rows: Iterable[RowEnd], attention: Attention, stored: StoredKeys | None = None, row_slice: RowSlice = WHOLE_ROW
     ) -> AbstractContextManager[dict[str, Any]]:
-        """Gives the inputs that change for a flat row. Inside the block, the decoder gets the features."""
+        """Gives the inputs that change for a slice of a flat row. Inside the block, the decoder gets the features."""
         return nullcontext({})
 
     def position_shift(self, prompt: np.ndarray) -> int:
@@ -44,7 +45,7 @@ class Tower:
         return 0
 
     def always_used(self) -> AbstractContextManager[Any]:
-        """Inside the block, every trained weight gets a gradient, because FSDP needs one backward pass for all."""
+        """Inside the block, every trained weight gets a gradient, so that all processes have one backward pass."""
         return nullcontext()
 
     def drop_idle_gradients(self, rows: Iterable[np.ndarray]) -> None:

@@ -50,7 +50,7 @@ class Model:
     has_own_embeddings: bool = False  # the adapter that the run starts from replaced those of the base
     route: Route = PLAIN_ROUTE
     parallelism: Parallelism = field(default_factory=Parallelism)
-    flat: FlatWeights | None = None  # unless the weights are sharded
+    flat: FlatWeights | None = None  # unless the trained weights are sharded
     replay: Callable[[Batch, torch.Tensor], torch.Tensor | None] | None = None  # the layers as CUDA graphs
     row_adapters: RowAdapters | None = None
     tower: Tower = NO_TOWER
@@ -113,10 +113,6 @@ class Model:
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
         return frozenset(stop_tokens(self.network))
-
-    def distribute(self, parallelism: Parallelism) -> None:
-        """Runs every pass through `parallelism`, which has split or wrapped the weights."""
-        self.parallelism = parallelism
 
     def count_update(self, *unused: Any) -> None:
         """The optimizer's hook."""
@@ -192,7 +188,7 @@ class Model:
                 if self.flat and not self._expert_adapters:
                     self._expert_adapters = ExpertAdapters(network, self.flat, self.dtype)
                 self.refresh()
-                fused = Fused(route.kernels, lambda: self.route.mlp_tokens, joined, self._expert_adapters)
+                fused = Fused(route.kernels, self._mlp_tokens, joined, self._expert_adapters)
                 forward_for = partial(fused.forward_for, last_layer=layers[-1] if layers else None)
                 for decode in self._decoders:
                     undo.callback(setattr, decode, "implementation", decode.implementation)
@@ -201,6 +197,7 @@ class Model:
                 if forward := forward_for(module):
                     undo.enter_context(replaced_forward(module, forward))
             for index, layer in enumerate(layers):
+                undo.enter_context(self.parallelism.repeatable(layer))
                 conditions = partial(self._recomputes, index), self._is_memory_tight
                 forward = recomputed_forward(layer, *conditions, self.has_dropout)
                 undo.enter_context(replaced_forward(layer, forward))
@@ -236,6 +233,10 @@ class Model:
             if weight not in moved and not weight.requires_grad and weight.is_floating_point():
                 weight.data = weight.data.clone()
                 release_old_place(weight.nbytes)
+
+    def _mlp_tokens(self) -> int | None:
+        """Processes that exchange tokens for their experts would cut rows into different numbers of chunks."""
+        return None if self.parallelism.sizes.expert > 1 else self.route.mlp_tokens
 
     def _recomputes(self, layer: int) -> bool:
         return layer < self.route.recompute

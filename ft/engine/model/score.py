@@ -53,7 +53,10 @@ def totals(model: Model, examples: Sequence[Example], values: Callable[[Model, B
 
 
 def through_head(model: Model, batch: Batch, head: Callable[[Tensor, Batch], Tensor]) -> Tensor:
-    """Runs the layers, and calls `head` on the features at the batch's sources while the weights are at hand."""
+    """Runs the layers, and calls `head` on the features at the batch's sources while the weights are at hand.
+
+    `head` gives something for each target. Where processes split the row, it gets only this one's slice of the batch.
+    """
     on_host = batch
     batch = batch.to(model.device)
     if model.replay and (states := model.replay(on_host, batch.sources)) is not None:
@@ -63,18 +66,23 @@ def through_head(model: Model, batch: Batch, head: Callable[[Tensor, Batch], Ten
     recurrence = _recurrence(model, batch.position_ids, batch.segments) if batch.segments else None
     rows = [each.tokens for each in batch.examples]
     ids = batch.input_ids
+    row_slice = model.parallelism.slice_of(on_host)
+    own = row_slice.own_batch(batch)
 
     def features() -> Tensor:
         if not attention:
             inputs = {"attention_mask": batch.attention_mask} | model.tower.own_inputs(rows, ids)
             return _features(model, ids, inputs, batch.sources)
-        with model.tower.flat_inputs(ids, map(RowEnd, rows, batch.places, batch.places), attention) as attached:
-            inputs = _flat_inputs(batch.position_ids, attention, recurrence) | attached
-            return _features(model, ids, inputs, batch.sources)
+        ends = map(RowEnd, rows, batch.places, batch.places)
+        with model.tower.flat_inputs(ids, ends, attention, row_slice=row_slice) as attached:
+            inputs = _flat_inputs(own.position_ids, attention, recurrence and row_slice.recurrence(recurrence))
+            inputs |= attached
+            inputs["ft_attention"] = row_slice.attention(inputs["ft_attention"])
+            return _features(model, own.input_ids, inputs, own.sources)
 
     def forward() -> Tensor:
-        with model.autocast(), model.tower.always_used() if model.parallelism.is_sharded else nullcontext():
-            return head(features(), batch)
+        with model.autocast(), model.tower.always_used() if model.parallelism.shares_passes else nullcontext():
+            return row_slice.for_all_targets(head(features(), own))
 
     values = model.parallelism.run(forward)
     if recurrence and not recurrence.calls:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ft.backends.hardware import NO_NCCL
 from ft.engine.core.events import Notice, Report
-from ft.engine.core.process_group import ProcessGroup
+from ft.engine.core.process_group import SINGLE_PROCESS, ProcessGroup
 from ft.engine.parallel.environment import Launch
 from ft.errors import UserError
 
@@ -46,6 +46,14 @@ def joined(launch: Launch, device: str, report: Report) -> Iterator[ProcessGroup
         dist.destroy_process_group()  # not after an error, when it could wait for a process that is gone
     finally:
         os.environ.update(hidden)
+
+
+def neighbours(process_group: ProcessGroup, size: int) -> ProcessGroup:
+    """Cuts the ranks into runs of this size, and returns this one's. Every rank must call it."""
+    if size in (1, process_group.size):
+        return SINGLE_PROCESS if size == 1 else process_group
+    cpu_group, _ = dist.new_subgroups(size, timeout=_TIMEOUT, backend="gloo")
+    return ProcessGroup(process_group.rank % size, size, min(size, process_group.local_size), cpu_group)
 
 
 def _meet(launch: Launch, backend: str, report: Report) -> None:

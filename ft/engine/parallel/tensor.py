@@ -9,50 +9,38 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 
-from ft.engine.core.process_group import ProcessGroup
-from ft.engine.core.sharding import is_sharded, shared_input
-from ft.engine.model.base import decoder_layers
+from ft.engine.core.sharding import axes_of, is_sharded, nth_part, shared_input
 from ft.engine.model.families.lookup import family_of, linears_of, part_of
 from ft.engine.model.linear import is_lora_linear
-from ft.engine.model.model import Model
-from ft.engine.model.parallelism import ShardedParallelism
 
 
-class TensorParallel(ShardedParallelism):
+class TensorSplit:
     """In a known block whose heads or width divide evenly, each process computes its own and the results are summed
-    once. Any other linear layer is split by its outputs, which are gathered at once."""
+    once. Any other linear layer is split by its outputs, which are gathered at once.
 
-    def __init__(self, process_group: ProcessGroup, model: Model, mesh: DeviceMesh) -> None:
-        super().__init__(process_group)
-        self._mesh = mesh
-        self._partial: set[nn.Parameter] = set()
-        for layer in decoder_layers(model.network):
-            self._split(layer)
-        self._split_vocabulary(model.network)
-        model.module.to(model.device)
+    Whatever an adapter trains stays whole, and each process reads its part of that.
+    """
 
-    def reduce_gradients(self, weights: Sequence[nn.Parameter]) -> None:
-        """Reduces the gradients of unsharded weights. Equal ones are averaged too, so that copies never drift."""
-        shards: list[Any] = [weight for weight in weights if weight.grad is not None and is_sharded(weight)]
-        for weight in (each for each in shards if each.grad.placements != each.placements):
-            weight.grad = weight.grad.redistribute(placements=weight.placements)  # an embedding's comes whole
-        copies = [weight for weight in weights if weight.grad is not None and not is_sharded(weight)]
-        if gradients := [weight.grad for weight in copies if weight.grad is not None]:
-            total = torch.cat([gradient.flatten() for gradient in gradients])
-            dist.all_reduce(total)
-            for weight, gradient, part in zip(copies, gradients, total.split([x.numel() for x in copies]), strict=True):
-                gradient.copy_(part.view_as(gradient) / (1 if weight in self._partial else self.process_group.size))
+    def __init__(self, mesh: DeviceMesh, has_adapter: bool) -> None:
+        self._mesh, self._has_adapter = mesh, has_adapter
+        self._partial: list[nn.Module] = []
 
-    def _split(self, module: Any) -> None:
+    def partial_weights(self) -> list[nn.Parameter]:
+        """The trained weights that are not split, and of whose gradient each process has only a part."""
+        weights = dict.fromkeys(weight for module in self._partial for weight in module.parameters())
+        return [weight for weight in weights if weight.requires_grad and "tensor" not in axes_of(weight)]
+
+    def split_layer(self, module: Any) -> None:
         if is_lora_linear(module) or type(module) is nn.Linear:
-            self._split_outputs(module)
+            if module.out_features >= self._mesh.size():
+                self._split_outputs(module)
         elif (linears := linears_of(module)) and self._divides(module, [*linears[0], linears[1]]):
             readers, writer = linears
             hook = _SharedInputHook(self._mesh, len(readers))
@@ -62,17 +50,17 @@ class TensorParallel(ShardedParallelism):
             self._shard(writer, axis=1)
             writer.register_forward_hook(partial(_summed, self._mesh))
             # A norm over each head sees only this process's heads.
-            self._partial |= {weight for name, weight in module.named_parameters() if "norm" in name}
-        else:
+            self._partial += [child for name, child in module.named_children() if "norm" in name]
+        elif not isinstance(module, LoraLayer):  # an adapter on experts has linear layers that are never called
             for child in module.children():
-                self._split(child)
+                self.split_layer(child)
 
     def _divides(self, module: Any, layers: Sequence[Any]) -> bool:
         if len(layers) < 3 or not (part_of(module) == "mlp" or family_of(module).splits_by_heads):
             return False
         if not all(is_lora_linear(layer) or type(layer) is nn.Linear for layer in layers):
             return False
-        return layers[1].out_features // getattr(module, "head_dim", 1) % self.process_group.size == 0
+        return layers[1].out_features // getattr(module, "head_dim", 1) % self._mesh.size() == 0
 
     def _split_outputs(self, layer: Any) -> None:
         self._shard(layer, axis=0)
@@ -80,19 +68,19 @@ class TensorParallel(ShardedParallelism):
         layer.register_forward_hook(partial(_gathered, self._mesh))
 
     def _shard(self, layer: Any, axis: int) -> None:
-        """Shards a linear layer, and the adapter matrix that has this axis. The weights that stay whole get only a
-        partial gradient on each rank."""
+        """Splits a linear layer, and the adapter matrix that has this axis."""
         side = "lora_A" if axis else "lora_B"
         for matrix in [layer.base_layer, *getattr(layer, side).values()] if is_lora_linear(layer) else [layer]:
             for name, weight in list(matrix.named_parameters()):
-                if weight.ndim > axis and not is_sharded(weight):
+                stays_whole = weight.ndim <= axis or (self._has_adapter and weight.requires_grad)
+                if not (stays_whole or is_sharded(weight)):
                     # Every process has the same values, so none are sent.
                     shard = distribute_tensor(weight.data, self._mesh, [Shard(axis)], src_data_rank=None)
                     setattr(matrix, name, nn.Parameter(shard, weight.requires_grad))
-            matrix.forward = partial(_local_linear, matrix)
-        self._partial |= {weight for weight in layer.parameters() if not is_sharded(weight)}
+            matrix.forward = partial(_local_linear, matrix, self._mesh, axis)
+        self._partial.append(layer)
 
-    def _split_vocabulary(self, network: Any) -> None:
+    def split_vocabulary(self, network: Any) -> None:
         """Shards the embeddings and the head, unless an adapter or trained tokens wrap them."""
         embeddings, head = network.get_input_embeddings(), network.get_output_embeddings()
         if isinstance(embeddings, nn.Embedding) and type(head) is nn.Linear:
@@ -119,11 +107,14 @@ class _SharedInputHook:
         return self._waiting.pop()[1]
 
 
-def _local_linear(matrix: Any, x: Tensor) -> Tensor:
+def _local_linear(matrix: Any, mesh: DeviceMesh, axis: int, x: Tensor) -> Tensor:
+    def own(weight: Any) -> Tensor:
+        return weight.to_local() if is_sharded(weight) else nth_part(weight, axis, mesh.get_local_rank(), mesh.size())
+
     bias = matrix.bias
     if bias is not None:  # one that is not split goes into a sum over the processes, so only the first adds it
-        bias = bias.to_local() if is_sharded(bias) else bias * (matrix.weight.device_mesh.get_local_rank() == 0)
-    return F.linear(x, matrix.weight.to_local(), bias)
+        bias = bias * (mesh.get_local_rank() == 0) if axis else own(bias)
+    return F.linear(x, own(matrix.weight), bias)
 
 
 def _gathered(mesh: DeviceMesh, layer: Any, inputs: object, own: Tensor) -> Tensor:

@@ -34,6 +34,8 @@ class Outcome:
                     (values.sum() / 8).backward()  # a size at which float16 neither overflows nor underflows
                 parts = values.detach().cpu().split([example.supervised_tokens for example in examples])
                 log_probs |= zip(examples, parts, strict=True)
+            if has_gradients and model.parallelism.shares_passes:  # a process may have only a part of a gradient
+                model.parallelism.reduce_gradients(list(model.trainable.values()))
             gradients = [_sample(weight) for weight in model.trainable.values() if has_gradients]
         finally:
             model.module.zero_grad(set_to_none=True)

@@ -13,7 +13,7 @@ def fingerprint(model: Model) -> str:
     """A hash of the device, the config, the adapter's settings, and the shape and type of every weight."""
     hardware = detect(model.device.type)
     device = hardware.name, hardware.triton_interpreter, torch.get_float32_matmul_precision()
-    processes = type(model.parallelism).__name__, model.parallelism.process_group.size
+    processes = str(model.parallelism.sizes), model.parallelism.process_group.size, model.flat is None
     network = type(model.network).__name__, model.network.config.to_dict(), model.dtype, model.tower.media.kinds
     weights = [(name, x.shape, x.dtype, x.requires_grad) for name, x in model.module.named_parameters()]
     adapters = [

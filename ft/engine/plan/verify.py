@@ -77,9 +77,9 @@ class Comparison:
         return problem if any(others) else None
 
     def _agreed(self, problem: str | None) -> str | None:
-        """Processes that share the weights make each pass together, so they must decide alike on the next."""
+        """Processes that make each pass together must decide alike on the next."""
         parallelism = self.model.parallelism
-        return parallelism.process_group.first_problem(problem) if parallelism.is_sharded else problem
+        return parallelism.process_group.first_problem(problem) if parallelism.shares_passes else problem
 
     def _difference_on(self, route: Route, sizes: Sizes, seed: int) -> str | None:
         plain = self._plain_outcomes(sizes, seed)

@@ -40,7 +40,7 @@ class OutOfMemoryFallback:
     def __call__(self, failed_tokens: int, longest_row: int, cause: str = "ran out of memory, and is redone") -> bool:
         """Moves the model to a smaller route. False if there is none."""
         model = self.model
-        if model.parallelism.is_sharded:  # the other processes are in the middle of the same pass
+        if model.parallelism.shares_passes:  # the other processes are in the middle of the same pass
             return False
         if (route := self.memory.smaller(model.route, failed_tokens, longest_row)) is None:
             return False

@@ -16,14 +16,12 @@ from ft.engine.train.job import Job
 
 
 def load_for_training(job: Job) -> Model:
-    process_group, device, parallel = job.process_group, own_device(job), str(job.planner.mesh)
-    if parallel in ("fsdp", "tensor"):
-        return _load_sharded(job, process_group, torch.device(device))
-    model = process_group.on_each(lambda: _load_whole(job, device))
-    if parallel == "ddp" and model.flat:
-        from ft.engine.parallel.ddp import DataParallel
-
-        model.distribute(DataParallel(process_group, model.flat))
+    device = own_device(job)
+    if job.planner.mesh.is_sharded:
+        return _load_sharded(job, job.process_group, torch.device(device))
+    model = job.process_group.on_each(lambda: _load_whole(job, device))
+    if job.process_group.size > 1:
+        _distribute(job, model)
     return model
 
 
@@ -60,11 +58,6 @@ def _load_whole(job: Job, device: str) -> Model:
 def _load_sharded(job: Job, process_group: ProcessGroup, device: torch.device) -> Model:
     """Loads without any rank reading all weights: layers are sharded while empty, and each rank copies its part from
     the mapped files. The adapter is made as in one process, so it starts from the same values."""
-    from torch.distributed.device_mesh import init_device_mesh
-
-    from ft.engine.parallel.fsdp import FullySharded
-    from ft.engine.parallel.tensor import TensorParallel
-
     recipe, dtype = job.recipe, getattr(torch, job.planner.needs.dtype)
     module = process_group.on_each(lambda: load_weights(job.base, "cpu", "auto"))
     saved_whole = recipe.lora.modules_to_save if recipe.lora else []
@@ -72,11 +65,17 @@ def _load_sharded(job: Job, process_group: ProcessGroup, device: torch.device) -
     model = process_group.on_each(lambda: adapted(module, job.base, device, dtype, seed=recipe.train.seed))
     if recipe.lora and not recipe.lora.start_from:
         _measure_magnitudes(model, sources)
-    parallelism = FullySharded if job.planner.mesh.fsdp > 1 else TensorParallel
-    model.distribute(parallelism(process_group, model, init_device_mesh(device.type, (process_group.size,))))
+    _distribute(job, model)
     for (owner, name), values in sources.items():
         copy_into(getattr(owner, name), values)
     return model
+
+
+def _distribute(job: Job, model: Model) -> None:
+    from ft.engine.parallel.distribute import distribute
+
+    shards_trained = job.planner.memory.estimate.shards_trained
+    distribute(model, job.planner.mesh, job.process_group, shards_trained=shards_trained)
 
 
 def _replace_with_empty(module: Any, dtype: torch.dtype, saved_whole: list[str]) -> dict[tuple[nn.Module, str], Tensor]:

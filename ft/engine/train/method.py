@@ -5,7 +5,6 @@ from typing import Any
 
 from ft.engine.core.events import Report, Working
 from ft.engine.core.plan import Plan
-from ft.engine.core.process_group import SINGLE_PROCESS
 from ft.engine.data.schema.constraint import Constraint
 from ft.engine.data.transcript import Transcript
 from ft.engine.generation.requests import Sampling
@@ -50,7 +49,7 @@ def build_method(
     method.labels = job.labels
     method.teacher = job.process_group.on_each(lambda: _load_others(job, model, report))
     if toolbox := job.code.toolbox:
-        lockstep = SINGLE_PROCESS if model.parallelism.is_data_parallel else job.process_group
+        lockstep = model.parallelism.row_group
         method.player = Player(toolbox, Transcript(job.base.renderer), recipe.grpo, job.base.context, lockstep)
     return method, plan
 

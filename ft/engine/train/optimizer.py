@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ft.engine.core.sharding import copy_into, is_sharded
+from ft.engine.core.sharding import axes_of, copy_into
 from ft.engine.model.model import Model
 
 
@@ -22,11 +22,14 @@ class OptimizerWrapper:
         for group in list(optimizer.param_groups):
             if self.has_gate:
                 self._merge(group)
-            # One fused update cannot take sharded and whole weights together.
-            shards, copies = ([x for x in group["params"] if is_sharded(x) == side] for side in (True, False))
-            if shards and copies:
-                group["params"] = copies
-                optimizer.add_param_group({**group, "params": shards})
+            # One fused update can take only weights that lie on the same axes of the mesh.
+            weights = group["params"]
+            for index, axes in enumerate(sorted(set(map(axes_of, weights)))):
+                own = [weight for weight in weights if axes_of(weight) == axes]
+                if index:
+                    optimizer.add_param_group({**group, "params": own})
+                else:
+                    group["params"] = own
 
     def gate(self, grad_norm: Tensor) -> None:
         """Makes the next update do nothing unless `grad_norm` is finite, as a `GradScaler` would."""

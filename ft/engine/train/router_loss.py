@@ -30,9 +30,7 @@ def with_router_loss(model: Model, objective: Objective, weight: float) -> Objec
     def micro_batch_loss(batch: Batch) -> MicroBatchLoss:
         with _recording(model) as logits:
             own = objective.micro_batch_loss(batch)
-        balance = (
-            _probabilities(logits, batch).mean(dim=0) * _rows_through(batch, model.device)[:, None] * factors
-        ).sum()
+        balance = (_sum_over_tokens(model, batch, _probabilities(model, logits, batch)) * factors).sum()
         return MicroBatchLoss(own.loss + weight * balance, own.metrics | {"router_loss": balance})
 
     return replace(objective, micro_batch_loss=micro_batch_loss)
@@ -46,9 +44,9 @@ def _count_choices(model: Model, objective: Objective) -> Tensor:
     for batch in local_batches(model, objective.scored):
         with _recording(model) as logits:
             through_head(model, replace(batch, sources=batch.sources[:1]), lambda features, _: features)
-        probabilities = _probabilities(logits, batch)
+        probabilities = _probabilities(model, logits, batch)
         choices = torch.zeros_like(probabilities).scatter_(2, probabilities.topk(chosen).indices, 1.0)
-        counts.append((choices.mean(dim=0) * _rows_through(batch, model.device)[:, None]).sum(dim=0))
+        counts.append(_sum_over_tokens(model, batch, choices))
     model.parallelism.finish_passes()
     experts = max(model.parallelism.gather(len(counts[0]) if counts else 0))  # a process may have had no rows
     return model.parallelism.sum(sum(counts, torch.zeros(experts, device=model.device)))
@@ -74,13 +72,17 @@ def _recording(model: Model) -> Iterator[list[Tensor]]:
         yield logits
 
 
-def _probabilities(logits: list[Tensor], batch: Batch) -> Tensor:
-    """As [layers, tokens, experts]. A router may have taken a layer's tokens in several chunks."""
+def _probabilities(model: Model, logits: list[Tensor], batch: Batch) -> Tensor:
+    """As [layers, this process's tokens, experts]. A router may have taken a layer's tokens in several chunks."""
     joined = torch.cat([x.flatten(0, -2) for x in logits])
-    return joined.float().softmax(dim=1).unflatten(0, (-1, batch.computed_tokens))
+    tokens = model.parallelism.slice_of(batch).cut(batch.input_ids).numel()
+    return joined.float().softmax(dim=1).unflatten(0, (-1, tokens))
 
 
-def _rows_through(batch: Batch, device: torch.device) -> Tensor:
-    """For each flat place, how many rows have that token: several under a shared prefix, and none for padding."""
+def _sum_over_tokens(model: Model, batch: Batch, values: Tensor) -> Tensor:
+    """For each expert, as a mean over the layers. A token counts once for each row that has it: several times under a
+    shared prefix, and never as padding."""
+    row_slice = model.parallelism.slice_of(batch)
     counts = np.bincount(np.concatenate(batch.places), minlength=batch.computed_tokens)
-    return to_device(counts, device, torch.float32)
+    rows = row_slice.cut(to_device(counts, model.device, torch.float32))
+    return row_slice.sum((values.mean(dim=0) * rows[:, None]).sum(dim=0))

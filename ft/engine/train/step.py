@@ -85,7 +85,7 @@ class Stepper:
     def can_queue(self) -> bool:
         """Whether nothing in a step depends on the figures of the step before it, or on its own."""
         model = self.model
-        return not (self.scales_loss or self._runs_model_to_prepare or model.parallelism.is_sharded or model.scores)
+        return not (self.scales_loss or self._runs_model_to_prepare or model.parallelism.shares_passes or model.scores)
 
     @property
     def _runs_model_to_prepare(self) -> bool:
@@ -194,7 +194,7 @@ class Stepper:
 
     def clipped(self, prepared: PreparedStep, totals: Totals, following: Step | None = None) -> Queued:
         """Finishes the gradient, once all the step's micro-batches have gone backward and summed to `totals`."""
-        if self.model.parallelism.is_sharded:
+        if self.model.parallelism.shares_passes:
             self.model.tower.drop_idle_gradients(each.tokens for each in prepared.objective.scored.examples)
         totals["grad_norm"] = self._reduce_and_clip(totals["loss"])
         read = _copy_to_host(totals)
@@ -259,7 +259,7 @@ class Stepper:
     def _forward_backward(self, prepared: PreparedStep, meanwhile: Callable[[], None]) -> Totals:
         self.model.clear_gradients()
         parallelism = self.model.parallelism
-        seed = np.random.SeedSequence([self.train.seed, prepared.objective.step.number, parallelism.data_parallel_rank])
+        seed = np.random.SeedSequence([self.train.seed, prepared.objective.step.number, parallelism.token_rank])
         torch.manual_seed(int(seed.generate_state(1)[0]))
         with self.model.adapter_dropout():
             return self._run(prepared, meanwhile)

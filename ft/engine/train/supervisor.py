@@ -251,6 +251,7 @@ class Supervisor:
             self._write_checkpoint(state)
         else:
             state.send_to_main()
+        self.process_group.gather(None)  # the others wait for the disk here, where they may for hours
         self._saved, self._saved_at = self.done, time.monotonic()
 
     def _write_checkpoint(self, state: TrainingState) -> None:

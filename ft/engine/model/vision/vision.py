@@ -18,6 +18,7 @@ from ft.engine.data.pictures.processor import TYPE_INPUTS
 from ft.engine.data.pictures.table import PictureTable
 from ft.engine.model.families.lookup import family_of
 from ft.engine.model.modality import RowEnd, Tower
+from ft.engine.model.row_slice import WHOLE_ROW, RowSlice
 from ft.engine.model.vision.cache import FeatureCache
 from ft.engine.model.vision.features import Features
 from ft.engine.model.vision.parts import VisionParts
@@ -52,12 +53,12 @@ class Vision(Tower):
         return pixels | types | {"input_ids": self._model_ids(text)}
 
     def flat_inputs(
-        self, ids: Tensor, rows: Iterable[RowEnd], attention: Attention, stored: StoredKeys | None = None
+        self, ids: Tensor, rows: Iterable[RowEnd], attention: Attention, stored: StoredKeys | None = None, row_slice: RowSlice = WHOLE_ROW
     ) -> AbstractContextManager[dict[str, Any]]:
         if not (placed := self._lay_out(ids.numel(), rows)):
             return nullcontext({})
         applies = partial(self.family.sees_both_ways, self.network.config.get_text_config())
-        return self._injecting(placed, ids, BothWays(attention, placed.blocks, applies, stored))
+        return self._injecting(placed, ids, BothWays(attention, placed.blocks, applies, stored), row_slice)
 
     def position_shift(self, prompt: np.ndarray) -> int:
         return int(_grid_positions(len(prompt) + 1, self.media.found_in(prompt))[0, -1]) - len(prompt)
@@ -109,17 +110,22 @@ class Vision(Tower):
         return _Placed([x for x, _ in ordered], [x for _, x in ordered], positions) if has_pictures else None
 
     @contextmanager
-    def _injecting(self, placed: _Placed, ids: Tensor, attention: Attention) -> Iterator[dict[str, Any]]:
+    def _injecting(self, placed: _Placed, ids: Tensor, attention: Attention, row_slice: RowSlice) -> Iterator[dict[str, Any]]:
+        ids = row_slice.cut(ids)
         inputs = {"input_ids": self._model_ids(ids), "ft_attention": attention}
         if placed.positions is not None:
-            inputs["position_ids"] = to_device(placed.positions[:, None], ids.device)
-        if not placed.entries:
+            inputs["position_ids"] = row_slice.cut(to_device(placed.positions[:, None], ids.device))
+        parts = [row_slice.among(block.places) for block in placed.blocks]
+        own = [each for each in zip(placed.entries, placed.blocks, parts, strict=True) if each[2].stop > each[2].start]
+        if not own:
             yield inputs
             return
-        self.features.decode_ahead(placed.entries)
-        features = {entry: self.features(entry) for entry in dict.fromkeys(placed.entries)}
-        first, *deeper = torch.cat([features[entry] for entry in placed.entries], dim=1)
-        places = to_device(np.concatenate([block.places for block in placed.blocks]), ids.device)
+        entries = dict.fromkeys(entry for entry, _, _ in own)
+        self.features.decode_ahead(entries)
+        features = {entry: self.features(entry) for entry in entries}
+        first, *deeper = torch.cat([features[entry][:, part] for entry, _, part in own], dim=1)
+        in_row = np.concatenate([block.places[part] for _, block, part in own])
+        places = to_device(in_row - row_slice.start, ids.device)
 
         def inject(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             embedded = kwargs["inputs_embeds"]
