@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 _watchers = []
 
@@ -72,6 +73,7 @@ def _before_step(number, action):
     Stepper.backward = acting
 
 
+@contextmanager
 def record_what_is_held():
     """Writes, at each save, the share of the weights and of the optimizer's state that this process holds."""
     from ft.engine.core.sharding import local
@@ -88,4 +90,5 @@ def record_what_is_held():
         Path(f"held-{rank}").write_text(f"{share(list(self.model.module.parameters()))} {share(state)}")
         return is_finite(self)
 
-    TrainingState.is_finite = recording
+    with patch.object(TrainingState, "is_finite", recording):
+        yield

@@ -16,7 +16,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 def _import_all():
     methods = [f"methods.{name}" for name in METHODS]
-    for name in ("train.run", "train.training", "parallel.ddp", "parallel.fsdp", "parallel.tensor", *methods):
+    for name in ("train.run", "train.training", "parallel.distribute", *methods):
         import_module(f"ft.engine.{name}")
     for name in ("ft.cli.app", "transformers.models.llama.modeling_llama"):
         import_module(name)

@@ -198,7 +198,13 @@ def test_grpo_is_the_same_in_the_engine_and_through_generate(towers):
 
 @pytest.mark.parametrize(
     ("parallel", "vision", "lora"),
-    [("ddp", "all", {}), ("fsdp", "all", False), ("fsdp", "projector", {}), ("tensor", "projector", {})],
+    [
+        ("ddp", "all", {}),
+        ("fsdp", "all", False),
+        ("fsdp", "projector", {}),
+        ("tensor", "projector", {}),
+        ("context", "all", {}),
+    ],
 )
 def test_a_process_without_pictures_does_not_hang_the_others(parallel, vision, lora):
     rows = [picture_rows()[at] for at in (0, 3, 4, 5, 8, 1)]

@@ -30,7 +30,7 @@ LONG = Sizes(301, 419, (450, 333), 150)  # a GPU's kernels cut these into many b
 
 
 def sizes_for(model: Model) -> tuple[Sizes, ...]:
-    """Long rows would take a CPU minutes, and in a pass that processes share, running out of memory would end the run."""
+    """Long rows would take a CPU minutes, and running out of memory in a shared pass would end the run."""
     context = getattr(model.network.config.get_text_config(), "max_position_embeddings", None)
     holds_them = context is None or context >= LONG.prefix + max(LONG.endings)
     is_affordable = model.device.type == "cuda" and not model.parallelism.shares_passes

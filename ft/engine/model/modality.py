@@ -35,7 +35,12 @@ class Tower:
         return {}
 
     def flat_inputs(
-        self, ids: Tensor, rows: Iterable[RowEnd], attention: Attention, stored: StoredKeys | None = None, row_slice: RowSlice = WHOLE_ROW
+        self,
+        ids: Tensor,
+        rows: Iterable[RowEnd],
+        attention: Attention,
+        stored: StoredKeys | None = None,
+        row_slice: RowSlice = WHOLE_ROW,
     ) -> AbstractContextManager[dict[str, Any]]:
         """Gives the inputs that change for a slice of a flat row. Inside the block, the decoder gets the features."""
         return nullcontext({})

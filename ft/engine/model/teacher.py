@@ -36,7 +36,9 @@ class Teacher:
     def divergences(self, student: Model, batch: Batch) -> Tensor:
         """The float32 divergence at each of the batch's targets, over the ids that both heads have."""
         features = self._features(batch, student.tower.media)
-        return through_head(student, batch, lambda own, part: self._from_features(student, own, part.of_own_targets(features)))
+        return through_head(
+            student, batch, lambda own, part: self._from_features(student, own, part.of_own_targets(features))
+        )
 
     def readable(self, prompt: np.ndarray, answer: list[int]) -> Example:
         """A sampled answer, ended at any id of padding that only the student's embeddings have."""

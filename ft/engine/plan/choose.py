@@ -87,6 +87,9 @@ class Planner:
     def _plan(self, compare: Compare) -> Plan:
         self.graphs.refuse_early()
         route, layout = self.routes.choose(compare)
+        if self.mesh.context > 1 and route.packing == "padded":
+            cause = f"`context` splits only flat rows, and here {layout['packing'].reason}"
+            raise UserError("engine.parallel", cause, "choose sizes without `context`, or lower `data.max_length`")
         kernels, must_go_alone = layout.pop("kernels"), route.micro_batch_tokens == 1 != self.engine.micro_batch_tokens
         route, sizes = self._sizes(route, compare)
         if must_go_alone:
@@ -145,7 +148,8 @@ class Planner:
             "needs layers of a known family": not any(layer.has_known_blocks for layer in self.model.layers),
             "does not support `lora.dropout`": lora and lora.dropout,
             "does not support `lora.dora`": lora and lora.dora,
-            "does not support sharded weights": self.memory.estimate.is_sharded,
+            "does not support sharded weights": self.mesh.fsdp * self.mesh.tensor > 1
+            or self.memory.estimate.shares.shards_trained,
             "would move the weights that vLLM reads": self.recipe.trl.use_vllm,
             "would not fit in memory": not self.memory.fits(joined),
         }

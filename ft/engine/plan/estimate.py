@@ -17,6 +17,7 @@ from ft.engine.core.facts import (
 from ft.engine.core.mesh import ONE_PROCESS, MeshSizes
 from ft.engine.core.plan import Memory, Route
 from ft.engine.data.sizes import packed_size
+from ft.engine.plan.shares import Shares
 from ft.recipes.schema import Recipe, method_of, needs_reference
 
 _QUANTIZED_BYTES = {"4bit": 0.52, "8bit": 1.01}  # with their scales
@@ -97,8 +98,12 @@ class Estimator:
         return (frozen.model.parameters - embeddings) * width + embeddings * self._width
 
     @property
-    def _shards(self) -> int:
-        return self.mesh.fsdp * self.mesh.tensor
+    def shares(self) -> Shares:
+        return Shares(self.recipe, self.hardware, self.model, self.mesh)
+
+    @property
+    def _shards(self) -> float:
+        return self.shares.weights
 
     @property
     def _trained(self) -> int:
@@ -109,26 +114,26 @@ class Estimator:
     def _weights(self, route: Route) -> float:
         model, embedding_width = self.model, self._width if self.recipe.lora else 4
         in_layers = model.parameters - model.embedding_parameters
-        layer = in_layers / max(1, len(model.layers))
-        own = in_layers * self._stored_width + model.embedding_parameters * embedding_width
-        own += 4 * (model.adapter_parameters + needs_reference(self.recipe) * self._trained)
+        layer = self.shares.gathered_layer
+        base = in_layers * self._stored_width + model.embedding_parameters * embedding_width
+        own: float = 4 * (model.adapter_parameters + needs_reference(self.recipe) * self._trained)
         if route.joined:  # the adapter's copy with its spare columns, or the layers' copy in 16 bits
             copies = 3 * model.adapter_parameters if self.recipe.lora else in_layers * (self._width < 4)
             own += self._width * copies * model.dense_share
-        if route.kernels != "off" and not self.is_sharded:  # the copy of the experts' adapters
+        if route.kernels != "off" and not self.shares.shards_trained:  # the copy of the experts' adapters
             own += self._width * model.adapter_parameters * (1 - model.dense_share)
         unpacked = 2 * layer * self._width if self.recipe.model.quantize or model.stored_bits else 0
         # FSDP holds the embeddings and two layers whole, with their gradients or the buffers that gather them.
         gathered = (model.embedding_parameters + 2 * layer) * embedding_width * (1.5 if self.recipe.lora else 2)
-        return own / self._shards + unpacked + (gathered if self.mesh.fsdp > 1 else 0)
+        return base / self._shards + own / self.shares.trained + unpacked + (gathered if self.mesh.fsdp > 1 else 0)
 
     def _optimizer(self) -> float:
         """The bytes of the gradients and of the optimizer's state."""
-        return (4 + OPTIMIZER_BYTES[self.recipe.train.optimizer]) * self._trained / self._shards
+        return (4 + OPTIMIZER_BYTES[self.recipe.train.optimizer]) * self._trained / self.shares.trained
 
     def _activations(self, route: Route) -> float:
-        model, tokens = self.model, self.pass_tokens(route)
-        split = self.mesh.tensor
+        model, tokens = self.model, -(-self.pass_tokens(route) // self.mesh.context)
+        split = 1 if model.has_experts else self.mesh.tensor
         widest, kept_layers = model.widest_layer, Counter(model.layers[route.recompute :] or [model.widest_layer])
         residual = model.hidden * (self._width if self.recipe.lora else 4)
         kept = sum(count * self._layer_bytes(layer, route, tokens, split) for layer, count in kept_layers.items())

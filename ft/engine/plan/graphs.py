@@ -69,6 +69,7 @@ class GraphPlanner:
             "needs `engine.packing: packed`": engine.packing not in ("auto", "packed"),
             "needs `engine.attention: triton`": engine.attention not in ("auto", TUNED),
             "cannot gather sharded weights": self.estimate.is_sharded,
+            "cannot exchange the slices of a row": self.estimate.mesh.context > 1,
             "can take only text": model.tower,
             "cannot give `train.router_loss` the routers' scores": self.estimate.recipe.train.router_loss,
             "cannot follow rotary frequencies that change with length": model.rope_switches_above,

@@ -74,7 +74,7 @@ def _load_sharded(job: Job, process_group: ProcessGroup, device: torch.device) -
 def _distribute(job: Job, model: Model) -> None:
     from ft.engine.parallel.distribute import distribute
 
-    shards_trained = job.planner.memory.estimate.shards_trained
+    shards_trained = job.planner.memory.estimate.shares.shards_trained
     distribute(model, job.planner.mesh, job.process_group, shards_trained=shards_trained)
 
 

@@ -2,10 +2,12 @@
 
 import shutil
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from ft.tools.tiny import save_tiny_model
@@ -26,17 +28,18 @@ from tests.support import (
 CPU = {"device": "cpu"}
 
 
-def assert_same_run(base, count, parallel, before=None, engine=CPU, **blocks):
+def assert_same_run(base, count, parallel, during=nullcontext, engine=CPU, **blocks):
     """Nine rows a step leave one for the last, which is fewer than there are processes."""
     blocks["train"] = {"batch_size": 9, "max_steps": 3, "weight_decay": 0.1} | blocks.get("train", {})
     alone = Run(base, engine=engine, output="alone", **blocks)
-    # Small micro-batches give the processes unequal numbers of them. Under `tensor` they would only be slow.
-    own = {"parallel": parallel, "micro_batch_tokens": 700 if parallel == "tensor" else 130}
+    # Small micro-batches give the processes unequal numbers of them. With the same rows they would only be slow.
+    own = {"parallel": parallel, "micro_batch_tokens": 700 if parallel in ("tensor", "context") else 130}
     recipe = recipe_for(base, engine=engine | own, **blocks)
-    run_ranks(count, "run", write_recipe(recipe), before=before)
+    run_ranks(count, "run", write_recipe(recipe), during=during)
     several = Stored()
-    assert (several.plan["processes"], several.plan["parallel"]) == (count, parallel)
-    assert (several.plan["packing"], several.plan["kernels"]) == (alone.plan["packing"], alone.plan["kernels"])
+    assert (several.plan["processes"], yaml.safe_load(several.plan["parallel"])) == (count, parallel)
+    for key in ("packing", "share_prefixes", "attention", "kernels", "sampler"):  # none was lost in the comparison
+        assert several.plan.get(key) == alone.plan.get(key), several.record["plan"][key]
     for own, expected in zip(several.steps + several.evaluations, alone.steps + alone.evaluations, strict=True):
         layout = dict.fromkeys(("seconds", "computed_tokens"), 0)
         assert own | layout == pytest.approx(expected | layout, rel=1e-4 if own["step"] < 2 else 1e-3, abs=2e-6)
@@ -62,6 +65,9 @@ def assert_same_run(base, count, parallel, before=None, engine=CPU, **blocks):
         ("tensor", "dpo", 2, False),
         ("tensor", "kto", 2, False),
         ("tensor", "grpo", 2, False),
+        ("context", "dpo", 3, True),
+        ("context", "kto", 2, False),
+        ("context", "grpo", 2, False),
     ],
 )
 def test_every_mode_and_method(tiny, parallel, method, count, full):
@@ -69,7 +75,7 @@ def test_every_mode_and_method(tiny, parallel, method, count, full):
     assert_same_run(tiny("sixes"), count, parallel, lora=lora, **method_blocks(method))
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp", "tensor"])
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp", "tensor", "context"])
 @pytest.mark.parametrize("method", ["distill", "reward"])
 def test_a_teacher_and_a_head_of_scores(tiny, parallel, method):
     lora = False if parallel == "fsdp" else {}
@@ -104,6 +110,29 @@ def test_other_models_and_settings(tiny, parallel, count, family, blocks):
     assert_same_run(tiny(family), count, parallel, **blocks("grpo") if callable(blocks) else blocks)
 
 
+SGD = {"optimizer": "sgd", "learning_rate": 0.3}
+RECOMPUTED = CPU | {"recompute": "all"}
+
+
+@pytest.mark.parametrize(
+    ("parallel", "count", "family", "blocks"),
+    [
+        # Four heads in three processes, with sinks and windows.
+        ("context", 3, "gpt_oss", {"lora": False, "engine": RECOMPUTED, "data": {"eval": 0.2}}),
+        ("context", 3, "nemotron_h", {"lora": False, "train": SGD}),
+        ("expert", 2, "gpt_oss", lambda method: method_blocks(method) | {"train": SGD}),
+        ({"ddp": 2, "context": 2, "expert": 2}, 4, "qwen3_5_moe", {"train": SGD | {"router_loss": 0.5}}),
+        ({"ddp": 2, "tensor": 2, "expert": 2}, 4, "gpt_oss", {"lora": False, "train": SGD}),
+        ({"fsdp": 4, "expert": 2}, 4, "glm4_moe", {"lora": False, "engine": RECOMPUTED}),
+        ({"fsdp": 2, "tensor": 2}, 4, "qwen2", {"lora": False}),
+        ({"fsdp": 2, "context": 2}, 4, "gemma4", {}),
+        ({"tensor": 2, "context": 2}, 4, "sixes", {}),
+    ],
+)
+def test_rows_and_experts_are_split_also_with_other_axes(tiny, parallel, count, family, blocks):
+    assert_same_run(tiny(family), count, parallel, **blocks("grpo") if callable(blocks) else blocks)
+
+
 def test_each_held_out_row_is_judged_as_by_one_process(tiny):
     rows = [{"prompt": f"Ticket {number}?", "completion": ["no", "yes", "yet"][number % 3]} for number in range(24)]
     data = {"train": write_jsonl("labels.jsonl", rows), "eval": 0.4}
@@ -125,7 +154,7 @@ def test_16_bit_files_and_arithmetic(tmp_path, tiny, parallel):
 @pytest.mark.parametrize(("parallel", "lora"), [("fsdp", False), ("fsdp", {}), ("tensor", False)], ids=str)
 def test_each_of_two_processes_holds_about_half(tmp_path, parallel, lora):
     base = save_tiny_model(tmp_path / "base", "qwen3", **MODELS["sixes"][1] | {"num_hidden_layers": 2})
-    assert_same_run(base, 2, parallel, before=record_what_is_held, lora=lora)
+    assert_same_run(base, 2, parallel, during=record_what_is_held, lora=lora)
     shares = [float(share) for rank in (0, 1) for share in Path(f"held-{rank}").read_text().split()]
     assert all(0.4 < share <= 0.6 for share in shares)
 

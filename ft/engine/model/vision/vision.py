@@ -53,7 +53,12 @@ class Vision(Tower):
         return pixels | types | {"input_ids": self._model_ids(text)}
 
     def flat_inputs(
-        self, ids: Tensor, rows: Iterable[RowEnd], attention: Attention, stored: StoredKeys | None = None, row_slice: RowSlice = WHOLE_ROW
+        self,
+        ids: Tensor,
+        rows: Iterable[RowEnd],
+        attention: Attention,
+        stored: StoredKeys | None = None,
+        row_slice: RowSlice = WHOLE_ROW,
     ) -> AbstractContextManager[dict[str, Any]]:
         if not (placed := self._lay_out(ids.numel(), rows)):
             return nullcontext({})
@@ -110,7 +115,9 @@ class Vision(Tower):
         return _Placed([x for x, _ in ordered], [x for _, x in ordered], positions) if has_pictures else None
 
     @contextmanager
-    def _injecting(self, placed: _Placed, ids: Tensor, attention: Attention, row_slice: RowSlice) -> Iterator[dict[str, Any]]:
+    def _injecting(
+        self, placed: _Placed, ids: Tensor, attention: Attention, row_slice: RowSlice
+    ) -> Iterator[dict[str, Any]]:
         ids = row_slice.cut(ids)
         inputs = {"input_ids": self._model_ids(ids), "ft_attention": attention}
         if placed.positions is not None:
