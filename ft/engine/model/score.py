@@ -75,10 +75,9 @@ def through_head(model: Model, batch: Batch, head: Callable[[Tensor, Batch], Ten
             return _features(model, ids, inputs, batch.sources)
         ends = map(RowEnd, rows, batch.places, batch.places)
         with model.tower.flat_inputs(ids, ends, attention, row_slice=row_slice) as attached:
-            inputs = _flat_inputs(own.position_ids, attention, recurrence and row_slice.recurrence(recurrence))
-            inputs |= attached
-            inputs["ft_attention"] = row_slice.attention(inputs["ft_attention"])
-            return _features(model, own.input_ids, inputs, own.sources)
+            flat = _flat_inputs(own.position_ids, attention, recurrence and row_slice.recurrence(recurrence)) | attached
+            flat["ft_attention"] = row_slice.attention(flat["ft_attention"])
+            return _features(model, own.input_ids, flat, own.sources)
 
     def forward() -> Tensor:
         with model.autocast(), model.tower.always_used() if model.parallelism.shares_passes else nullcontext():

@@ -44,7 +44,7 @@ def test_auto_takes_every_gpu_and_the_cheapest_mode_that_fits(hardware, facts, b
         (SMALL, {"engine": {"processes": 3}}, "has 2 GPUs, not 3"),
         (SMALL, {"engine": {"processes": 2}, "launched": 4}, "launcher started 4"),
         (SMALL, {"engine": {"parallel": "fsdp"}, "model": {"name": "a/b", "quantize": "4bit"}}, "quantized"),
-        (SMALL, {"engine": {"parallel": "fsdp"}, "train": {"optimizer": "adafactor"}}, "adafactor"),
+        (SMALL, {"engine": {"parallel": "fsdp"}, "train": {"optimizer": "adafactor"}, "lora": False}, "adafactor"),
         (SMALL, {"engine": {"parallel": "tensor"}, "lora": {"dora": True}}, "DoRA"),
         (with_layers(SMALL, has_only_linears=False), {"engine": {"parallel": "tensor"}}, "plain linear"),
         (SMALL, {"engine": {"processes": 2}, "method": "grpo", "trl": {"use_vllm": True}}, "vLLM"),
