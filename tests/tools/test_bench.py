@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import ft
 from ft.errors import RunError
 from ft.recipes.load import load_recipe
+from ft.tools.arithmetic import step_arithmetic
 from ft.tools.bench import generation, ours, peer
 from ft.tools.bench.benchmark import Options, TimedRun, _Benchmark, _take_turns, other_peers
-from ft.tools.bench.ceiling import step_arithmetic
 from ft.tools.bench.kernels import time_kernels
 from ft.tools.bench.scaling import run_scaling
 from ft.tools.bench.tuning import Tuner

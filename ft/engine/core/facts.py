@@ -52,6 +52,7 @@ class LayerFacts:
     is_fused_whole: bool = True
     experts: ExpertFacts | None = None
     recurrence: RecurrenceFacts | None = None
+    window: int = 0  # the keys that a query sees at most, under `sliding_window`
 
     @property
     def has_attention(self) -> bool:

@@ -62,6 +62,7 @@ def describe_layer(config: Any, hidden: int, index: int, layer: nn.Module) -> La
         is_fused_whole=whole_layer(layer) is not None,
         experts=experts,
         recurrence=recurrence,
+        window=0 if kind == "full_attention" else size("sliding_window"),
     )
     if recurrence and not attention:
         return replace(facts, mixer="recurrent" if facts.has_attention else facts.mixer, intermediate=inner)

@@ -10,7 +10,7 @@ from typing import Any
 from ft.backends.attention import AttentionNeeds
 from ft.backends.hardware import Hardware
 from ft.engine.core.events import Notice, Report, Working
-from ft.engine.core.facts import DataFacts
+from ft.engine.core.facts import DataFacts, FrozenFacts, ModelFacts
 from ft.engine.core.plan import Plan
 from ft.engine.core.process_group import SINGLE_PROCESS, ProcessGroup
 from ft.engine.core.task import Spelling, Task
@@ -201,6 +201,29 @@ class Job:
         return lines
 
 
+@dataclass(frozen=True)
+class Survey:
+    """A job before it is planned for a machine."""
+
+    recipe: Recipe
+    hardware: Hardware
+    base: Base
+    corpus: Corpus
+    schedule: Schedule
+    code: UserCode
+    teacher: Frozen | None
+    model: ModelFacts
+    data: DataFacts
+    frozen: tuple[FrozenFacts, ...]
+
+    def job(
+        self, planner: Planner, process_group: ProcessGroup = SINGLE_PROCESS, common: Common = NOTHING_IN_COMMON
+    ) -> Job:
+        plan = process_group.on_each(planner.provisional)
+        known = self.recipe, self.base, self.corpus, self.schedule
+        return Job(*known, planner, plan, self.code, process_group, self.teacher, common)
+
+
 def prepare(
     recipe: Recipe,
     report: Report,
@@ -208,6 +231,19 @@ def prepare(
     flags: StartFlags = _NO_FLAGS,
     common: Common = NOTHING_IN_COMMON,
 ) -> Job:
+    found = survey(recipe, report, process_group, flags, common)
+    return found.job(planner_here(found, report, process_group), process_group, common)
+
+
+def survey(
+    recipe: Recipe,
+    report: Report,
+    process_group: ProcessGroup = SINGLE_PROCESS,
+    flags: StartFlags = _NO_FLAGS,
+    common: Common = NOTHING_IN_COMMON,
+    elsewhere: Hardware | None = None,
+) -> Survey:
+    """`elsewhere` takes the place of this machine."""
     folder = RunFolder(Path(str(recipe.output)))
     started = None if flags.overwrite else process_group.on_main(lambda: _started_run(folder, recipe))
     stated = recipe.lora
@@ -216,7 +252,8 @@ def prepare(
         process_group.on_main(lambda: refuse_damaged(recipe))
     recipe = with_started_values(recipe, started, report) if started else recipe
     stored = process_group.on_main(lambda: PromptDigests.read(folder.path)) if started else None
-    opened = process_group.on_each(lambda: _open_once(recipe, _Started(started, stored, flags), report, common))
+    begun = _Started(started, stored, flags)
+    opened = process_group.on_each(lambda: _open_once(recipe, begun, report, common, elsewhere))
     hardware, base, teacher, corpus, code = opened
     if stated and base.spec.saved_adapter:
         process_group.on_each(lambda: check_stated_keys(stated, base, report, is_resumed=bool(started)))
@@ -226,7 +263,8 @@ def prepare(
         process_group.on_each(lambda: _check_teachers_context(teacher, base, corpus, longest))
     frozen = [each.frozen.facts() for each in code.reward_models]
     frozen += [teacher.facts(is_shared=teacher.has_the_base_of(base))] if teacher else []
-    schedule, facts, probe = Schedule(corpus.train, recipe.train), base.facts(), ChildProbe(hardware)
+    schedule = Schedule(corpus.train, recipe.train)
+    facts = base.facts()
     if recipe.lora:
         facts = replace(facts, adapter_parameters=adapter_size(recipe.lora, base))
     else:
@@ -235,6 +273,12 @@ def prepare(
     data = replace(data, run_tokens=len(schedule) * (data.largest_step or _MOST_SAMPLED_TOKENS))
     if largest := max((each.footprint for each in corpus.entries), key=lambda x: x.values, default=None):
         data = replace(data, largest_attachment=largest.values, largest_attachment_tokens=largest.tokens)
+    return Survey(recipe, hardware, base, corpus, schedule, code, teacher, facts, data, tuple(frozen))
+
+
+def planner_here(found: Survey, report: Report, process_group: ProcessGroup = SINGLE_PROCESS) -> Planner:
+    hardware = found.hardware
+    probe = ChildProbe(hardware)
     # All processes must make one plan, so they plan for the one with the least memory, and share what probes find.
     if process_group.size > 1:
         machines = process_group.gather(replace(hardware, local_processes=process_group.local_size))
@@ -249,10 +293,8 @@ def prepare(
         return process_group.on_main(lambda: probe.autotune(alternatives, needs, may_time))
 
     launched = process_group.size if process_group.size > 1 else None
-    options = probe_all, autotune, launched, tuple(frozen)
-    planner = process_group.on_each(lambda: Planner(recipe, hardware, facts, data, *options))
-    plan = process_group.on_each(planner.provisional)
-    return Job(recipe, base, corpus, schedule, planner, plan, code, process_group, teacher, common)
+    options = probe_all, autotune, launched, found.frozen
+    return process_group.on_each(lambda: Planner(found.recipe, hardware, found.model, found.data, *options))
 
 
 def load_corpus(
@@ -301,7 +343,9 @@ def _started_run(folder: RunFolder, recipe: Recipe) -> StoredRun | None:
     return run if run and run.has_trained else None
 
 
-def _open_once(recipe: Recipe, started: _Started, report: Report, common: Common) -> _Opened:
+def _open_once(
+    recipe: Recipe, started: _Started, report: Report, common: Common, elsewhere: Hardware | None
+) -> _Opened:
     """Takes what an earlier trial has opened, if they differ only in keys that reading does not depend on."""
     read = [recipe.model_dump(include={"method", "data", "grpo", "distill"}), recipe.train.seed, media_settings(recipe)]
     if any(source.stream for source in recipe.data.train):
@@ -311,7 +355,7 @@ def _open_once(recipe: Recipe, started: _Started, report: Report, common: Common
 
     def open_anew() -> _Opened:
         is_new.append(True)
-        return _open(recipe, started, report)
+        return _open(recipe, started, report, elsewhere or detect(recipe.engine.device))
 
     hardware, base, teacher, corpus, code = common.once("opened", key, open_anew)
     if not is_new:
@@ -320,8 +364,7 @@ def _open_once(recipe: Recipe, started: _Started, report: Report, common: Common
     return hardware, base, teacher, corpus, code
 
 
-def _open(recipe: Recipe, started: _Started, report: Report) -> _Opened:
-    hardware = detect(recipe.engine.device)
+def _open(recipe: Recipe, started: _Started, report: Report, hardware: Hardware) -> _Opened:
     report(Working(f"Reading the config and tokenizer of {recipe.model.name}"))
     base = inspect_recipe(recipe, started.layout)
     _check_against(recipe, hardware, base, report)

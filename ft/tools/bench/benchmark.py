@@ -34,7 +34,8 @@ from ft.recipes.load import dump_recipe
 from ft.recipes.methods import ANSWERS, RATED
 from ft.recipes.patterns import is_pattern
 from ft.recipes.schema import Lora, Recipe, generation_settings, method_of
-from ft.tools.bench.ceiling import product_rate, step_arithmetic, tower_arithmetic
+from ft.tools.arithmetic import step_arithmetic, tower_arithmetic
+from ft.tools.bench.ceiling import product_rate
 from ft.tools.bench.child import run_child
 from ft.tools.bench.rows import even_steps, peer_rows
 from ft.tools.bench.tuning import Settings, Tuner

@@ -1,0 +1,1 @@
+"""`ft check --gpu`: the plan, the memory and the hours on cards that are not here."""
