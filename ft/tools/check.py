@@ -14,7 +14,7 @@ from ft.engine.core.example import Example
 from ft.engine.data.pack import micro_batches
 from ft.engine.data.rows import Rows
 from ft.engine.store.atomic import partial_path
-from ft.engine.train.job import Job
+from ft.engine.train.job import Job, Survey
 from ft.errors import UserError
 from ft.recipes.methods import ANSWERS
 from ft.recipes.schema import Recipe, method_of
@@ -26,21 +26,27 @@ _DUMP_START = re.compile(rb'{"row": \d+, "input_ids": \[')
 
 
 def summarise(job: Job) -> dict[str, Any]:
+    return {
+        **summarise_data(job),
+        "fits": True,
+        "targets": job.targets,
+        "savings": _savings(job),
+        "plan": job.provisional_plan.as_json(),
+        "memory": {**job.provisional_plan.memory.as_json(), "limit_bytes": job.planner.memory.limit},
+    }
+
+
+def summarise_data(job: Job | Survey) -> dict[str, Any]:
     train, held_out = job.corpus.train, job.corpus.eval
     has_own_eval = isinstance(job.recipe.data.eval, list)
-    summary: dict[str, Any] = {
+    return {
         "sources": [_source(part) for part in (job.corpus.parts if has_own_eval else train.parts)],
         "train": _statistics(train),
         "eval": held_out and _statistics(held_out),
         "rows_in_train_and_eval": job.corpus.trained_rows,
         "steps": len(job.schedule),
         "schema": job.base.task.schema,
-        "targets": job.targets,
-        "savings": _savings(job),
-        "plan": job.provisional_plan.as_json(),
-        "memory": {**job.provisional_plan.memory.as_json(), "limit_bytes": job.planner.memory.limit},
     }
-    return summary
 
 
 def _source(part: Any) -> dict[str, Any]:
@@ -76,7 +82,7 @@ def _savings(job: Job) -> dict[str, int]:
     return counts
 
 
-def show_rows(job: Job, count: int) -> Iterator[dict[str, Any]]:
+def show_rows(job: Survey, count: int) -> Iterator[dict[str, Any]]:
     """The first rows' sequences, each as runs of text that are supervised or not."""
     rows = job.corpus.train
     sides = method_of(job.recipe).rows.sides
@@ -96,7 +102,7 @@ def show_rows(job: Job, count: int) -> Iterator[dict[str, Any]]:
                 }
 
 
-def _as_the_model_gets_it(job: Job, example: Example) -> Example:
+def _as_the_model_gets_it(job: Survey, example: Example) -> Example:
     return replace(example, tokens=job.base.media.model_ids(example.tokens))
 
 
@@ -126,7 +132,7 @@ def _is_empty_or_dump(path: Path) -> bool:
     return not head or bool(_DUMP_START.match(head))
 
 
-def dump_rows(job: Job, path: Path) -> None:
+def dump_rows(job: Survey, path: Path) -> None:
     rows = job.corpus.train
     target = path if path.exists() and not path.is_file() else partial_path(path)
     try:

@@ -25,6 +25,10 @@ _CACHE_SHARE = 0.5  # of the room that the weights leave
 _MOST_SLOTS = 256
 
 
+class DoesNotFit(UserError):
+    needs: Memory  # with the smallest sizes
+
+
 class MemoryPlanner:
     def __init__(self, estimate: Estimator) -> None:
         self.estimate, self.engine, self.device = estimate, estimate.recipe.engine, estimate.hardware.device
@@ -87,7 +91,9 @@ class MemoryPlanner:
             return fitting
         needs = self.least(route, can_recompute)
         cause = f"this run needs about {needs}, and the limit is {gigabytes(self.limit)} ({self._limit_reason})"
-        raise UserError("engine.memory_limit", cause, self._ways_to_fit(route, needs))
+        refusal = DoesNotFit("engine.memory_limit", cause, self._ways_to_fit(route, needs))
+        refusal.needs = needs
+        raise refusal
 
     def choices(self, route: Route) -> dict[str, Choice]:
         fastest, longest = self._fastest, self.estimate.data.longest_row
