@@ -18,7 +18,9 @@ def print_quote(console: Console, quote: "Quote", price: float | None, others: l
     if quote.memory and quote.host_memory:
         least = "" if quote.job else "at least "
         assumed = "" if rental.stated_host_memory else ", which is assumed (`--host-memory`)"
-        rows.append(("each card", f"{least}{gigabytes(quote.memory.peak)} of {gigabytes(rental.card.memory)}"))
+        rows.append(
+            ("each card", f"{least}{gigabytes(quote.memory.peak)} of {gigabytes(rental.hardware().free_memory)} free")
+        )
         rows.append(("host", f"{gigabytes(quote.host_memory)} of {gigabytes(rental.host_memory)}{assumed}"))
     if quote.hours:
         rows.append(("hours", _span(quote.hours)))
@@ -35,7 +37,7 @@ def print_quotes(console: Console, quotes: list["Quote"], price: float | None) -
     rows = [("card", "has", "fits", "peak", "host", "hours", *["cost"] * (price is not None), "how")]
     for quote in quotes:
         peak, host = (gigabytes(x) if x else "" for x in (quote.memory and quote.memory.peak, quote.host_memory))
-        has = gigabytes(quote.rental.card.memory)
+        has = f"{quote.rental.card.gigabytes} GB"
         spans = [_span(quote.hours), *[_span(quote.cost(price))] * (price is not None)]
         rows.append((str(quote.rental), has, "yes" if quote.job else "no", peak, host, *spans, _how(quote)))
     print_table(console, "\nCards", rows)

@@ -114,6 +114,7 @@ class Planner:
             "kernels": kernels.adding(joining),
             **(self._sampling(route) if method_of(self.recipe).generates else {"cuda_graphs": graphs}),
             **sizes,
+            "memory_limit": self.memory.choices(route)["memory_limit"],  # with the joined products and the graphs
             **self.parallel_plan.choices,
         }
         return Plan(choices, route, self.memory.expected(route))
