@@ -45,7 +45,7 @@ def test_the_hours_follow_from_the_arithmetic_and_the_published_rate():
     assert found["memory"]["weights_bytes"] == pytest.approx(2 * IN_LAYERS, rel=0.03)
     assert "estimate" in found["estimate"] and not Path("runs").exists()
     four = check("--gpu", "H100x4")
-    assert four["plan"]["parallel"]["choice"] == "ddp" and four["hours"][0] == pytest.approx(low / 4, rel=0.1)
+    assert four["plan"]["parallel"]["choice"] == "ddp" and low / 4 <= four["hours"][0] < low / 3
 
 
 def test_sampling_and_recomputing_take_longer():

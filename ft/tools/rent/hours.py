@@ -3,9 +3,7 @@
 Every figure here is a pair: at best, and at worst.
 """
 
-from itertools import islice
-
-import numpy as np
+seconds *= len(indices) *import numpy as np
 
 from ft.engine.core.batch import Step
 from ft.engine.data.pack import micro_batches
@@ -35,8 +33,8 @@ _EVALUATIONS = np.array([1.0, 1.1])
 
 def hours(job: Job, rental: Rental) -> list[float]:
     schedule = job.schedule
-    indices = list(schedule.row_indices())
-    sampled = list(islice(indices, 0, None, -(-len(indices) // _SAMPLED_STEPS)))
+    indices = schedule.epoch(0)[: len(schedule)]
+    sampled = indices[:: -(-len(indices) // _SAMPLED_STEPS)]
     steps = [make_step(schedule.rows, 0, each.tolist()) for each in sampled]
     clock = _Clock(job, rental)
     seconds = sum(map(clock.step, steps)) / len(steps)
