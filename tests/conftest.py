@@ -4,13 +4,14 @@ import os
 import signal
 import site
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from ft.engine.core.imports import heavy_imports
-from tests.shortcuts import take_shortcuts
+from tests.shortcuts import shared_cache, take_shortcuts
 
 # Triton reads this on import. With a GPU, the same tests run its kernels natively.
 if not torch.cuda.is_available():
@@ -32,6 +33,7 @@ def pytest_configure(config):
     config.add_cleanup(home.cleanup)
     os.environ |= {"HOME": home.name, "USERPROFILE": home.name, "PYTHONUSERBASE": site.getuserbase()}
     os.environ.pop("XDG_STATE_HOME", None)
+    os.environ.setdefault("FT_TEST_SHARED_CACHE", str(Path(home.name, "cache")))  # workers get that of their parent
 
 
 @pytest.hookimpl(wrapper=True)
@@ -99,7 +101,8 @@ def c_builds():
     from ft.kernels.c.library import build, compiler, library
 
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return {"own": library(), "other": build(compiler(), ["-march=haswell" if has_avx512 else "-DLANES=16"])}
+    flags = ["-march=haswell" if has_avx512 else "-DLANES=16"]
+    return {"own": library(), "other": build(compiler(), flags, shared_cache("kernels"))}
 
 
 @pytest.fixture(params=["own", "other"])

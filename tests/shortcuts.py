@@ -9,11 +9,18 @@ import torch
 from tests.fast_interpreter import speed_up_the_interpreter
 
 
+def shared_cache(kind):
+    return Path(os.environ["FT_TEST_SHARED_CACHE"], kind)
+
+
 def take_shortcuts():
     from accelerate.utils import imports
     from huggingface_hub import ModelCard
     from transformers.utils import chat_template_utils as templates
 
+    from ft.kernels.c import library
+
+    library.cache_folder = shared_cache  # else each worker and each rank would compile the C kernels again
     os.fsync = lambda descriptor: None  # it matters only in a power cut, and a run waits for dozens
     imports._is_package_available = cache(imports._is_package_available)
     # It keeps 128, and several tests go through more templates than that.

@@ -71,7 +71,8 @@ def test_the_c_kernels_need_a_compiler_that_works():
     assert "set CC" in examine(LINUX_PC, FakeProbe("c"))["c_kernels"].fix
 
 
-def test_json_on_this_machine():
+def test_json_on_this_machine(monkeypatch):
+    monkeypatch.setenv("FT_CACHE_DIR", os.environ["FT_TEST_SHARED_CACHE"])
     report = json.loads(ft_command("doctor", "--json").stdout)
     assert report["ok"]
     assert report["device"] in (DEVICE, "mps")

@@ -3,7 +3,7 @@
 Every figure here is a pair: at best, and at worst.
 """
 
-seconds *= len(indices) *import numpy as np
+import numpy as np
 
 from ft.engine.core.batch import Step
 from ft.engine.data.pack import micro_batches
@@ -41,7 +41,7 @@ def hours(job: Job, rental: Rental) -> list[float]:
     if len(steps) > 1:
         seconds += clock.computing(tower_arithmetic(job.recipe, job.base, steps))
     tokens = [np.mean([schedule.rows.tokens[each].sum() for each in own]) for own in (indices, sampled)]
-    seconds *= len(indices) * tokens[0] / tokens[1] * (_EVALUATIONS if job.corpus.eval else 1)
+    seconds *= len(schedule) * tokens[0] / tokens[1] * (_EVALUATIONS if job.corpus.eval else 1)
     seconds += _START_SECONDS + clock.model.parameters * clock.model.stored_width / _DISK_RATE
     return [float(f"{each / 3600:.2g}") for each in seconds]
 
