@@ -156,6 +156,8 @@ class Grpo(Block):
     """Sample from the likeliest tokens that make up this share. Scoring renormalises over the same tokens."""
     beta: NotNegative = 0.0
     """The weight of the KL divergence from the reference. At 0 the reference is never run."""
+    skip_idle: bool = False
+    """[Sample less often](methods.md#skipping-idle-prompts) the prompts whose completions all got one reward."""
     show_media: bool = True
     """Whether a judge or a reward model is shown a prompt's [pictures](pictures.md#rewards), and not only its text."""
     tools: Annotated[list[_Code], BeforeValidator(_listed)] = []

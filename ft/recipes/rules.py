@@ -192,6 +192,8 @@ def _refuse_method_conflicts(draft: Draft) -> None:
         draft.refuse(("data", "train_on"), "only a method that imitates answers can learn the prompt too", "remove it")
     if not method.writes_text and isinstance(draft.get("data", "choices"), list):
         draft.refuse(("data", "choices"), "this method's model writes no answer", "remove it")
+    if not method.writes_text and draft.get("train", "retain"):
+        draft.refuse(("train", "retain"), "this method's model writes no text to keep", "remove it")
     if method.has_teacher and draft.get("distill", "teacher") is None:
         draft.refuse(("distill", "teacher"), "this key is missing", "add `distill: {teacher: MODEL_OR_RUN}`")
     if not method.writes_text and draft.get("data", "overflow") in ("truncate", "balance"):

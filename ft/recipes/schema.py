@@ -228,6 +228,8 @@ class Train(Block):
     """What is trained of the parts that read [pictures](pictures.md#what-is-trained)."""
     router_loss: NotNegative = 0.0
     """The weight of a mixture of experts' [load-balancing loss](models.md#experts), taken over the whole step."""
+    retain: NotNegative = 0.0
+    """The weight of a loss that [keeps the model near its base](methods.md#forgetting-less) on general text. Try 1."""
     optimizer: Literal["adamw", "adamw_8bit", "adafactor", "sgd"] = "adamw"
     """`adamw` is PyTorch's, with its default betas and eps. `adamw_8bit` needs the `quantize` extra."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -382,7 +384,7 @@ def learning_rate(recipe: Recipe) -> float:
 
 
 def needs_reference(recipe: Recipe) -> bool:
-    return method_of(recipe).needs_reference(getattr(recipe, recipe.method, None))
+    return bool(recipe.train.retain) or method_of(recipe).needs_reference(getattr(recipe, recipe.method, None))
 
 
 def generation_settings(recipe: Recipe) -> Grpo | Distill | None:

@@ -15,6 +15,7 @@ from ft.engine.core.example import Example
 from ft.engine.data.pack import micro_batches
 from ft.engine.generation.requests import Completion, Request, Sampler
 from ft.engine.methods.episodes.play import Player
+from ft.engine.methods.retention import Retention
 from ft.engine.methods.rewards.functions import Rewards
 from ft.engine.model.base import Base
 from ft.engine.model.labels import Labels
@@ -88,6 +89,7 @@ class Method:
     teacher: Teacher | None = None
     player: Player | None = None  # of episodes with tools
     labels: Labels | None = None  # set if evaluations are to measure their accuracy
+    retention: Retention | None = None
 
     @property
     def spec(self) -> MethodSpec:

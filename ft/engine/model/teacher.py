@@ -60,7 +60,7 @@ class Teacher:
 
     def _from_features(self, student: Model, features: Tensor, taught: Tensor) -> Tensor:
         route, width = student.route, min(_vocabulary(student), _vocabulary(self.model))
-        kind = Divergence(self.beta, self._transform(student), self._transform(self.model))
+        kind = Divergence(self.beta, self._transform(student), self._own_transform)
         if head := plain_head(student.network, route):
             kernel = pick(divergence_, "triton" if route.kernels == "triton" and self._triton_matches else "torch")
 
@@ -86,6 +86,10 @@ class Teacher:
                 return head.logits(features, LogitTransform(), model.route)
             return head_logits(model.network, model.route, features)
 
+    @property
+    def _own_transform(self) -> LogitTransform:
+        return self._transform(self.model)
+
     def _transform(self, model: Model) -> LogitTransform:
         """What is left to do to a model's logits. `head_logits` has applied the model's own already."""
         is_plain = plain_head(model.network, model.route) is not None
@@ -104,6 +108,34 @@ class Teacher:
         except Exception:  # any fault of a fast path is a reason to go without it
             return False
         return torch.allclose(values, expected, atol=1e-4) and torch.allclose(logits, slopes, atol=1e-4)
+
+
+class ReferenceTeacher(Teacher):
+    """The student's own reference, under KL(reference, student).
+
+    Its head may be trained, and is then the reference's only during the reference's pass. So that pass makes the
+    logits, and they stand in for the features.
+    """
+
+    def __init__(self, student: Model) -> None:
+        super().__init__(student, beta=0.0, temperature=1.0)
+
+    def _features(self, batch: Batch, media: Media) -> Tensor:
+        with self.model.as_reference():
+            return logits_at_sources(self.model, batch)
+
+    def _logits(self, features: Tensor) -> Tensor:
+        return features
+
+    @property
+    def _own_transform(self) -> LogitTransform:
+        return LogitTransform()
+
+
+@torch.no_grad()
+def logits_at_sources(model: Model, batch: Batch) -> Tensor:
+    """The logits for each of the batch's targets, with the model's own scale and soft cap."""
+    return through_head(model, batch, lambda features, _: head_logits(model.network, model.route, features))
 
 
 def most_extra_tokens(student: Base, teacher: Base, corpus: Corpus) -> int:

@@ -230,11 +230,12 @@ class Estimator:
             return 0
         if not route.chunked_head:
             return 3 * 4 * tokens * model.vocabulary
-        is_streamed = kernels.streams_head and self.recipe.grpo.top_p == 1 and not method.has_teacher
+        has_teacher = method.has_teacher or self.recipe.train.retain
+        is_streamed = kernels.streams_head and self.recipe.grpo.top_p == 1 and not has_teacher
         if lora and self.hardware.device == "cpu" and is_streamed:
             return _STREAMED_HEAD_BYTES
         per_logit = kernels.logit_bytes[self._width < 4]
-        if method.has_teacher:  # its logits too; on a GPU the twin has several more of that size
+        if has_teacher:  # its logits too; on a GPU the twin has several more of that size
             per_logit += self._width + 20 * (route.kernels != "triton" and self.hardware.device != "cpu")
         gradient = 0 if lora else 4 * model.vocabulary * model.hidden  # made whole before it is added
         return per_logit * min(tokens, route.head_tokens) * model.vocabulary + gradient

@@ -28,7 +28,8 @@ SWEEP = "sweep.json"
 PROMPTS = "prompts.npz"
 _ROW_FIGURES = "eval_rows.jsonl"
 _LOGS = ("metrics.jsonl", _ROW_FIGURES, "samples.jsonl")
-_OWN = ("model", *_LOGS, PROMPTS, "recipe.yaml", "run.json")
+_GENERAL_TEXT = "general_text.jsonl"
+_OWN = ("model", *_LOGS, PROMPTS, _GENERAL_TEXT, "recipe.yaml", "run.json")
 # What is taken for ft's own in a model/ whose checksums.json cannot be read.
 _USUAL_MODEL_FILES = (
     *("adapter_config.json", "adapter_model.safetensors", "config.json", "generation_config.json"),
@@ -192,6 +193,16 @@ class RunFolder:
     def append_sample(self, sample: dict[str, Any]) -> None:
         self._append("samples.jsonl", sample)
 
+    def general_text(self) -> list[dict[str, Any]]:
+        """The rows of `train.retain`, or none if they cannot be read."""
+        try:
+            return list(map(json.loads, (self.path / _GENERAL_TEXT).read_bytes().splitlines()))
+        except (OSError, ValueError):
+            return []
+
+    def write_general_text(self, rows: list[dict[str, Any]]) -> None:
+        atomic.write_text(self.path / _GENERAL_TEXT, "".join(json.dumps(row) + "\n" for row in rows))
+
     def sync_logs(self) -> None:
         """Flushes the logs. Call it before a checkpoint, so that none of its steps can be missing from them."""
         for name in _LOGS:
@@ -230,6 +241,8 @@ class RunFolder:
         for name, pattern in _MADE_FROM_THE_RUN if was_a_run else ():
             if files := [file.name for file in (self.path / name).glob(pattern)]:
                 atomic.remove_files(self.path / name, files)
+        if was_a_run:
+            (self.path / _GENERAL_TEXT).unlink(missing_ok=True)
         if was_a_run and is_report(self.path / REPORT):
             (self.path / REPORT).unlink()
 

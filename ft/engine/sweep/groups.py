@@ -53,7 +53,8 @@ def _can_share(jobs: list[Job]) -> bool:
 
 def _is_small(job: Job) -> bool:
     recipe, method, route = job.recipe, method_of(job.recipe), job.provisional_plan.route
-    has_own_passes = method.generates or method.has_teacher or not method.writes_text or recipe.train.router_loss
+    has_own_passes = method.generates or method.has_teacher or not method.writes_text
+    has_own_passes |= bool(recipe.train.router_loss or recipe.train.retain)
     if has_own_passes or job.base.media or recipe.engine.cuda_graphs is True or not can_share_base(job):
         return False
     is_alone = job.planner.mesh.processes == 1

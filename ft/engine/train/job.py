@@ -7,6 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ft.backends.attention import AttentionNeeds
 from ft.backends.hardware import Hardware
 from ft.engine.core.events import Notice, Report, Working
@@ -23,8 +25,10 @@ from ft.engine.data.task_schema import with_schema
 from ft.engine.data.tasks import find_task
 from ft.engine.data.transcript import Transcript
 from ft.engine.device.detect import detect
+from ft.engine.methods import general_text
 from ft.engine.methods.episodes.play import reply_room
 from ft.engine.methods.episodes.toolbox import Toolbox
+from ft.engine.methods.retention import BLOCK_ROWS, Rotation
 from ft.engine.methods.rewards.functions import Rewards
 from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.methods.user_code import UserCode
@@ -66,6 +70,7 @@ from ft.recipes.schema import Recipe, generation_settings, learning_rate, method
 _NO_FLAGS = StartFlags()
 _SAMPLED_STEPS = 100
 _MOST_SAMPLED_TOKENS = 1 << 17
+_STEPS_TO_SIZE_RETENTION = 4
 _Opened = tuple[Hardware, Base, Frozen | None, Corpus, UserCode]
 
 
@@ -152,6 +157,13 @@ class Job:
         return steps_between_evaluations(self.recipe, self.schedule, self.corpus.eval) if self.corpus.eval else None
 
     @cached_property
+    def rotation(self) -> Rotation:
+        """Of the general text. It goes by the size of the first steps, as if prefixes were shared."""
+        first = self.schedule.epoch(0)[:_STEPS_TO_SIZE_RETENTION]
+        sizes = [_computed_tokens(self.recipe, self.schedule, indices, shares_prefixes=True) for indices in first]
+        return Rotation.for_steps_of(sum(sizes) // len(sizes))
+
+    @cached_property
     def targets(self) -> dict[str, dict[str, int]]:
         return target_counts(self.recipe.lora, self.base) if self.recipe.lora else {}
 
@@ -191,6 +203,10 @@ class Job:
             size = "on the same base, loaded once" if self.teacher_shares_base else _size(teacher.base)
             answers = "the student's own answers" if recipe.distill.on_policy else "the rows' answers"
             lines["teacher"] = f"{teacher.name} ({size}), on {answers}"
+        if train.retain:
+            written = BLOCK_ROWS * self.rotation.blocks_for(steps)
+            taken = f"{self.rotation.rows_in_a_step} of {written} rows"
+            lines["retain"] = f"weight {train.retain:g}; each step takes {taken} of general text that the base writes"
         size = f"up to {train.batch_tokens:,} tokens" if train.batch_tokens else f"{train.batch_size} rows"
         floor = f" down to {train.min_learning_rate:g}" if train.min_learning_rate else ""
         rate = f"{learning_rate(recipe):g}, {train.scheduler}{floor}, warm-up {warmup_steps(recipe, steps)}"
@@ -261,6 +277,8 @@ def survey(
     longest += min(reply_room(recipe.grpo)[0], max(0, base.context - longest))
     if teacher:
         process_group.on_each(lambda: _check_teachers_context(teacher, base, corpus, longest))
+    if recipe.train.retain:
+        longest = max(longest, general_text.longest_row(base))
     frozen = [each.frozen.facts() for each in code.reward_models]
     frozen += [teacher.facts(is_shared=teacher.has_the_base_of(base))] if teacher else []
     schedule = Schedule(corpus.train, recipe.train)
@@ -269,7 +287,9 @@ def survey(
         facts = replace(facts, adapter_parameters=adapter_size(recipe.lora, base))
     else:
         facts = replace(facts, frozen_parameters=process_group.on_each(lambda: frozen_size(base)))
-    data = DataFacts(longest, _largest_step(recipe, schedule), is_whole_run=len(schedule) <= _SAMPLED_STEPS)
+    has_other_rows = recipe.train.retain or recipe.grpo.skip_idle  # than those of the schedule's steps
+    is_whole_run = len(schedule) <= _SAMPLED_STEPS and not has_other_rows
+    data = DataFacts(longest, _largest_step(recipe, schedule), is_whole_run=is_whole_run)
     data = replace(data, run_tokens=len(schedule) * (data.largest_step or _MOST_SAMPLED_TOKENS))
     if largest := max((each.footprint for each in corpus.entries), key=lambda x: x.values, default=None):
         data = replace(data, largest_attachment=largest.values, largest_attachment_tokens=largest.tokens)
@@ -413,16 +433,22 @@ def _read(recipe: Recipe, base: Base, history: History, report: Report) -> tuple
 
 def _largest_step(recipe: Recipe, schedule: Schedule) -> int | None:
     """The tokens that the largest of the first steps computes."""
-    generations = settings.generations if (settings := generation_settings(recipe)) else 1
-    shares, largest = recipe.engine.share_prefixes is not False, 0
+    shares = recipe.engine.share_prefixes is not False
+    largest = 0
     for indices in islice(schedule.row_indices(), _SAMPLED_STEPS):
         if schedule.rows.tokens[indices].sum() > _MOST_SAMPLED_TOKENS:
             return None
-        examples = make_step(schedule.rows, 0, indices.tolist()).examples * (1 if shares else generations)
-        nodes = {node for branch in prefixes.branches([examples], shares)[0] for node in branch}
-        sampled = generations * (sampled_tokens(recipe) + reply_room(recipe.grpo)[0]) * len(indices)
-        largest = max(largest, sum(node.length for node in nodes) + sampled)
+        largest = max(largest, _computed_tokens(recipe, schedule, indices, shares_prefixes=shares))
     return largest
+
+
+def _computed_tokens(recipe: Recipe, schedule: Schedule, indices: np.ndarray, *, shares_prefixes: bool) -> int:
+    """The most that a step of these rows computes."""
+    generations = settings.generations if (settings := generation_settings(recipe)) else 1
+    examples = make_step(schedule.rows, 0, indices.tolist()).examples * (1 if shares_prefixes else generations)
+    nodes = {node for branch in prefixes.branches([examples], shares_prefixes)[0] for node in branch}
+    sampled = generations * (sampled_tokens(recipe) + reply_room(recipe.grpo)[0]) * len(indices)
+    return sum(node.length for node in nodes) + sampled
 
 
 def _check_rewards(code: UserCode, rewards: Rewards, corpus: Corpus) -> None:

@@ -116,9 +116,11 @@ def _run(job: Job, folder: RunFolder, flags: StartFlags, report: Report, stop: S
 
 def _train(job: Job, folder: RunFolder, start: Start, report: Report, stop: StopRequest, pause: Pause | None) -> None:
     # Importing TRL takes seconds, so bad input is refused first.
+    from ft.engine.train.retained_text import retained_text
     from ft.engine.train.training import Training, load_and_compare
 
-    training = Training(job, folder, start, *load_and_compare(job, start, report), report, stop, pause)
+    text = retained_text(job, folder, start, report)
+    training = Training(job, folder, start, *load_and_compare(job, start, report), report, stop, pause, text)
     with stop.deferred(), training.trainer() as trainer:
         trainer.train()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
@@ -266,10 +266,16 @@ class Stepper:
 
     def _run(self, prepared: PreparedStep, after_each: Callable[[], None] = lambda: None) -> Totals:
         """Runs the micro-batches and sums their losses and metrics. With gradients on, it also runs backward."""
-        passes = ([(self, prepared.objective.micro_batch_loss(batch))] for batch in prepared.batches)
-        totals = run_passes([self], passes, after_each)[self]
+        totals = run_passes([self], self._passes(prepared), after_each)[self]
         self.model.parallelism.finish_passes()
         return totals
+
+    def _passes(self, prepared: PreparedStep) -> Iterator[Losses]:
+        yield from ([(self, prepared.objective.micro_batch_loss(batch))] for batch in prepared.batches)
+        if (retention := self.method.retention) and torch.is_grad_enabled():  # an evaluation gives the task's loss
+            self.model.parallelism.finish_passes()  # sharded processes must be in the same kind of pass
+            for loss in retention.losses(prepared.objective.step.number):
+                yield [(self, MicroBatchLoss(*loss()))]
 
     def _sum_across_ranks(self, own: dict[str, float]) -> dict[str, float]:
         """Sums figures across data-parallel ranks."""
@@ -279,7 +285,7 @@ class Stepper:
 
     def _fail(self, step: Step, result: StepResult) -> None:
         what = "gradient" if math.isfinite(result.loss) else "loss"
-        rows = ", ".join(row.where for row in step.rows[:8]) + (", ..." if len(step.rows) > 8 else "")
+        rows = ", ".join(row.where for row in result.step.rows[:8]) + (", ..." if len(result.step.rows) > 8 else "")
         narrow = ", or float16 is too narrow for this model (set `model.dtype`)" if self.scales_loss else ""
         raise RunError(
             f"The {what} of step {step.number} is not finite, so the run stopped before it reached the weights.\n"

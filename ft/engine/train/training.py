@@ -10,6 +10,7 @@ from ft.engine.core.events import Planned, Report, Working
 from ft.engine.core.plan import Plan
 from ft.engine.core.stop import StopRequest
 from ft.engine.methods.method import StepAbandoned
+from ft.engine.methods.retention import Retention
 from ft.engine.methods.rewards.patience import Patience
 from ft.engine.model.model import Model
 from ft.engine.plan.reload import refuse_unloadable_adapter
@@ -22,6 +23,7 @@ from ft.engine.train.job import Job
 from ft.engine.train.load import load_for_training
 from ft.engine.train.method import build_method
 from ft.engine.train.resume import Start
+from ft.engine.train.retained_text import RetainedText
 from ft.engine.train.step import Stepper, StepTooLarge
 from ft.engine.train.supervisor import NoMoreSteps, Supervisor
 from ft.engine.train.trainer import Trainer
@@ -54,11 +56,15 @@ class Training:
         report: Report,
         stop: StopRequest,
         pause: Pause | None,
+        text: RetainedText | None = None,
     ) -> None:
         self.job, self.folder, self.start, self.model, self.report = job, folder, start, model, report
         with model.using(plan.route):
             method, self.plan = build_method(job, model, plan, folder.append_sample, report)
             self._shares_passes = bool(model.scores)
+        self._text = text
+        if text:
+            method.retention = Retention(model, text.examples, job.rotation, job.recipe.train.retain)
         save_plan = (lambda plan: folder.update(**_stored(plan))) if job.process_group.is_main else lambda plan: None
         fallback = OutOfMemoryFallback(model, job.planner.memory, self.plan, report, save_plan)
         self.stepper = Stepper(model, method, job.recipe.train, None if self._shares_passes else fallback)
@@ -76,6 +82,8 @@ class Training:
                 with supervisor.explaining_failed_writes():
                     self.folder.begin(dump_recipe(job.recipe), self._record(), self.start.step)
                     job.corpus.prompts.write(self.folder.path)
+                    if self._text:
+                        self.folder.write_general_text(self._text.lines)
                 Trust(self.folder.path, self.start.record["id"], job.recipe).give_as_maker()
                 stack.enter_context(self.folder.recording_failure())
             self.report(Planned(self._description(), self.plan, len(job.schedule), self.start.step))
@@ -96,6 +104,8 @@ class Training:
         # A plan for shared passes is not the one to go on with alone.
         record |= _stored(self.plan) | {"planned_for": None if self._shares_passes else job.planner.settings()}
         record |= job.identity | {"origin": job.origin, "model": job.base.spec.as_json()}
+        if self._text:
+            record["general_text"] = self._text.digests
         corpus = job.corpus
         record["split_by"] = corpus.split_by
         if corpus.eval:
