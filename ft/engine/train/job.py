@@ -161,7 +161,7 @@ class Job:
         """Of the general text. It goes by the size of the first steps, as if prefixes were shared."""
         first = self.schedule.epoch(0)[:_STEPS_TO_SIZE_RETENTION]
         sizes = [_computed_tokens(self.recipe, self.schedule, indices, shares_prefixes=True) for indices in first]
-        return Rotation.for_steps_of(sum(sizes) // len(sizes))
+        return Rotation.for_sizes(sum(sizes) // len(sizes), general_text.longest_row(self.base))
 
     @cached_property
     def targets(self) -> dict[str, dict[str, int]]:
@@ -205,8 +205,7 @@ class Job:
             lines["teacher"] = f"{teacher.name} ({size}), on {answers}"
         if train.retain:
             written = BLOCK_ROWS * self.rotation.blocks_for(steps)
-            taken = f"{self.rotation.rows_in_a_step} of {written} rows"
-            lines["retain"] = f"weight {train.retain:g}; each step takes {taken} of general text that the base writes"
+            lines["retain"] = f"weight {train.retain:g}; {self.rotation}, of {written} that the base writes"
         size = f"up to {train.batch_tokens:,} tokens" if train.batch_tokens else f"{train.batch_size} rows"
         floor = f" down to {train.min_learning_rate:g}" if train.min_learning_rate else ""
         rate = f"{learning_rate(recipe):g}, {train.scheduler}{floor}, warm-up {warmup_steps(recipe, steps)}"
