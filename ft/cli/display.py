@@ -2,7 +2,9 @@
 
 import time
 from collections import deque
+from collections.abc import Mapping
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -13,7 +15,8 @@ from ft.engine.core.plan import Plan
 from ft.recipes.rules import spelled
 
 _RECENT_STEPS = 20
-_HEADLINE_METRICS = ("margin", "accuracy", "good_reward", "bad_reward", "reward")
+_HEADLINE_METRICS = ("margin", "accuracy", "good_reward", "bad_reward")
+_BESIDE_REWARD = {"idle_group_share": "idle {:.0%}", "cut_off_share": "cut off {:.0%}", "entropy": "entropy {:.2f}"}
 _KEPT_LINES = 10  # lines that stay above the live one, so that the fall of the loss can be seen
 _SECONDS_BETWEEN_PLAIN_LINES = 1.0
 
@@ -48,14 +51,17 @@ class Display:
             case Stepped():
                 self._show_step(event)
             case Evaluated(step, loss, more):
-                line = f"{self._counter(step)}  eval loss {loss:.4f}{_headline(more, 'eval_')}"
-                line += " (sampled)" * ("eval_reward" in more)
-                self.console.print(plain(line, "green"))
+                figures = {name.removeprefix("eval_"): value for name, value in more.items()}
+                text = grpo_headline(figures, " (sampled)") or f"loss {loss:.4f}{_headline(figures)}"
+                self.console.print(plain(f"{self._counter(step)}  eval {text}", "green"), soft_wrap=True)
 
     @property
     def last_step(self) -> str:
         """What the last step showed of learning, or nothing if there was no step."""
-        return f"loss {self._recent[-1].loss:z.4f}{_headline(self._recent[-1].more)}" if self._recent else ""
+        if not self._recent:
+            return ""
+        last = self._recent[-1]
+        return grpo_headline(last.more) or f"loss {last.loss:z.4f}{_headline(last.more)}"
 
     def _show_step(self, line: Stepped) -> None:
         self._recent.append(line)
@@ -69,7 +75,7 @@ class Display:
         else:
             is_due = self._steps <= 100 or time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_PLAIN_LINES
         if is_due or line.step in (1, self._steps):
-            self.console.print(plain(text))
+            self.console.print(plain(text), soft_wrap=True)
             self._printed_at = time.monotonic()
 
     def _counter(self, step: int) -> str:
@@ -88,9 +94,17 @@ class Display:
             self._progress = None
 
 
-def _headline(metrics: dict[str, float], prefix: str = "") -> str:
+def grpo_headline(metrics: Mapping[str, Any], remark: str = "") -> str:
+    """The reward, and what would keep it flat; GRPO's loss stays near 0. Nothing if there is no reward."""
+    if metrics.get("reward") is None:
+        return ""
+    others = (form.format(metrics[name]) for name, form in _BESIDE_REWARD.items() if metrics.get(name) is not None)
+    return "  ".join([f"reward {metrics['reward']:z.3f}{remark}", *others])
+
+
+def _headline(metrics: dict[str, float]) -> str:
     """The method's own figures that show whether it learns."""
-    return "".join(f"  {name} {metrics[prefix + name]:.3f}" for name in _HEADLINE_METRICS if prefix + name in metrics)
+    return "".join(f"  {name} {metrics[name]:.3f}" for name in _HEADLINE_METRICS if name in metrics)
 
 
 def print_plan(console: Console, plan: Plan) -> None:

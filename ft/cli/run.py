@@ -4,7 +4,7 @@ import typer
 
 from ft.api import commands
 from ft.api.commands import Caller
-from ft.cli.display import Display
+from ft.cli.display import Display, grpo_headline
 from ft.cli.options import Overrides, RecipePath, Trust
 from ft.cli.terminal import near, plain, print_table, typed
 from ft.engine.core.events import Summary
@@ -52,8 +52,9 @@ def run(
 def _outcome(summary: Summary, last_step: str) -> str:
     """The figures of the weights that ship."""
     is_earlier = summary.model_step not in (None, summary.steps)
-    figures = [last_step if last_step and not is_earlier else f"loss {summary.loss:.4f}"]
-    if summary.eval_loss is not None:
+    stored = grpo_headline(vars(summary)) or f"loss {summary.loss:.4f}"
+    figures = [last_step if last_step and not is_earlier else stored]
+    if summary.eval_loss is not None and summary.eval_reward is None:
         figures.append(f"eval loss {summary.eval_loss:.4f}")
     if summary.eval_accuracy is not None:
         figures.append(f"eval accuracy {summary.eval_accuracy:.3f}")

@@ -155,12 +155,15 @@ class Trained:
             return replace(spec, adapter=None)
         return spec
 
+    @cached_property
+    def base_as_found(self) -> Base:
+        """`base` for `untuned`."""
+        if self.untuned.weights == self.spec.weights:
+            return replace(self.base, spec=self.untuned)
+        return replace(inspect_base(self.untuned), modality=self.base.modality)
+
     def load(self, side: Side, device: str | None = None, dtype: str | None = None, weights: Any = None) -> Model:
-        base = self.base
-        if side == "base" and self.untuned.weights == self.spec.weights:
-            base = replace(base, spec=self.untuned)
-        elif side == "base":
-            base = replace(inspect_base(self.untuned), modality=base.modality)
+        base = self.base_as_found if side == "base" else self.base
         self.report(
             Working(f"Loading the {side} model of {self.name}" if self.run else f"Loading {base.settings.name}")
         )

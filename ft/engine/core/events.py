@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ft.engine.core.plan import Plan
 
+GRPO_FIGURES = ("reward", "idle_group_share", "cut_off_share", "entropy")  # that show whether it learns, and why not
+
 
 @dataclass(frozen=True)
 class Working:
@@ -85,6 +87,10 @@ class Summary:
     eval_reward: float | None = None  # of sampled completions
     model_step: int | None = None
     has_helped: bool | None = None  # whether they beat the weights before the first step; None without `data.eval`
+    reward: float | None = None
+    idle_group_share: float | None = None
+    cut_off_share: float | None = None
+    entropy: float | None = None
 
     @property
     def model(self) -> Path:

@@ -22,6 +22,7 @@ from ft.engine.model.base import Base
 from ft.engine.model.model import Model
 from ft.engine.plan.reasons import sampler_problem
 from ft.engine.plan.sampler import sampling_kernels
+from ft.engine.store.cache import digest
 
 QUESTION_TOKENS = 32
 ANSWER_TOKENS = 48
@@ -49,6 +50,12 @@ class _Frame:
 def longest_row(base: Base) -> int:
     frame = _frame(base)
     return frame.longest_row if frame else min(base.context, len(_document_start(base)) + ANSWER_TOKENS)
+
+
+def writer_key(base: Base, origin: object, dtype: str) -> str:
+    """Equal for models that write the same text. `origin` is that of the base's files."""
+    words = base.tokenizer.get_vocab(), base.tokenizer.chat_template, base.renderer.stop_tokens
+    return digest("general text", origin, base.settings.model_dump(), dtype, words)
 
 
 @torch.no_grad()

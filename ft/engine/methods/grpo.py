@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -52,6 +52,8 @@ class GrpoMethod(Method):
 
     def objective(self, step: Step) -> Objective:
         settings, size = self.recipe.grpo, self.recipe.grpo.generations
+        skipping = self.skipping if step.number else None  # an evaluation takes every row
+        step = skipping.instead_of(step) if skipping else step
         own = self._unless_abandoned(partial(self._play, step))
         episodes = self.gathered([replace(each, environment=None) for each in own], size)
         rewards, metrics = self._rewards(step, own, episodes)
@@ -69,6 +71,9 @@ class GrpoMethod(Method):
         metrics |= {"completion_tokens": lengths.mean(), "longest_completion": lengths.max()}
         metrics["cut_off_share"] = is_cut.mean()
         metrics["idle_group_share"] = 1 - advantages.reshape(-1, size).any(axis=1).mean()
+        if skipping:
+            skipping.note(step.number, list(map(_is_idle, rewards.reshape(-1, size))))
+            metrics["idle_prompt_share"] = skipping.idle_share(step.number)
         if entropies := [value for each in completions for value in each.entropies]:
             metrics["entropy"] = np.mean(entropies)
         if self.player:  # how long tools take decides which rows share a batch, and with that the last digits
@@ -167,7 +172,10 @@ class GrpoMethod(Method):
             values = [value for part in parts for value in part.logged.get(name, ())]
             metrics[name] = sum(values) / (len(values) if name.startswith("custom/") else 1)
         if step.number and group.is_main:
-            self._save_samples(step, rollouts[:size], rewards[:size], [extras for _, extras in marks[:size]])
+            extras = [columns for _, columns in marks]
+            self._save_samples(step, rollouts[:size], rewards[:size], extras[:size])
+            rollouts = self._rollouts(step.rows, episodes) if is_divided else rollouts
+            self.save_episodes(list(self._episode_lines(step, episodes, rollouts, scores, extras)))
         return rewards, metrics
 
     def _rollouts(self, rows: Sequence[StepRow], episodes: list[Episode]) -> list[Rollout]:
@@ -192,12 +200,35 @@ class GrpoMethod(Method):
         marks = [(row, {name: x[at] for name, x in extras.items() if len(x) > at}) for at, row in enumerate(scores)]
         return _Scores(marks, {**logged, **{name: [count] for name, count in self.rewards.counts().items()}})
 
+    def _episode_lines(
+        self, step: Step, episodes: list[Episode], rollouts: list[Rollout], scores: np.ndarray, extras: list[Any]
+    ) -> Iterator[dict[str, Any]]:
+        """A line for each completion. Only a group's first has the prompt, which may be long."""
+        size, rewards = self.recipe.grpo.generations, self.rewards.total(scores)
+        for place, (episode, rollout) in enumerate(zip(episodes, rollouts, strict=True)):
+            row = step.rows[place // size]
+            line = {
+                "step": step.number,
+                "row": self.row_numbers[row.index],
+                "reward": _number(rewards[place]),
+                "tokens": len(episode.own.tokens),
+                "cut_off": episode.is_cut,
+                "completion": rollout.text,
+            }
+            if len(self.rewards.names) > 1:
+                line["rewards"] = dict(zip(self.rewards.names, map(_number, scores[place]), strict=True))
+            if rollout.messages:
+                line["messages"] = rollout.messages
+            if extras[place]:
+                line["extra"] = extras[place]
+            yield line if place % size else line | {"where": row.where, "prompt": rollout.prompt}
+
     def _save_samples(self, step: Step, rollouts: list[Rollout], rewards: np.ndarray, extras: list[Any]) -> None:
         """The best and the worst of one prompt's completions."""
         ranked = np.argsort(np.nan_to_num(rewards, nan=-np.inf), kind="stable")
         shown = previews(entry.attachment for entry in self.base.media.entries_in([step.examples[0].tokens]))
         for index in (ranked[-1], ranked[0]):
-            rollout, reward = rollouts[index], None if np.isnan(rewards[index]) else float(rewards[index])
+            rollout, reward = rollouts[index], _number(rewards[index])
             sample = {
                 "step": step.number,
                 "prompt": rollout.prompt,
@@ -227,6 +258,16 @@ def group_advantages(rewards: np.ndarray, scale: str) -> np.ndarray:
             spread = (rewards[scored] if scale == "batch" else values[known]).std(ddof=1) + _SPREAD_FLOOR
             advantages[group, known] = (values[known] - values[known].mean()) / (1 if scale == "none" else spread)
     return advantages
+
+
+def _is_idle(rewards: np.ndarray) -> bool:
+    """A group whose rewards failed says nothing about its prompt."""
+    known = rewards[~np.isnan(rewards)]
+    return len(known) > 1 and len(set(known)) == 1
+
+
+def _number(score: float) -> float | None:
+    return None if math.isnan(score) else float(score)
 
 
 def _mean_and_spread(name: str, values: np.ndarray) -> dict[str, float]:

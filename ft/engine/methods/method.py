@@ -13,6 +13,7 @@ from torch import Tensor
 from ft.engine.core.batch import Batch, Step
 from ft.engine.core.example import Example
 from ft.engine.data.pack import micro_batches
+from ft.engine.data.skipping import SkippingSchedule
 from ft.engine.generation.requests import Completion, Request, Sampler
 from ft.engine.methods.episodes.play import Player
 from ft.engine.methods.retention import Retention
@@ -90,6 +91,9 @@ class Method:
     player: Player | None = None  # of episodes with tools
     labels: Labels | None = None  # set if evaluations are to measure their accuracy
     retention: Retention | None = None
+    save_episodes: Callable[[list[dict[str, Any]]], None] = lambda episodes: None
+    row_numbers: Sequence[int] = ()  # of each training row among all that were read
+    skipping: SkippingSchedule | None = None
 
     @property
     def spec(self) -> MethodSpec:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import filelock
 
-from ft.engine.core.events import Evaluated, Stepped, Summary
+from ft.engine.core.events import GRPO_FIGURES, Evaluated, Stepped, Summary
 from ft.engine.store import atomic, given_rows
 from ft.engine.store.checkpoint import STATE, Checkpoints
 from ft.engine.store.checksums import CHECKSUMS, listed_files, write_checksums
@@ -28,8 +29,9 @@ SWEEP = "sweep.json"
 PROMPTS = "prompts.npz"
 _ROW_FIGURES = "eval_rows.jsonl"
 _LOGS = ("metrics.jsonl", _ROW_FIGURES, "samples.jsonl")
+_EPISODES = "episodes.jsonl"  # a log too, but too large to hold in memory
 _GENERAL_TEXT = "general_text.jsonl"
-_OWN = ("model", *_LOGS, PROMPTS, _GENERAL_TEXT, "recipe.yaml", "run.json")
+_OWN = ("model", *_LOGS, _EPISODES, PROMPTS, _GENERAL_TEXT, "recipe.yaml", "run.json")
 # What is taken for ft's own in a model/ whose checksums.json cannot be read.
 _USUAL_MODEL_FILES = (
     *("adapter_config.json", "adapter_model.safetensors", "config.json", "generation_config.json"),
@@ -62,6 +64,15 @@ def is_report(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
         return _REPORT_SIGNATURE in file.read(1024)
     return False
+
+
+def _fields_of(line: bytes) -> dict[str, Any] | None:
+    """None unless it is a whole line of a log."""
+    try:
+        fields = json.loads(line) if line.endswith(b"\n") else None
+    except ValueError:
+        return None
+    return fields if isinstance(fields, dict) and isinstance(fields.get("step"), int) else None
 
 
 class RunFolder:
@@ -110,7 +121,9 @@ class RunFolder:
         shipped = (record.get("model_step") or record["steps"]) if record["status"] == "finished" else None
         lines = [line for line in self.metrics() if not shipped or line["step"] <= shipped]
         last = {name: value for line in lines for name, value in line.items()}
-        figures = {name: last.get(name) for name in ("loss", "eval_loss", "eval_accuracy", "eval_reward")}
+        figures = {
+            name: last.get(name) for name in ("loss", "eval_loss", "eval_accuracy", "eval_reward", *GRPO_FIGURES)
+        }
         outcome = {"model_step": shipped, "has_helped": record.get("has_helped")}
         return Summary(self.path, record["status"], record["steps"], **figures, **outcome)
 
@@ -171,6 +184,7 @@ class RunFolder:
                 atomic.write_text(self.path / name, kept)
             else:
                 (self.path / name).unlink(missing_ok=True)
+        self._cut_episodes(step)
         if not step:
             self._remove_results(was_a_run)
 
@@ -193,6 +207,12 @@ class RunFolder:
     def append_sample(self, sample: dict[str, Any]) -> None:
         self._append("samples.jsonl", sample)
 
+    def append_episodes(self, episodes: list[dict[str, Any]]) -> None:
+        self._append(_EPISODES, *episodes)
+
+    def episodes(self) -> Iterator[dict[str, Any]]:
+        return (fields for _, fields in self._lines(_EPISODES))
+
     def general_text(self) -> list[dict[str, Any]]:
         """The rows of `train.retain`, or none if they cannot be read."""
         try:
@@ -205,7 +225,7 @@ class RunFolder:
 
     def sync_logs(self) -> None:
         """Flushes the logs. Call it before a checkpoint, so that none of its steps can be missing from them."""
-        for name in _LOGS:
+        for name in (*_LOGS, _EPISODES):
             if (self.path / name).exists():
                 atomic.sync(self.path / name)
 
@@ -230,6 +250,20 @@ class RunFolder:
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(path for path in (self.path, *self.path.parents) if path.exists())).free
 
+    def _cut_episodes(self, step: int) -> None:
+        """Removes all that follows the last whole line of `step`."""
+        path = self.path / _EPISODES
+        end = 0
+        if step and path.exists():
+            with path.open("rb") as file:
+                for text in file:
+                    if (fields := _fields_of(text)) and fields["step"] <= step:
+                        end = file.tell()
+        if end:
+            os.truncate(path, end)
+        else:
+            path.unlink(missing_ok=True)
+
     def _spare_record(self) -> dict[str, Any] | None:
         copies = (each.state().get("record") for each in self.checkpoints if not each.damage())
         return next(filter(is_record, copies), None)
@@ -252,15 +286,14 @@ class RunFolder:
 
     def _lines(self, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yields each line of a log with its fields. A line that a kill or a full disk cut short is left out."""
-        path = self.path / name
-        for text in path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1] if path.exists() else []:
-            with suppress(ValueError):
-                if isinstance(fields := json.loads(text), dict) and isinstance(fields.get("step"), int):
-                    yield text + "\n", fields
+        if not (path := self.path / name).exists():
+            return
+        with path.open(encoding="utf-8", errors="replace") as file:
+            yield from ((text, fields) for text in file if (fields := _fields_of(text.encode())))
 
-    def _append(self, name: str, fields: dict[str, Any]) -> None:
+    def _append(self, name: str, *lines: dict[str, Any]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(fields, default=str) + "\n")
+            file.write("".join(json.dumps(fields, default=str) + "\n" for fields in lines))
 
     def _write(self, record: dict[str, Any]) -> None:
         atomic.write_text(self.path / "run.json", json.dumps(record, indent=2) + "\n")

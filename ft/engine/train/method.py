@@ -6,6 +6,7 @@ from typing import Any
 from ft.engine.core.events import Report, Working
 from ft.engine.core.plan import Plan
 from ft.engine.data.schema.constraint import Constraint
+from ft.engine.data.skipping import SkippingSchedule
 from ft.engine.data.transcript import Transcript
 from ft.engine.generation.requests import Sampling
 from ft.engine.generation.vllm import VllmSampler
@@ -47,6 +48,10 @@ def build_method(
             sampler = VllmSampler(model, job.base.tokenizer, recipe, sampling)
     method = method_class(recipe.method)(model, recipe, job.base, job.code.rewards, sampler, save_sample)
     method.labels = job.labels
+    if method.rewards:
+        method.row_numbers = job.corpus.train.numbers.tolist()
+    if recipe.grpo.skip_idle:
+        method.skipping = SkippingSchedule(job.schedule)
     method.teacher = job.process_group.on_each(lambda: _load_others(job, model, report))
     if toolbox := job.code.toolbox:
         lockstep = model.parallelism.row_group

@@ -97,11 +97,11 @@ def _written_on(device: str, job: Job, numbers: list[int], report: Report) -> di
         job.common.forget("weights")
         return Frozen("model.name", base.settings.name, base).load(device, hardware)
 
-    key = _key(job)
+    key = general_text.writer_key(base, job.origin, job.planner.needs.dtype)
     return {number: recall(key, number) or _block(model, base, key, number) for number in numbers}
 
 
-def _block(model: Callable[[], Model], base: Base, key: object, number: int) -> _Block:
+def _block(model: Callable[[], Model], base: Base, key: str, number: int) -> _Block:
     rows = range(number * BLOCK_ROWS, (number + 1) * BLOCK_ROWS)
     block = [
         {
@@ -121,10 +121,3 @@ def _as_found(job: Job) -> Base:
     adapter = Lora(start_from=str(spec.saved_adapter)) if spec.saved_adapter else None
     spec = replace(spec, adapter=adapter, vision="frozen", unfrozen=Unfrozen())
     return replace(job.base, spec=spec.with_weights(dtype=job.planner.needs.dtype))
-
-
-def _key(job: Job) -> object:
-    """All that the text depends on."""
-    base = job.base
-    words = digest(base.tokenizer.get_vocab(), base.tokenizer.chat_template, base.renderer.stop_tokens)
-    return "general text", job.origin, base.settings.model_dump(), job.planner.needs.dtype, words

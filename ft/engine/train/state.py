@@ -25,7 +25,7 @@ from ft.errors import UserError
 
 @dataclass(frozen=True)
 class TrainingState:
-    """The weights and the optimizer. Row order, dropout and sampling follow from the seed and the step."""
+    """The weights, the optimizer, and the prompts that rest. All else follows from the seed and the step."""
 
     stepper: Stepper
     wrapper: OptimizerWrapper
@@ -45,6 +45,8 @@ class TrainingState:
         write_tensors(folder / OPTIMIZER, tensors, full_tensor)
         save_adapter_or_config(self.model, folder)
         state = {"format": FORMAT, "run": record["id"], "step": step, "loss_scale": self.stepper.loss_scale}
+        if skipping := self.stepper.method.skipping:
+            state["skip_idle"] = skipping.state(step)
         (folder / STATE).write_text(json.dumps({**state, "optimizer": numbers, "record": record}) + "\n", "utf-8")
 
     def send_to_main(self) -> None:
@@ -66,6 +68,8 @@ class TrainingState:
         ):
             name, _, part = key.rpartition("/")
             self.wrapper.restore(weights[name], part, values)
+        if skipping := self.stepper.method.skipping:
+            skipping.restore(checkpoint.step, state["skip_idle"])
         if self.stepper.scales_loss and state["loss_scale"] > 1:
             self.stepper.loss_scale = state["loss_scale"]
 

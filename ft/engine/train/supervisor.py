@@ -89,6 +89,10 @@ class Supervisor:
         self.done = line.step
         self._record(line)
 
+    def record_episodes(self, episodes: list[dict[str, Any]]) -> None:
+        with self.explaining_failed_writes():
+            self.folder.append_episodes(episodes)
+
     def after_step(self, line: Stepped) -> bool:
         self.record_step(line)
         is_time = self._sync_stop_and_save()

@@ -57,8 +57,8 @@ class Symptoms:
         when = f"{'all' if is_whole else 'the last'} {len(self.steps if is_whole else recent):,} steps"
         return (
             f"nothing was learned in {when}: the rewards were equal for all the completions of each prompt, and GRPO "
-            "learns from their differences. See samples.jsonl: the task may be too easy or too hard, or the reward may "
-            "not read the completions as they are written."
+            "learns from their differences. See episodes.jsonl: the task may be too easy or too hard, or the reward "
+            "may not read the completions as they are written."
         )
 
     def _cut_off(self) -> str | None:

@@ -69,6 +69,7 @@ class Training:
         fallback = OutOfMemoryFallback(model, job.planner.memory, self.plan, report, save_plan)
         self.stepper = Stepper(model, method, job.recipe.train, None if self._shares_passes else fallback)
         self.supervisor = Supervisor(job, self.stepper, folder, start, stop, report, pause)
+        method.save_episodes = self.supervisor.record_episodes
         timeout = job.recipe.grpo.timeout_seconds
         job.code.wait_with(Patience(timeout, report, lambda: stop.number > 0, self.supervisor.give_up))
 

@@ -20,6 +20,7 @@ from ft.recipes.schema import generation_settings
 from ft.tools.evaluate import sampled, shown
 from ft.tools.evaluate.against import select_for_both
 from ft.tools.evaluate.answers import Answer, Decoding
+from ft.tools.evaluate.drift import DriftMeter, is_base_of, no_drift
 from ft.tools.evaluate.evaluator import Evaluator
 from ft.tools.evaluate.exported import Export
 from ft.tools.evaluate.figures import Outcome, all_figures, between_equals, pair_changes
@@ -64,6 +65,8 @@ def evaluate(model: Named, options: EvalOptions, report: Report, against: Named 
             outcomes["base"] = remote_outcome(remote, tuned)
         elif other or trained.run:
             outcomes["base"] = other.run_on("tuned") if other else tuned.run_on("base")
+        if other and is_base_of(other.trained, trained):
+            outcomes["base"] = replace(outcomes["base"], drift=no_drift())
         outcomes["tuned"] = tuned.run_on("tuned")
         if export:
             outcomes["export"] = tuned.run_on_export(export)
@@ -131,6 +134,7 @@ def _evaluators(trained: Trained, other: Trained | None, options: EvalOptions) -
         decoding,
         has_export=bool(options.export),
         options=options,
+        drift_meter=DriftMeter(),
     )
     _check_questions(lead, options)
     if not guest:

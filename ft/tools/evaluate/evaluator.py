@@ -26,6 +26,7 @@ from ft.errors import RunError, UserError
 from ft.recipes.schema import Recipe, generation_settings, method_of
 from ft.tools.constraints import constraint_for, schema_for
 from ft.tools.evaluate.answers import Answer, Decoding, answer_all, answer_limits, read_answer
+from ft.tools.evaluate.drift import DriftMeter
 from ft.tools.evaluate.episodes import play_all
 from ft.tools.evaluate.exported import Export, Runtime
 from ft.tools.evaluate.fields import FieldMarker, wants_json
@@ -61,6 +62,7 @@ class Evaluator:
     chooses_labels: bool = True
     has_export: bool = False  # whose runtime gives no whole distribution, so every side's loss is the cross-entropy
     options: SchemaOptions = _USUAL_SCHEMA
+    drift_meter: DriftMeter | None = None
     questions: list[Question] = field(init=False)
     schema: Schema | None = field(init=False)  # that the answers are held to
 
@@ -238,15 +240,20 @@ class Evaluator:
     @torch.no_grad()
     def _in_ft(self, side: Side) -> Outcome:
         trained = self.trained
+        if self.drift_meter and side == "tuned":
+            self.drift_meter.prepare(trained)
         model = trained.load(side)
         outcome = Outcome()
         if self.tasks:
             trained.report(Working("Running the tasks"))
             outcome = Outcome(tasks=self.tasks(model, trained.base.tokenizer))
-        if not self.selection:
-            return outcome
-        self._keep_features(model.tower)
+        if self.selection:
+            self._keep_features(model.tower)
         with model.using(trained.fastest_route(model)):
+            if self.drift_meter:
+                outcome = replace(outcome, drift=self.drift_meter.measure(trained, side, model))
+            if not self.selection:
+                return outcome
             if not self._has_no_loss:
                 totals_of = partial(total_values, model, teacher=self._teacher)
                 outcome = replace(outcome, likelihoods=measure(totals_of, self.selection, trained))

@@ -12,10 +12,11 @@ from ft.engine.methods.method import Likelihoods, Method, method_class
 from ft.recipes.methods import PAIRS
 from ft.recipes.schema import Recipe, method_of
 from ft.tools.evaluate.answers import Answer
+from ft.tools.evaluate.drift import Drift
 from ft.tools.evaluate.intervals import Z, differs_in_hits, middle_of, resampled, row_worth, share_interval
 from ft.tools.evaluate.labels import describe_labels, macro_f1
 from ft.tools.evaluate.marks import Marks, mean_marks
-from ft.tools.evaluate.shown import FIELD, REWARD
+from ft.tools.evaluate.shown import DRIFT, FIELD, REWARD
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Outcome:
     tasks: Mapping[str, tuple[float, float | None]] = field(default_factory=dict)
     samples: list[list[tuple[Answer, Marks]]] = field(default_factory=list)  # of each question
     repeats: Repeats = field(default_factory=Repeats)
+    drift: Drift | None = None
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,10 @@ def score_outcome(recipe: Recipe | None, own: Outcome, base: Outcome, truths: li
         draws |= resampled(
             lambda rows: {"macro_f1": macro_f1(*numbers[:, rows])}, own.repeats.of_questions(len(truths))
         )
+    values[DRIFT] = None
+    if drift := own.drift:
+        values[DRIFT] = drift.of_rows()
+        draws |= resampled(lambda rows: {DRIFT: drift.of_rows(rows)}, np.arange(len(drift.sums)))
     values |= {name: value for name, (value, _) in own.tasks.items()}
     finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
     hits = {

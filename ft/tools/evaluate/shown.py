@@ -6,6 +6,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 REWARD = "reward"  # the figure: the weighted sum of a run's rewards
+DRIFT = "drift"
 SHARES = (
     *("exact_match", "label_accuracy", "macro_f1", "tool_call_match", "valid_json"),
     *("preference_accuracy", "margin_accuracy", "pair_accuracy", "cut_off"),
@@ -90,6 +91,8 @@ def figure_rows(summary: Summary, *, with_intervals: bool = False) -> list[tuple
 
     def cell(name: str, side: str) -> str:
         interval = summary.get("intervals", {}).get(side, {}).get(name) if with_intervals else None
+        if name == DRIFT and not figures[side].get(name):  # a base's is 0 by definition
+            interval = None
         return written(figures[side].get(name), interval, is_share=name in SHARES or name.startswith((_PASS_AT, FIELD)))
 
     def applies(name: str) -> bool:
@@ -119,7 +122,7 @@ def verdicts(summary: Summary) -> list[str]:
         old = "base" if new == "tuned" else "tuned"
         kinds: dict[str, list[str]] = {}
         for name, each in found.items():
-            if name != "cut_off":
+            if name not in ("cut_off", DRIFT):  # any training drifts, and not on these rows
                 kinds.setdefault(_kind_of_change(name, each), []).append(_spelled(name, summary))
         unclear = kinds.pop("", [])
         if clear := [f"{kind} in {_listed(names)}" for kind, names in kinds.items()]:

@@ -20,12 +20,18 @@ from ft.recipes.rules import spelled
 from ft.recipes.shareable import shareable_value, shareable_values, without_folders
 from ft.tools.evaluate import shown
 from ft.tools.report import chart
+from ft.tools.report.episodes import Prompt, read_episodes
 
 _CURVES = {
-    "loss": "Training loss",
-    "eval_loss": "Evaluation loss",
     "reward": "Reward",
     "eval_reward": "Evaluation reward, sampled",
+    "idle_group_share": "Share of groups that are idle, with equal rewards",
+    "idle_prompt_share": "Share of all prompts that were idle when last sampled",
+    "cut_off_share": "Share of completions that are cut off",
+    "entropy": "Entropy of a sampled token",
+    "loss": "Training loss",
+    "eval_loss": "Evaluation loss",
+    "retain_kl": "Divergence from the base on its general text",
     "margin": "Margin",
     "eval_margin": "Evaluation margin",
     "accuracy": "Share of rows that are ranked right",
@@ -40,9 +46,14 @@ _CURVES = {
     "grad_norm": "Gradient norm",
     "learning_rate": "Learning rate",
 }
+_FACTS = (
+    *("status", "method", "model", "steps", "reward", "eval reward", "idle groups", "cut off", "entropy"),
+    *("loss", "eval loss", "time in steps", "tokens/s"),
+)
 _ANSWERS_SHOWN = 12
 _WORSE_ROWS_SHOWN = 100
 _SAMPLED_STEPS_SHOWN = 6
+_PROMPTS_SHOWN = 50
 _SHOWN_CHARACTERS = 2000
 
 
@@ -78,8 +89,10 @@ def render(runs: list[StoredRun], names: list[str] | None = None) -> str:
     names = names or [run.name if counts[run.name] == 1 else f"{run.name} ({at})" for at, run in enumerate(runs, 1)]
     curves = {**_CURVES, **{name: name for run in runs for name in _parts_of_the_reward(run)}}
     charts = [chart.lay_out(title, [_series(run, name) for run in runs]) for name, title in curves.items()]
+    about = [_about(run, name) for run, name in zip(runs, names, strict=True)]
     page = template.render(
-        runs=[_about(run, name) for run, name in zip(runs, names, strict=True)],
+        runs=about,
+        facts=[name for name in _FACTS if any(name in each["facts"] for each in about)],
         charts=list(filter(None, charts)),
         differences=_differences(runs),
         frame=chart,
@@ -112,8 +125,7 @@ def _about(run: StoredRun, name: str) -> dict[str, Any]:
         "method": run.recipe.method + (", LoRA" if run.recipe.lora else f", {ModelSpec.of(run.recipe).unfrozen}"),
         "model": without_folders(run.recipe.model.name),
         "steps": f"{len(steps):,}{earlier}",
-        "loss": chart.number(last["loss"]) if "loss" in last else "-",
-        "eval loss": chart.number(last["eval_loss"]) + on_trained if "eval_loss" in last else "-",
+        **(_reward_facts if "reward" in last else _loss_facts)(last, on_trained),
         "time in steps": str(timedelta(seconds=round(seconds))),
         "tokens/s": f"{sum(line['tokens'] for line in steps) / seconds:,.0f}" if seconds else "-",
     }
@@ -122,9 +134,57 @@ def _about(run: StoredRun, name: str) -> dict[str, Any]:
         "facts": facts,
         "plan": [(key, spelled(each["choice"]), each["reason"]) for key, each in run.record["plan"].items()],
         "evaluations": [_evaluation(run, *each) for each in run.evaluations().items()],
+        "episodes": _episodes(run),
         "samples": _samples(run),
         "recipe": yaml.safe_dump(shareable_values(run.recipe), sort_keys=False, allow_unicode=True),
         "versions": ", ".join(f"{library} {version}" for library, version in run.record.get("versions", {}).items()),
+    }
+
+
+def _loss_facts(last: dict[str, Any], remark: str) -> dict[str, str]:
+    return {
+        "loss": chart.number(last["loss"]) if "loss" in last else "-",
+        "eval loss": chart.number(last["eval_loss"]) + remark if "eval_loss" in last else "-",
+    }
+
+
+def _reward_facts(last: dict[str, Any], remark: str) -> dict[str, str]:
+    return {
+        "reward": chart.number(last["reward"]),
+        "eval reward": chart.number(last["eval_reward"]) + remark if "eval_reward" in last else "-",
+        "idle groups": shown.written(last.get("idle_group_share")),
+        "cut off": shown.written(last.get("cut_off_share")),
+        "entropy": chart.number(last["entropy"]) if "entropy" in last else "-",
+    }
+
+
+def _episodes(run: StoredRun) -> dict[str, Any] | None:
+    if not (found := read_episodes(run)):
+        return None
+
+    def asked(prompt: Prompt) -> tuple[str, str]:
+        first = prompt.first
+        return Path(first.get("where", "")).name, _shortened(shown.last_words(first.get("prompt", "")))
+
+    def listed(prompts: list[Prompt]) -> dict[str, Any]:
+        rows = [
+            (*asked(x), x.completions, chart.number(x.mean), _written(x.best, "completion"))
+            for x in prompts[:_PROMPTS_SHOWN]
+        ]
+        return {"count": len(prompts), "rows": rows}
+
+    def episode(prompt: Prompt, line: dict[str, Any]) -> tuple[Any, ...]:
+        reward = chart.number(line["reward"]) + ", cut off" * line["cut_off"]
+        return line["step"], *asked(prompt), _written(line, "completion"), reward
+
+    return {
+        "prompts": found.prompts,
+        "threshold": chart.number(found.threshold),
+        "lists": {"Never solved": listed(found.never_solved), "Always solved": listed(found.always_solved)},
+        "extremes": {
+            "The best episodes": [episode(each, each.best) for each in found.best],
+            "The worst episodes": [episode(each, each.worst) for each in found.worst],
+        },
     }
 
 
