@@ -20,6 +20,9 @@ from ft.recipes.schema import Recipe, Source, method_of
 def even_steps(job: Job, folder: Path, report: Report) -> tuple[Recipe, list[Step]]:
     """TRL takes the same number of samples in every step. Where SFT's differ, both sides get them regrouped."""
     recipe, steps = job.recipe, list(job.schedule)
+    for key, is_set in {"train.retain": recipe.train.retain, "grpo.skip_idle": recipe.grpo.skip_idle}.items():
+        if is_set:
+            raise UserError(key, "TRL has nothing like this, so the two would not take the same steps", "remove it")
     if (media := job.base.media) and (
         method_of(recipe).rows is not ANSWERS or len({len(x.examples) for x in steps}) > 1
     ):

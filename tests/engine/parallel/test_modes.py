@@ -43,6 +43,8 @@ def assert_same_run(base, count, parallel, during=nullcontext, engine=CPU, **blo
     for own, expected in zip(several.steps + several.evaluations, alone.steps + alone.evaluations, strict=True):
         layout = dict.fromkeys(("seconds", "computed_tokens"), 0)
         assert own | layout == pytest.approx(expected | layout, rel=1e-4 if own["step"] < 2 else 1e-3, abs=2e-6)
+    if blocks.get("method") == "grpo":
+        assert (several.folder / "episodes.jsonl").read_text() == (alone.folder / "episodes.jsonl").read_text()
     assert {file.name for file in several.model.iterdir()} == {file.name for file in alone.model.iterdir()}
     own, expected = (load_file(next(run.model.glob("*.safetensors"))) for run in (several, alone))
     torch.testing.assert_close(own, expected, rtol=0, atol=5e-4)
