@@ -18,9 +18,12 @@ def take_shortcuts():
     from huggingface_hub import ModelCard
     from transformers.utils import chat_template_utils as templates
 
+    from ft.engine.methods import general_text
     from ft.kernels.c import library
 
     library.cache_folder = shared_cache  # else each worker and each rank would compile the C kernels again
+    general_text.QUESTION_TOKENS = 6  # every `ft eval` samples this text, a token at a time
+    general_text.ANSWER_TOKENS = 24
     os.fsync = lambda descriptor: None  # it matters only in a power cut, and a run waits for dozens
     imports._is_package_available = cache(imports._is_package_available)
     # It keeps 128, and several tests go through more templates than that.

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 from torch import Tensor
 
 from ft.engine.core.batch import Batch, Step
 from ft.engine.core.example import Example
 from ft.engine.data.pack import micro_batches
-from ft.engine.model.model import Model
 from ft.engine.model.teacher import ReferenceTeacher
 
 BLOCK_ROWS = 32  # are written together
@@ -54,7 +53,7 @@ class Rotation:
 
 @dataclass(frozen=True)
 class Retention:
-    model: Model
+    teacher: ReferenceTeacher
     text: Sequence[Example]
     rotation: Rotation
     weight: float
@@ -68,15 +67,12 @@ class Retention:
         """The reference's logits are kept for a whole micro-batch, so none is larger than a chunk of the head."""
         if not rows.groups:
             return iter(())
-        route = self.model.route
-        own = self.model.parallelism.local_indices(rows.groups, route.share_prefixes)
+        model = self.teacher.model
+        route = model.route
+        own = model.parallelism.local_indices(rows.groups, route.share_prefixes)
         small = replace(route, micro_batch_tokens=min(route.micro_batch_tokens, route.head_tokens))
         return micro_batches(replace(rows, groups=tuple(rows.groups[index] for index in own)), small)
 
     def _loss(self, batch: Batch, tokens: int) -> _Share:
-        divergence = self._teacher.divergences(self.model, batch).sum() / tokens
+        divergence = self.teacher.divergences(self.teacher.model, batch).sum() / tokens
         return self.weight * _SCALE * self.rotation.period * divergence, {"retain_kl": divergence}
-
-    @cached_property
-    def _teacher(self) -> ReferenceTeacher:
-        return ReferenceTeacher(self.model)

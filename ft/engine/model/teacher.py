@@ -119,6 +119,8 @@ class ReferenceTeacher(Teacher):
 
     def __init__(self, student: Model) -> None:
         super().__init__(student, beta=0.0, temperature=1.0)
+        if student.route.kernels == "triton":
+            _ = self._triton_matches  # now, so that no step waits for the device
 
     def _features(self, batch: Batch, media: Media) -> Tensor:
         with self.model.as_reference():

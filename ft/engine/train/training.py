@@ -13,6 +13,7 @@ from ft.engine.methods.method import StepAbandoned
 from ft.engine.methods.retention import Retention
 from ft.engine.methods.rewards.patience import Patience
 from ft.engine.model.model import Model
+from ft.engine.model.teacher import ReferenceTeacher
 from ft.engine.plan.reload import refuse_unloadable_adapter
 from ft.engine.plan.verify import Comparison
 from ft.engine.store.cache import versions
@@ -62,9 +63,10 @@ class Training:
         with model.using(plan.route):
             method, self.plan = build_method(job, model, plan, folder.append_sample, report)
             self._shares_passes = bool(model.scores)
+            if text:
+                weight = job.recipe.train.retain
+                method.retention = Retention(ReferenceTeacher(model), text.examples, job.rotation, weight)
         self._text = text
-        if text:
-            method.retention = Retention(model, text.examples, job.rotation, job.recipe.train.retain)
         save_plan = (lambda plan: folder.update(**_stored(plan))) if job.process_group.is_main else lambda plan: None
         fallback = OutOfMemoryFallback(model, job.planner.memory, self.plan, report, save_plan)
         self.stepper = Stepper(model, method, job.recipe.train, None if self._shares_passes else fallback)

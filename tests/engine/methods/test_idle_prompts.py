@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
@@ -66,7 +67,7 @@ def test_every_completion_is_recorded_and_what_is_shown_leads_with_reward(tiny):
     starts = [next(at for at, text in enumerate(page.texts) if text.startswith(title)) for title in titles]
     never, always, best, worst = (
         Counter(text.split()[0] for text in page.texts[start:end] if MARKUP[:18] in text)
-        for start, end in zip(starts, starts[1:], strict=False)
+        for start, end in pairwise(starts)
     )
     trained = Counter(KINDS[row] for row in {line["row"] for line in lines})
     assert (never["hard"], never["easy"]) == (trained["hard"], 0)

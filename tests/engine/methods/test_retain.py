@@ -137,8 +137,8 @@ def test_a_later_start_takes_the_stored_text_and_writes_only_what_it_lacks(tiny,
     train = {"retain": 30, "batch_size": 10, "save_every": 2, "max_steps": 6}
     unbroken = Run(tiny(), train=train, output="unbroken")
     assert (len(text_of(unbroken)), len(written)) == (64, 2)
-    stop(tiny(), 3, train=train | {"max_steps": 4})
-    assert (len(text_of(unbroken)), len(written)) == (64, 2)  # the cache had its one block
+    stopped = stop(tiny(), 3, train=train | {"max_steps": 4})
+    assert (len(text_of(stopped)), len(written)) == (32, 2)  # from the cache
     shutil.rmtree(".cache")
     assert Run(tiny(), overwrite=False, train=train).outcome == unbroken.outcome
     assert len(written) == 3
@@ -175,7 +175,8 @@ def test_a_sweep_writes_the_text_once(tiny, written):
 
 
 def test_the_plan_counts_the_reference_and_a_reward_model_is_refused(tiny):
-    without, kept = (job_for(tiny(), lora=False, train={"retain": weight}) for weight in (0, 1))
+    data = {"train": write_jsonl("short.jsonl", [{"text": "Short."}])}
+    without, kept = (job_for(tiny(), data=data, lora=False, train={"retain": weight}) for weight in (0, 1))
     growth = kept.provisional_plan.memory.weights - without.provisional_plan.memory.weights
     assert growth == 4 * kept.planner.model.parameters
     assert kept.planner.data.longest_row == general_text.longest_row(kept.base) > without.planner.data.longest_row
