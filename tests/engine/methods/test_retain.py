@@ -125,7 +125,7 @@ def test_no_engine_key_changes_the_text_or_a_step(tiny, monkeypatch):
     other.assert_equals(usual.history)
 
 
-@pytest.mark.parametrize(("parallel", "method", "lora"), [("fsdp", "sft", False), ("tensor", "grpo", {})])
+@pytest.mark.parametrize(("parallel", "method", "lora"), [("fsdp", "sft", False), ("context", "grpo", {})])
 def test_several_processes_take_the_same_steps(tiny, parallel, method, lora):
     run = assert_same_run(tiny("sixes"), 2, parallel, lora=lora, train={"retain": 30}, **method_blocks(method))
     assert run.steps[1]["retain_kl"] > 0
