@@ -174,7 +174,7 @@ class GrpoMethod(Method):
         if step.number and group.is_main:
             extras = [columns for _, columns in marks]
             self._save_samples(step, rollouts[:size], rewards[:size], extras[:size])
-            rollouts = self._rollouts(step.rows, episodes) if is_divided else rollouts
+            rollouts = self._rollouts(step.rows, episodes) if is_local else rollouts
             self.save_episodes(list(self._episode_lines(step, episodes, rollouts, scores, extras)))
         return rewards, metrics
 
