@@ -46,6 +46,10 @@ class RunError(Exception):
     """The input was valid, but the work failed for a reason that the message explains."""
 
 
+class NotFinite(RunError):
+    """A loss, a gradient or the weights stopped being finite."""
+
+
 def nearest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
     """The choice that `word` is most likely a misspelling of."""
     by_lower = {choice.lower(): choice for choice in choices}

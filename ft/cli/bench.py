@@ -7,6 +7,7 @@ from rich.console import Console
 
 from ft.cli.display import Display
 from ft.cli.options import Json, Overrides, Trust
+from ft.cli.race import run_races
 from ft.cli.terminal import only_json_on_stdout, plain, print_json, print_table
 from ft.errors import UserError, suggest
 from ft.recipes.load import load_recipe
@@ -19,8 +20,12 @@ _GENERATE = "generate"  # the one workload that also takes a recipe, for its mod
 def bench(
     recipe: Annotated[Path | None, typer.Argument(help="A YAML recipe. Without one, built-in workloads run.")] = None,
     overrides: Overrides = None,
-    steps: Annotated[int, typer.Option(min=1, help="Timed steps in each round, after one that warms up.")] = 2,
-    rounds: Annotated[int, typer.Option(min=1, help="How often each side runs, in a new process.")] = 2,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Timed steps in each round, after one that warms up.", show_default="2")
+    ] = None,
+    rounds: Annotated[
+        int | None, typer.Option(min=1, help="How often each side runs, in a new process.", show_default="2")
+    ] = None,
     only: Annotated[list[str] | None, typer.Option("--workload", help="Run only this built-in workload.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Also give ft's time by kind of operation.")] = False,
     kernels: Annotated[bool, typer.Option("--kernels", help="Time each fused operation, and not whole steps.")] = False,
@@ -30,15 +35,29 @@ def bench(
     scaling: Annotated[
         int | None, typer.Option(min=2, metavar="N", help="Time N processes of ft beside one, and not beside TRL.")
     ] = None,
+    quality: Annotated[
+        bool, typer.Option("--quality", help="Race one or more recipes to the held-out loss of tuned AdamW.")
+    ] = False,
+    seeds: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="With --quality: take the mean loss of N seeds.")
+    ] = None,
     as_json: Json = False,
     trust: Trust = False,
 ) -> None:
-    """Time ft beside tuned TRL, and Unsloth where it is installed, on the same rows."""
+    """Time ft beside tuned TRL, and Unsloth where it is installed, on the same rows. Or race recipes to a loss."""
+    if sum(map(bool, (kernels, scaling, quality, profile or trl_micro_batch))) > 1:
+        cause = "--kernels, --scaling, --quality and the contest with TRL are different measurements"
+        raise UserError("ft bench", cause, "ask for one at a time")
+    if quality:
+        if rounds:
+            raise UserError("--rounds", "a race chooses its own laps", "for more runs of each, give `--seeds N`")
+        arguments = [str(recipe)] * bool(recipe) + (overrides or []) + [f"train.max_steps={steps}"] * bool(steps)
+        run_races(arguments, only or [], seeds or 1, as_json=as_json, trust=trust)
+        return
+    if seeds:
+        raise UserError("--seeds", "this would have no effect without `--quality`", "remove it")
     if recipe and only not in (None, [], [_GENERATE]):
         raise UserError("--workload", "it chooses among the built-in workloads", "leave out either it or the recipe")
-    if sum(map(bool, (kernels, scaling, profile or trl_micro_batch))) > 1:
-        cause = "--kernels, --scaling and the contest with TRL are three different measurements"
-        raise UserError("ft bench", cause, "ask for one at a time")
     workloads = {recipe.stem: load_recipe(recipe, overrides or [])} if recipe else {}
     for workload in workloads.values():
         admit_recipe(workload, recipe, trust=trust)
@@ -61,10 +80,10 @@ def bench(
         if kernels or not (recipe or only or scaling):
             results["kernels"] = time_kernels(prepare(next(iter(workloads.values())), display))
             _print_kernels(display.console, results["kernels"])
-        options = Options(steps, rounds, profile, trl_micro_batch)
+        options = Options(steps or 2, rounds or 2, profile, trl_micro_batch)
         for name, workload in [] if kernels else workloads.items():
             if only == [_GENERATE] or (name == _GENERATE and not recipe):
-                results["generation"] = time_generation(workload, rounds, display)
+                results["generation"] = time_generation(workload, options.rounds, display)
                 _print_generation(display.console, results["generation"])
                 continue
             if scaling:

@@ -59,6 +59,11 @@ def load_grid(path: Path, overrides: Sequence[str]) -> list[Combination]:
     return combinations
 
 
+def is_grid(overrides: Sequence[str]) -> bool:
+    """Whether any override lists several values to try."""
+    return any(_axis(place, text) for place, text in enumerate(overrides))
+
+
 def _axis(place: int, text: str) -> _Axis | None:
     """None for an ordinary override. A key that takes a list is swept only by a list of lists."""
     name, _, written = text.partition("=")

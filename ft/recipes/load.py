@@ -15,7 +15,7 @@ from ft.recipes import rules
 from ft.recipes.draft import Draft
 from ft.recipes.foreign import OTHER_METHODS, advice_for_key, advice_for_value, refuse_unconvertible, tool_of
 from ft.recipes.paths import follow_moved_run, resolve_paths
-from ft.recipes.schema import Recipe, learning_rate
+from ft.recipes.schema import Recipe
 from ft.recipes.secrets import refuse_withheld, without_secrets
 from ft.recipes.shape import Key, dotted, expected_at, keys_under, shapes_at, takes_only_text, words_at
 
@@ -67,7 +67,6 @@ def dump_recipe(recipe: Recipe, *, keep_secrets: bool = False) -> str:
 
 def recipe_values(recipe: Recipe) -> dict[str, Any]:
     values = recipe.model_dump()
-    values["train"]["learning_rate"] = learning_rate(recipe)
     blocks = {name: values.pop(name) for name in rules.METHOD_BLOCKS}
     values |= {name: block for name, block in blocks.items() if name == recipe.method}
     if grpo := values.get("grpo"):

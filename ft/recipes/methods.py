@@ -40,7 +40,7 @@ TOKENS = "tokens"  # the head of a language model
 class MethodSpec:
     name: str
     rows: RowKind
-    learning_rates: tuple[float, float] = (2e-5, 2e-6)  # the defaults, with LoRA and without
+    rate_share: float = 0.1  # its usual learning rate, as a share of SFT's
     needs_reference: Callable[[Any], bool] = lambda block: False  # given the method's own block
     # Whether it runs the model over a whole step before the loss. The result then depends on the step's size.
     runs_model_to_prepare: bool = False
@@ -71,18 +71,17 @@ class MethodSpec:
         return replace(self, rows=PROMPTS, runs_model_to_prepare=True)
 
 
-_SFT_RATES = (2e-4, 2e-5)
 METHODS = {
     method.name: method
     for method in (
-        MethodSpec("sft", ANSWERS, _SFT_RATES),
+        MethodSpec("sft", ANSWERS, rate_share=1),
         MethodSpec("dpo", PAIRS, needs_reference=lambda block: True, score="accuracy"),
         MethodSpec("kto", RATED, needs_reference=lambda block: True, runs_model_to_prepare=True, score="accuracy"),
         MethodSpec(
             "grpo", PROMPTS, needs_reference=lambda block: block.beta > 0, runs_model_to_prepare=True, score="reward"
         ),
-        MethodSpec("distill", ANSWERS, _SFT_RATES, has_teacher=True),
-        MethodSpec("reward", PAIRS, _SFT_RATES, head="score"),
+        MethodSpec("distill", ANSWERS, rate_share=1, has_teacher=True),
+        MethodSpec("reward", PAIRS, rate_share=1, head="score"),
     )
 }
 SCORING_METHOD = METHODS["reward"]

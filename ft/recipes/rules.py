@@ -6,7 +6,7 @@ from ft.errors import quoted
 from ft.recipes.draft import Draft
 from ft.recipes.methods import ANSWERS, METHODS, MethodBlocks
 from ft.recipes.patterns import pattern_problem
-from ft.recipes.schema import Recipe, Trl, learning_rate
+from ft.recipes.schema import Recipe, Trl
 from ft.recipes.shape import Key, dotted
 from ft.recipes.split import Split
 from ft.recipes.units import duration_in_seconds, size_in_bytes
@@ -58,7 +58,7 @@ def _idle_method_keys(draft: Draft) -> list[tuple[str, str, str]]:
 
 def _trl_key_needs(name: str, draft: Draft) -> str | None:
     if name.startswith("adam_"):
-        return "an AdamW optimizer" if draft.get("train", "optimizer") in ("adafactor", "sgd") else None
+        return "an AdamW optimizer" if draft.get("train", "optimizer") in ("polora", "adafactor", "sgd") else None
     if losses := _DPO_LOSSES_THAT_READ.get(name):
         return None if draft.get("dpo", "loss") in losses else f"`dpo.loss: {losses[0]}`"
     if draft.get("method") != "grpo":
@@ -81,7 +81,7 @@ def refuse_bad_floor(draft: Draft, recipe: Recipe) -> None:
     floor, key = recipe.train.min_learning_rate, ("train", "min_learning_rate")
     if floor and recipe.train.scheduler == "constant":
         draft.refuse(key, "this would have no effect under `scheduler: constant`", "remove one of them")
-    elif floor > (peak := learning_rate(recipe)):
+    elif (peak := recipe.train.learning_rate) is not None and floor > peak:
         draft.refuse(key, f"this is above the learning rate, {peak:g}", "lower it: it is a rate, not a share")
 
 

@@ -22,6 +22,7 @@ Role = Literal[
 TrainOn = Literal["assistant", "last_turn", "with_history", "all"]
 Axis = Literal["ddp", "fsdp", "tensor", "context", "expert"]
 
+POLORA_STEP = 100  # the spectral norm by which PoLoRA changes a layer, in learning rates
 # The key that a bare string stands for, by block.
 BARE_STRING = {"model": "name", "data": "train"}
 
@@ -208,8 +209,8 @@ class Train(Block):
     batch_tokens: Count | None = None
     """Fill each step with whole rows up to this many tokens. Wins over `batch_size`."""
     learning_rate: NotNegative | None = None
-    """The peak rate. `null` is 2e-5 for DPO, KTO and GRPO, and else 2e-4; without LoRA, a tenth of that.
-    `ft init` writes a rate that suits the model's width instead, by [this rule](start.md#how-it-chooses-the-rest)."""
+    """The peak rate. `null` is [the rate that `ft init` writes](start.md#the-learning-rate) for the model and the
+    method, or for a resumed run the one that it started with."""
     min_learning_rate: NotNegative = 0.0
     """The rate at which a linear or cosine schedule ends."""
     scheduler: Literal["constant", "linear", "cosine"] = "cosine"
@@ -230,8 +231,9 @@ class Train(Block):
     """The weight of a mixture of experts' [load-balancing loss](models.md#experts), taken over the whole step."""
     retain: NotNegative = 0.0
     """The weight of a loss that [keeps the model near its base](methods.md#forgetting-less) on general text. Try 1."""
-    optimizer: Literal["adamw", "adamw_8bit", "adafactor", "sgd"] = "adamw"
-    """`adamw` is PyTorch's, with its default betas and eps. `adamw_8bit` needs the `quantize` extra."""
+    optimizer: Literal["adamw", "polora", "adamw_8bit", "adafactor", "sgd"] = "adamw"
+    """`adamw` is PyTorch's, with its default betas and eps. [`polora`](speed.md#polora) is made for LoRA, and takes the
+    same rates. `adamw_8bit` needs the `quantize` extra."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seeds the adapter, the order of rows, the held-out share, dropout and sampling."""
     shuffle: bool = True
@@ -376,11 +378,9 @@ def method_of(recipe: Recipe) -> MethodSpec:
 
 
 def learning_rate(recipe: Recipe) -> float:
-    """The recipe's peak learning rate, or the default for its kind of training."""
-    if recipe.train.learning_rate is not None:
-        return recipe.train.learning_rate
-    with_lora, without = method_of(recipe).learning_rates
-    return with_lora if recipe.lora else without
+    """The peak learning rate of a prepared job's recipe or a stored run's, which always have one."""
+    assert recipe.train.learning_rate is not None
+    return recipe.train.learning_rate
 
 
 def needs_reference(recipe: Recipe) -> bool:

@@ -32,6 +32,7 @@ from ft.engine.store.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Outline, ad
 from ft.engine.store.spec import ModelSpec, WeightLayout
 from ft.errors import UserError, brief
 from ft.recipes.paths import BUILT_IN_TEMPLATES
+from ft.recipes.rates import ModelSize
 from ft.recipes.schema import Model, Recipe
 
 GENERATION_CONFIG = "generation_config.json"
@@ -153,6 +154,11 @@ class Base:
     def storage(self) -> object:
         """Equal where one checkpoint under one `model.quantize` is loaded as the same tensors."""
         return self.quantizes_experts, self.stays_packed and self.trained_whole
+
+    @property
+    def size(self) -> ModelSize:
+        parameters = sum(weight.numel() for weight in self.skeleton.parameters())
+        return ModelSize(self.text_config.model_type, parameters, self.skeleton.get_input_embeddings().weight.shape[1])
 
     def facts(self) -> ModelFacts:
         config, family = self.text_config, family_of(self.text_config)

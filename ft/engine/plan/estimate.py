@@ -18,10 +18,11 @@ from ft.engine.core.mesh import ONE_PROCESS, MeshSizes
 from ft.engine.core.plan import Memory, Route
 from ft.engine.data.sizes import packed_size
 from ft.engine.plan.shares import Shares
-from ft.recipes.schema import Recipe, method_of, needs_reference
+from ft.recipes.schema import Lora, Recipe, method_of, needs_reference
 
 _QUANTIZED_BYTES = {"4bit": 0.52, "8bit": 1.01}  # with their scales
-OPTIMIZER_BYTES = {"adamw": 8, "adamw_8bit": 2.1, "adafactor": 0.1, "sgd": 0}
+POLORA_GROUP_VALUES = 1 << 24  # of the adapter, which PoLoRA works on at once
+OPTIMIZER_BYTES = {"adamw": 8, "polora": 8, "adamw_8bit": 2.1, "adafactor": 0.1, "sgd": 0}
 _LATER_IMPORTS = 150e6  # TRL's trainer, and the buffers of the matrix libraries
 _GPU_WORKSPACE = 400e6
 _GRAPHS = 400e6  # some dozens of them, and cuBLAS's workspace for the stream that they are captured on
@@ -129,7 +130,15 @@ class Estimator:
 
     def _optimizer(self) -> float:
         """The bytes of the gradients and of the optimizer's state."""
+        if self.recipe.train.optimizer == "polora" and self.recipe.lora:
+            return 4 * self._trained / self.shares.trained + self._polora_bytes(self.recipe.lora)
         return (4 + OPTIMIZER_BYTES[self.recipe.train.optimizer]) * self._trained / self.shares.trained
+
+    def _polora_bytes(self, lora: Lora) -> float:
+        """Each process has the whole momentum and curvature, and up to three working copies of one group."""
+        copies = 3 * min(self._trained, POLORA_GROUP_VALUES)
+        state = 2 if lora.modules_to_save else 1 + 1 / lora.r  # AdamW steps those modules
+        return 4 * (self._trained * state + copies)
 
     def _activations(self, route: Route) -> float:
         model, tokens = self.model, -(-self.pass_tokens(route) // self.mesh.context)

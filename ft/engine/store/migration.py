@@ -15,7 +15,7 @@ from ft.engine.store.identity import learned_keys, private_arguments
 from ft.engine.store.spec import ModelSpec, WeightLayout
 from ft.errors import UserError
 from ft.recipes.load import recipe_values
-from ft.recipes.schema import Recipe
+from ft.recipes.schema import Recipe, method_of
 
 # What a key meant before it existed, where that is not today's default.
 _OLD_DEFAULTS = {
@@ -37,7 +37,7 @@ def migrate(folder: RunFolder, record: dict[str, Any], values: dict[str, Any]) -
     defaults = {} if "model" in record else {key: x for key, x in _OLD_DEFAULTS.items() if key[0] in values}
     for (block, key), value in defaults.items():
         values[block].setdefault(key, value)
-    recipe = Recipe.model_validate(values)
+    recipe = _with_rate(Recipe.model_validate(values), record)
     learned = {".".join(key): value for key, value in defaults.items()} | _learned(record, recipe)
     missing = {
         "id": None,
@@ -51,6 +51,15 @@ def migrate(folder: RunFolder, record: dict[str, Any], values: dict[str, Any]) -
     origin = _origin(recipe, learned) | record.get("origin", {})
     model = record["model"] if "model" in record else _spec(folder, record, recipe).as_json()
     return missing | record | {"learned": learned, "origin": origin, "model": model, "route": _route(record)}, recipe
+
+
+def _with_rate(recipe: Recipe, record: dict[str, Any]) -> Recipe:
+    """Where recipe.yaml has no rate, it is that in run.json, or else the fixed one that was the default."""
+    if recipe.train.learning_rate is not None:
+        return recipe
+    fixed = float(f"{(2e-4 if recipe.lora else 2e-5) * method_of(recipe).rate_share:.1g}")
+    rate = record.get("learned", {}).get("train.learning_rate", fixed)
+    return recipe.model_copy(update={"train": recipe.train.model_copy(update={"learning_rate": rate})})
 
 
 def _route(record: dict[str, Any]) -> dict[str, Any] | None:

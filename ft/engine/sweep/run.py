@@ -28,6 +28,7 @@ from ft.engine.train.settings import with_started_values
 from ft.errors import RunError, UserError
 from ft.recipes.grid import Combination
 from ft.recipes.load import dump_recipe
+from ft.recipes.rates import effective_alpha
 from ft.recipes.schema import Recipe
 from ft.recipes.secrets import hidden_overrides
 
@@ -154,7 +155,7 @@ def _equally_long(jobs: Sequence[Job]) -> list[list[int]]:
 
 
 def _like_started_trials(recipes: list[Recipe], flags: StartFlags) -> tuple[list[Recipe], StartFlags]:
-    """Trials that have not begun read, split and evaluate their rows as the others did, whatever today's defaults."""
+    """Trials that have not begun treat their rows as the others did and take their rate, whatever today's defaults."""
     runs = [StoredRun.read(RunFolder(Path(str(recipe.output))), recipe) for recipe in recipes]
     if not (first := next((run for run in runs if run and run.has_trained), None)):
         return recipes, flags
@@ -162,7 +163,16 @@ def _like_started_trials(recipes: list[Recipe], flags: StartFlags) -> tuple[list
         recipe if run and run.has_trained else with_started_values(recipe, first, lambda event: None, _SHARED_KEYS)
         for recipe, run in zip(recipes, runs, strict=True)
     ]
+    started = {_rate_key(x): run for x, run in zip(recipes, runs, strict=True) if run and run.has_trained}
+    for number, recipe in enumerate(alike):
+        if peer := started.get(_rate_key(recipe)):
+            alike[number] = with_started_values(recipe, peer, lambda event: None, ("train.learning_rate",))
     return alike, flags._replace(split_by=first.record["split_by"])
+
+
+def _rate_key(recipe: Recipe) -> object:
+    """Equal for trials that get the same learning rate."""
+    return recipe.train.learning_rate, recipe.model.name, recipe.lora and effective_alpha(recipe.lora)
 
 
 def _first_turns(

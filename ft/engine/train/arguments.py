@@ -12,7 +12,13 @@ from ft.recipes.schema import Recipe, learning_rate
 RECOMPUTE_ARGUMENT = (
     "activation_checkpointing" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient_checkpointing"
 )
-_OPTIMIZERS = {"adamw": "adamw_torch_fused", "adamw_8bit": "adamw_bnb_8bit", "adafactor": "adafactor", "sgd": "sgd"}
+_OPTIMIZERS = {
+    "adamw": "adamw_torch_fused",
+    "polora": "adamw_torch_fused",  # for the weights that `OptimizerWrapper` does not hand to PoLoRA
+    "adamw_8bit": "adamw_bnb_8bit",
+    "adafactor": "adafactor",
+    "sgd": "sgd",
+}
 
 
 def warmup_steps(recipe: Recipe, steps: int) -> int:

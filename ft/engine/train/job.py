@@ -60,6 +60,7 @@ from ft.engine.train.common import NOTHING_IN_COMMON, Common
 from ft.engine.train.criterion import Criterion
 from ft.engine.train.evaluations import criterion_of, labels_to_measure, steps_between_evaluations
 from ft.engine.train.history import history_of, prompts_of_model
+from ft.engine.train.rate import with_rate
 from ft.engine.train.requirements import check_requirements
 from ft.engine.train.rows import read_corpus, sampled_tokens
 from ft.engine.train.settings import with_started_values
@@ -210,6 +211,8 @@ class Job:
         floor = f" down to {train.min_learning_rate:g}" if train.min_learning_rate else ""
         rate = f"{learning_rate(recipe):g}, {train.scheduler}{floor}, warm-up {warmup_steps(recipe, steps)}"
         lines["steps"] = f"{steps:,} of {size}; learning rate {rate}"
+        if train.optimizer != "adamw":
+            lines["steps"] += f"; {train.optimizer}"
         if self.corpus.eval:
             when = f"every {self.eval_every:,} steps" if self.eval_every else "before the first step and after the last"
             lines["evaluation"] = f"{self.criterion}, {when}"
@@ -262,6 +265,7 @@ def survey(
     folder = RunFolder(Path(str(recipe.output)))
     started = None if flags.overwrite else process_group.on_main(lambda: _started_run(folder, recipe))
     stated = recipe.lora
+    states_rate = recipe.train.learning_rate is not None
     recipe = process_group.on_each(lambda: resolve_origin(recipe, report, accept_changes=flags.accept_changes))
     if not flags.accept_changes:
         process_group.on_main(lambda: refuse_damaged(recipe))
@@ -270,6 +274,7 @@ def survey(
     begun = _Started(started, stored, flags)
     opened = process_group.on_each(lambda: _open_once(recipe, begun, report, common, elsewhere))
     hardware, base, teacher, corpus, code = opened
+    recipe = process_group.on_each(lambda: with_rate(recipe, base, report, is_stated=states_rate))
     if stated and base.spec.saved_adapter:
         process_group.on_each(lambda: check_stated_keys(stated, base, report, is_resumed=bool(started)))
     longest = corpus.longest(whole_rows=bool(method_of(recipe).rows.sides)) + sampled_tokens(recipe)
@@ -341,7 +346,7 @@ def _check_teachers_context(teacher: Frozen, base: Base, corpus: Corpus, longest
 def _size(base: Base) -> str:
     how = "in" if base.stays_packed else "unpacked from"
     published = f"{how} {format_name(base.published)}" if base.published else None
-    parameters = sum(weight.numel() for weight in base.skeleton.parameters())
+    parameters = base.size.parameters
     return ", ".join(filter(None, [f"{parameters / 1e6:,.1f}M parameters", published, base.settings.quantize]))
 
 

@@ -1,4 +1,4 @@
-"""What ft adds to the Trainer's optimizer: few tensors to update, a gate on the device, and state by weight."""
+"""What ft adds to the Trainer's optimizer: PoLoRA, few tensors to update, a gate on the device, and state by weight."""
 
 from typing import Any
 
@@ -7,18 +7,23 @@ from torch import Tensor, nn
 
 from ft.engine.core.sharding import axes_of, copy_into
 from ft.engine.model.model import Model
+from ft.engine.train.polora import PoLoRA
+from ft.recipes.schema import POLORA_STEP, Train
 
 
 class OptimizerWrapper:
     """Adds those to `optimizer` by regrouping its weights. It must not have stepped yet."""
 
-    def __init__(self, model: Model, optimizer: Any) -> None:
+    def __init__(self, model: Model, optimizer: Any, train: Train) -> None:
         self.model, self.optimizer = model, optimizer
         self.has_gate = type(optimizer) is torch.optim.AdamW and bool(optimizer.defaults["fused"])
         self._place_of: dict[Tensor, tuple[Tensor, slice]] = {}
         self._gradients: dict[Tensor, Tensor] = {}
         optimizer.register_step_pre_hook(self._attach_gradients)
         optimizer.register_step_post_hook(model.count_update)
+        self._own_state: dict[Tensor, dict[str, Tensor]] = {}  # of the weights that `optimizer` does not step
+        if train.optimizer == "polora":
+            self._add_polora(train.weight_decay)
         for group in list(optimizer.param_groups):
             if self.has_gate:
                 self._merge(group)
@@ -37,12 +42,17 @@ class OptimizerWrapper:
 
     def state_of(self, weight: Tensor) -> dict[str, Any]:
         """The optimizer's state for one weight, also if it is part of a merged tensor."""
+        if weight in self._own_state:
+            return self._own_state[weight]
         if weight not in self._place_of:
             return self.optimizer.state.get(weight, {})
         run, place = self._place_of[weight]
         return {part: x[place].view(weight.shape) if x.ndim else x for part, x in self.optimizer.state[run].items()}
 
     def restore(self, weight: Tensor, part: str, value: Any) -> None:
+        if weight in self._own_state:
+            self._own_state[weight][part].copy_(value)
+            return
         holder, place = self._place_of.get(weight, (weight, None))
         state = self.optimizer.state[holder]
         if not isinstance(value, Tensor):
@@ -56,6 +66,20 @@ class OptimizerWrapper:
             if part not in state:
                 state[part] = torch.zeros_like(holder)
             state[part][place] = value.flatten()
+
+    def _add_polora(self, weight_decay: float) -> None:
+        """Takes LoRA's pairs out of the optimizer. PoLoRA steps them whenever that steps the rest."""
+        polora = PoLoRA(self.model.module, self.model.device)
+        self._own_state = polora.state
+        for group in self.optimizer.param_groups:
+            group["params"] = [weight for weight in group["params"] if weight not in polora.state]
+
+        def step(optimizer: Any, *unused: Any) -> None:
+            rate = float(optimizer.param_groups[0]["lr"])
+            found_inf = getattr(optimizer, "found_inf", None)
+            polora.step(POLORA_STEP * rate, weight_decay * rate, None if found_inf is None else found_inf == 0)
+
+        self.optimizer.register_step_pre_hook(step)
 
     def _attach_gradients(self, *unused: Any) -> None:
         """Points the merged tensors at their gradients before each update, in case `zero_grad` was called."""

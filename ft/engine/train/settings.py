@@ -7,7 +7,7 @@ from ft.engine.core.events import Notice, Report
 from ft.engine.store.identity import WHERE_VLLM_RUNS
 from ft.engine.store.run import StoredRun
 from ft.recipes.block import Block
-from ft.recipes.schema import Recipe, learning_rate
+from ft.recipes.schema import Recipe
 
 # These say where a run works and which code it may run, which is for each start to say.
 _NEVER_KEPT = (
@@ -15,6 +15,7 @@ _NEVER_KEPT = (
     *(f"trl.{name}" for name in WHERE_VLLM_RUNS),
 )
 _LENGTH = ("train.epochs", "train.max_steps", "train.patience")  # a finished run goes on if these ask for more
+_RATE = "train.learning_rate"
 _WINS_OVER = {"max_steps": "epochs", "batch_tokens": "batch_size"}
 
 
@@ -22,9 +23,10 @@ def with_started_values(recipe: Recipe, run: StoredRun, report: Report, only: tu
     """`only` has the beginnings of the keys to take."""
     skipped = _NEVER_KEPT + (_LENGTH if run.is_finished else ())
     kept = {key: value for key, value in _unnamed(recipe, run.recipe) if not key.startswith(skipped)}
+    if recipe.train.learning_rate is None:  # also where the recipe says `null`
+        kept[_RATE] = run.recipe.train.learning_rate
     kept = {key: value for key, value in kept.items() if key.startswith(only)}
-    has_usual_rate = learning_rate(recipe) == learning_rate(run.recipe)  # a stored recipe spells it out
-    if keys := ", ".join(f"`{key}`" for key in kept if not (key == "train.learning_rate" and has_usual_rate)):
+    if keys := ", ".join(f"`{key}`" for key in kept if key != _RATE):  # `with_rate` speaks of that
         report(Notice(f"The run in {run.path} keeps its own {keys}, which the recipe does not name."))
     for key, value in kept.items():
         block, _, name = key.partition(".")

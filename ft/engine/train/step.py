@@ -19,7 +19,7 @@ from ft.engine.methods.method import Method, MicroBatchLoss, Objective, local_ba
 from ft.engine.model.model import Model
 from ft.engine.train.fallback import OutOfMemoryFallback
 from ft.engine.train.router_loss import with_router_loss
-from ft.errors import RunError
+from ft.errors import NotFinite
 from ft.recipes.schema import Train
 
 _FIRST_LOSS_SCALE = 2.0**12
@@ -287,7 +287,7 @@ class Stepper:
         what = "gradient" if math.isfinite(result.loss) else "loss"
         rows = ", ".join(row.where for row in result.step.rows[:8]) + (", ..." if len(result.step.rows) > 8 else "")
         narrow = ", or float16 is too narrow for this model (set `model.dtype`)" if self.scales_loss else ""
-        raise RunError(
+        raise NotFinite(
             f"The {what} of step {step.number} is not finite, so the run stopped before it reached the weights.\n"
             f"  rows: {rows}\n  likely: `train.learning_rate` is too high{narrow}, or one of these rows is odd."
         )

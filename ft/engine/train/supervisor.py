@@ -24,7 +24,7 @@ from ft.engine.train.shipping import Shipping
 from ft.engine.train.state import TrainingState
 from ft.engine.train.step import Evaluation, Stepper
 from ft.engine.train.symptoms import Symptoms
-from ft.errors import RunError, UserError
+from ft.errors import NotFinite, RunError, UserError
 from ft.recipes.schema import method_of
 from ft.recipes.units import duration_in_seconds
 
@@ -273,7 +273,7 @@ class Supervisor:
         self.folder.checkpoints.keep_only({*newest, self._best() or 0})
 
     def _fail(self, what: str) -> None:
-        raise RunError(f"{what}, so the run stopped and saved no model.\n  likely: `train.learning_rate` is too high.")
+        raise NotFinite(f"{what}, so the run stopped and saved no model.\n  likely: `train.learning_rate` is too high.")
 
     def _record_the_stop(self) -> None:
         self.folder.end("stopped")

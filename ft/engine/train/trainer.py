@@ -61,7 +61,8 @@ class Trainer(SFTTrainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().create_optimizer(*args, **kwargs)
-        self.pipeline = StepPipeline(self.stepper, OptimizerWrapper(self.stepper.model, optimizer), self.supervisor)
+        wrapper = OptimizerWrapper(self.stepper.model, optimizer, self.recipe.train)
+        self.pipeline = StepPipeline(self.stepper, wrapper, self.supervisor)
         return optimizer
 
     def step_by_step(self) -> Generator[Step, StepResult | None, None]:

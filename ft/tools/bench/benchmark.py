@@ -18,7 +18,7 @@ import torch
 from ft.backends.attention import backend_problem
 from ft.backends.hardware import Hardware
 from ft.cache import scratch_cache
-from ft.engine.core.events import Report, Working
+from ft.engine.core.events import Notice, Report, Working
 from ft.engine.device.memory import free_memory
 from ft.engine.methods.method import method_class
 from ft.engine.model.adapter import lora_arguments, targets_of
@@ -170,6 +170,9 @@ class _Benchmark:
     def __init__(self, recipe: Recipe, steps: int, folder: Path, report: Report) -> None:
         self.folder, self.report = folder, report
         train = recipe.train.model_copy(update={"max_steps": steps, **_NO_PAUSES})
+        if train.optimizer == "polora":
+            report(Notice("TRL has no PoLoRA, so every side takes AdamW. `ft bench --quality` compares the two."))
+            train = train.model_copy(update={"optimizer": "adamw"})
         data = recipe.data.model_copy(update={"eval": None})
         recipe = recipe.model_copy(update={"engine": recipe.engine.model_copy(update={"processes": 1})})  # as TRL has
         changes = {"train": train, "data": data, "report_to": [], "output": str(folder / "run")}

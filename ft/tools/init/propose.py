@@ -18,7 +18,8 @@ from ft.engine.train.job import inspect_teacher, load_corpus
 from ft.errors import UserError
 from ft.recipes.load import load_recipe
 from ft.recipes.methods import MethodBlocks
-from ft.recipes.schema import Recipe
+from ft.recipes.rates import ModelSize, usual_rate
+from ft.recipes.schema import Lora, Recipe
 from ft.tools.init import rules
 from ft.tools.init.models import KNOWN_MODELS, fits
 from ft.tools.init.sheet import Sheet
@@ -60,14 +61,13 @@ class Proposal:
     def make(self) -> Sheet:
         self._put_task()
         base = self._inspect()
-        parameters, hidden = KNOWN_MODELS.get(self.model, (0, 4096))
+        size = base.size if base else KNOWN_MODELS.get(self.model)
         rows = self.survey.rows
         row_tokens = sum(each.characters for each in self.survey.columns.values()) / rows / _CHARACTERS_PER_TOKEN
         if self.task.is_text:
             length = min(_TEXT_PIECE_TOKENS[self.hardware.device], base.context if base else 1024)
             self.sheet.put("data.max_length", length, "longer text is split into pieces, and none is lost")
         if base:
-            parameters, hidden = base.facts().parameters, base.facts().hidden
             if self.task.method.generates:
                 self.sheet.put(
                     f"{self.task.method}.max_new_tokens",
@@ -79,11 +79,11 @@ class Proposal:
                 self.sheet.entries.pop("model.max_image_pixels", None)
             self._check_teacher(base)
             rows, row_tokens = len(tokens), float(tokens.mean())
-        if not fits(parameters, self.hardware) and not (base and base.is_quantized):
+        if size and not fits(size.parameters, self.hardware) and not (base and base.is_quantized):
             self.sheet.put("model.quantize", "4bit", "the weights would not leave room to train otherwise")
             if "bitsandbytes" not in self.hardware.installed:
                 self.report(Notice("This model only fits here in 4 bits. Before the run: pip install bitsandbytes"))
-        self._put_training(rows, max(1.0, row_tokens), hidden)
+        self._put_training(rows, max(1.0, row_tokens), size)
         return self.sheet
 
     def _put_task(self) -> None:
@@ -124,7 +124,7 @@ class Proposal:
             "grpo.rewards", [{"name": name, "args": {"column": answer}}], "or your own, as rewards.py:function"
         )
 
-    def _put_training(self, rows: int, row_tokens: float, hidden: int) -> None:
+    def _put_training(self, rows: int, row_tokens: float, model: ModelSize | None) -> None:
         sheet, method = self.sheet, self.task.method
         sampling = getattr(MethodBlocks(), method.name) if method.generates else None
         sampled = sampling.generations * sampling.max_new_tokens if sampling else 0
@@ -138,7 +138,11 @@ class Proposal:
         epochs = rules.epochs(rows, size, is_classification=bool(self.task.labels))
         sheet.put("train.epochs", epochs, f"{epochs * -(-rows // size):,} steps; `max_steps: N` wins over this")
         sheet.put("train.batch_size", size, "rows in a step; ft splits them to fit the memory")
-        sheet.put("train.learning_rate", rules.learning_rate(method, hidden), "for LoRA; a wider model needs less")
+        if (optimizer := rules.optimizer(method)) != "adamw":
+            sheet.put("train.optimizer", optimizer, "made for LoRA; it needs fewer steps than `adamw`")
+        if model:  # else the run works out the same rate, once it can read the model's config
+            rate = usual_rate(method, model, Lora())
+            sheet.put("train.learning_rate", rate, "suits LoRA on this model")
 
     def _put_passages(self) -> None:
         """Questions on one passage give each other's answers away."""

@@ -1,21 +1,18 @@
-"""The settings that follow from the size of the data and of the model."""
+"""The settings that follow from the size of the data."""
 
 import math
 
-from ft.recipes.methods import MethodSpec
+from ft.recipes.methods import ANSWERS, MethodSpec, usual_method
 
-_WIDE_MODEL, _WIDE_MODEL_RATE = 4096, 2e-4  # the usual LoRA rate for a model of 7 to 8B
-_HIGHEST_RATE = 2e-3
 _ENOUGH_STEPS = 100
 _STEP_TOKENS = 550
 _MOST_HELD_OUT_ROWS = 500  # a share of right answers is then known to about two points
 _MOST_HELD_OUT_TOKENS = {"cpu": 40_000, "mps": 100_000, "cuda": 1_000_000}
 
 
-def learning_rate(method: MethodSpec, hidden: int) -> float:
-    """The method's default, raised for a narrow model, which needs a higher rate to move as far."""
-    rate = min(_HIGHEST_RATE, _WIDE_MODEL_RATE * (_WIDE_MODEL / hidden) ** 0.8)
-    return float(f"{rate / round(_WIDE_MODEL_RATE / method.learning_rates[0], 6):.1g}")
+def optimizer(method: MethodSpec) -> str:
+    """PoLoRA where it has been raced against AdamW, which is on given answers."""
+    return "polora" if method is usual_method(ANSWERS) else "adamw"
 
 
 def batch_size(method: MethodSpec, rows: int, row_tokens: float) -> int:

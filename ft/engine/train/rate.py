@@ -1,0 +1,27 @@
+"""Settles a job's learning rate, once its model's config has been read."""
+
+from ft.engine.core.events import Notice, Report
+from ft.engine.model.base import Base
+from ft.errors import UserError
+from ft.recipes.rates import usual_rate
+from ft.recipes.schema import POLORA_STEP, Recipe, method_of
+
+_HIGHEST_LIKELY_POLORA_RATE = 0.01
+
+
+def with_rate(recipe: Recipe, base: Base, report: Report, *, is_stated: bool) -> Recipe:
+    """`is_stated` is false if the recipe has no rate, or only that of the run which it resumes."""
+    train = recipe.train
+    usual = usual_rate(method_of(recipe), base.size, recipe.lora or None)
+    rate = usual if train.learning_rate is None else train.learning_rate
+    if not is_stated and rate != usual:
+        report(Notice(f"The run keeps its own `train.learning_rate`, {rate:g}. A new run would get {usual:g}."))
+    if train.min_learning_rate > rate:
+        cause = f"this is above the learning rate, {rate:g}"
+        raise UserError("train.min_learning_rate", cause, "lower it: it is a rate, not a share")
+    if train.optimizer == "polora" and not recipe.lora:
+        report(Notice("PoLoRA steps only LoRA's matrices, so under `lora: false` every weight takes AdamW."))
+    elif train.optimizer == "polora" and rate > _HIGHEST_LIKELY_POLORA_RATE:
+        scale = f"ft gives PoLoRA its rate on AdamW's scale, so divide one from another tool by {POLORA_STEP}"
+        report(Notice(f"Warning: `train.learning_rate` is very high, where {usual:g} is usual. {scale}."))
+    return recipe.model_copy(update={"train": train.model_copy(update={"learning_rate": rate})})
