@@ -1,6 +1,5 @@
 """`ft bench --quality`: from the command's arguments to the recipes that race, and the table of results."""
 
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from rich.console import Console
 from ft.cli.display import Display
 from ft.cli.terminal import only_json_on_stdout, plain, print_json, print_table
 from ft.errors import UserError, suggest
+from ft.recipes.draft import override_key
 from ft.recipes.grid import Combination, is_grid, load_grid
 from ft.recipes.load import load_recipe
 from ft.recipes.rules import spelled
@@ -19,7 +19,7 @@ from ft.tools.trusting import admit_recipe
 
 def run_races(arguments: list[str], only: list[str], seeds: int, *, as_json: bool, trust: bool) -> None:
     """`arguments` are recipes' files and overrides. Without a file, each built-in task has a race."""
-    files = [Path(text) for text in arguments if "=" not in text or os.path.isfile(text)]
+    files = [Path(text) for text in arguments if not override_key(text)]
     overrides = [text for text in arguments if Path(text) not in files]
     if files and only:
         raise UserError("--workload", "it chooses among the built-in tasks", "leave out either it or the recipe")

@@ -99,6 +99,8 @@ def test_a_run_and_its_evaluation_use_nothing_that_mps_lacks(tiny, monkeypatch, 
     monkeypatch.setattr(sdpa, "TiledAttention", sdpa.SdpaAttention)
     base, blocks = tiny(family), method_blocks(method)
     blocks |= {"data": blocks.get("data", {}) | {"eval": 0.2}, "train": {"max_steps": 1, "batch_size": 2}}
+    if method == "sft":
+        blocks |= {"train": blocks["train"] | {"optimizer": "polora"}, "lora": {"train_tokens": ["a"]}}
     with AsOnMps() as device, Copying(device):
         run = Run(base, **blocks, engine={"device": "cpu", "attention": "sdpa", "kernels": "torch"})
         command("eval", run.folder, "--limit", 1, "--max-new-tokens", 2)

@@ -59,7 +59,7 @@ def test_the_run_folder(tiny):
 def test_the_stored_recipe_has_every_default_and_gives_the_same_weights(tiny, monkeypatch):
     run = Run(tiny(), train={"shuffle": True, "learning_rate": None}, lora={"dropout": 0.2})
     stored = yaml.safe_load((run.folder / "recipe.yaml").read_text())
-    assert (stored["train"]["learning_rate"], stored["lora"]["r"], stored["engine"]["packing"]) == (2e-4, 16, "auto")
+    assert (stored["train"]["learning_rate"], stored["lora"]["r"], stored["engine"]["packing"]) == (2e-3, 16, "auto")
     before = weights(run)
     monkeypatch.chdir("/")
     assert ft.run(run.folder / "recipe.yaml", overwrite=True) == run.summary

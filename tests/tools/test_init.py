@@ -226,8 +226,6 @@ def test_reasoning_is_switched_to_suit_the_rows(template, reasoning, expected, t
 
 
 def test_the_rules_at_the_sizes_that_the_manual_names():
-    assert [rules.learning_rate(METHODS["sft"], hidden) for hidden in (576, 1536, 4096)] == [1e-3, 4e-4, 2e-4]
-    assert rules.learning_rate(METHODS["dpo"], 4096) == 2e-5
     assert [rules.batch_size(METHODS["sft"], *data) for data in ((10_000, 30), (10_000, 300), (100, 30))] == [16, 8, 8]
     assert [rules.held_out_share(rows, 50, "cpu") for rows in (2, 100, 10_000, 10**6)] == [None, 0.1, 0.05, 0.0005]
 

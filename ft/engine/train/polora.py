@@ -1,7 +1,7 @@
 """PoLoRA: steps each pair of LoRA matrices so that their product moves equally far in all its directions.
 
-A and the transpose of B are treated alike, as factors with one row for each rank. A factor's momentum is whitened by its
-partner and by a curvature for each of its columns, orthogonalised, and whitened again.
+A and the transpose of B are treated alike, as factors with one row for each rank. A factor's momentum is whitened by
+its partner and by a curvature for each of its columns, orthogonalised, and whitened again.
 """
 
 from collections import defaultdict
@@ -128,7 +128,9 @@ class _Group:
             alike[factor.is_b, factor.shape[2]].append(factor)
         self.stacks = [_Stack(factors, device) for factors in alike.values()]
         self._sizes = [sum(stack.counts) for stack in self.stacks]
-        order = [(factor, expert) for factors in alike.values() for factor in factors for expert in range(factor.experts)]
+        order = [
+            (factor, expert) for factors in alike.values() for factor in factors for expert in range(factor.experts)
+        ]
         places = {matrix: place for place, matrix in enumerate(order)}
         partner = dict(pairs) | {b: a for a, b in pairs}
         self._partners = torch.tensor([places[partner[factor], expert] for factor, expert in order], device=device)
