@@ -22,7 +22,7 @@ Role = Literal[
 TrainOn = Literal["assistant", "last_turn", "with_history", "all"]
 Axis = Literal["ddp", "fsdp", "tensor", "context", "expert"]
 
-POLORA_STEP = 100  # the spectral norm by which PoLoRA changes a layer, in learning rates
+POLORA_STEP = 150  # the spectral norm by which PoLoRA changes a layer, in learning rates
 # The key that a bare string stands for, by block.
 BARE_STRING = {"model": "name", "data": "train"}
 

@@ -49,7 +49,8 @@ class PlainPair:
             self.curvatures[own] = 0.99 * self.curvatures[own] + 0.01 * (left @ gradient).square().mean(0)
             u, s, v = torch.linalg.svd(left @ (0.9 * self.momenta[own] + 0.1 * gradient) * right, full_matrices=False)
             direction = left @ (u * s / (s.square() + 1e-5 * s[0] ** 2).sqrt()) @ v * right
-            change = length / sum(map(spectral_norm, before)) * direction / spectral_norm(direction)
+            norms = 9 * spectral_norm(before[0]) + spectral_norm(before[1])
+            change = (1, 9)[own] * length / norms * direction / spectral_norm(direction)
             weights[own].copy_((1 - decay) * before[own] - change)
 
 
@@ -73,7 +74,7 @@ def train_plainly(model, rate, weight_decay):
             both = zip(by_expert(a.data, b.data, experts), by_expert(a.grad, b.grad, experts), strict=True)
             for expert, (matrices, gradients) in enumerate(both):
                 pair = pairs.setdefault((layer, expert), PlainPair(*matrices))
-                pair.step(matrices, gradients, 100 * rate / layer.scaling["default"], rate * weight_decay)
+                pair.step(matrices, gradients, 150 * rate / layer.scaling["default"], rate * weight_decay)
         adamw.step()
         model.zero_grad()
     return history
@@ -160,12 +161,11 @@ def test_a_stop_changes_no_bit(tiny):
 
 def test_a_run_goes_from_one_kind_of_processes_to_another(tiny):
     blocks = {"engine": {"device": "cpu"}, "lora": {"r": 4}}
-    unbroken = Run(tiny("sixes"), **blocks, train=POLORA | {"max_steps": 5}, output="unbroken")
-    Run(tiny("sixes"), **blocks, train=POLORA | {"max_steps": 1})
+    unbroken = Run(tiny("sixes"), **blocks, train=POLORA | {"max_steps": 4}, output="unbroken")
     write_recipe(recipe_for(tiny("sixes"), **blocks, train=POLORA))
-    for steps, parallel in enumerate(["fsdp", "tensor", "ddp"], start=2):
+    for steps, parallel in enumerate(["fsdp", "tensor", "ddp"], start=1):
         run_ranks(2, "run", "recipe.yaml", f"train.max_steps={steps}", f"engine.parallel={parallel}")
-    Run(tiny("sixes"), overwrite=False, **blocks, train=POLORA | {"max_steps": 5}).assert_equals(unbroken.history)
+    Run(tiny("sixes"), overwrite=False, **blocks, train=POLORA | {"max_steps": 4}).assert_equals(unbroken.history)
 
 
 def test_it_shares_a_sweeps_passes_with_adamw(tiny):

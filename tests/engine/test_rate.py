@@ -19,7 +19,8 @@ QWEN3_8B = ModelSize("qwen3", 8.2e9, 4096)
 @pytest.mark.parametrize(
     ("model", "method", "lora", "rate"),
     [
-        (ModelSize("llama", 135e6, 576), "sft", Lora(), 1e-3),
+        (ModelSize("llama", 135e6, 576), "sft", Lora(), 2e-3),
+        (ModelSize("llama", 135e6, 576), "reward", Lora(), 1e-3),
         (ModelSize("llama", 1.2e9, 2048), "sft", Lora(), 7e-4),
         (ModelSize("llama", 8e9, 4096), "sft", Lora(), 3e-4),
         (ModelSize("qwen3", 32.8e9, 5120), "sft", Lora(), 3e-4),
@@ -69,4 +70,4 @@ def test_a_floor_above_the_usual_rate_is_refused(tiny):
 def test_a_rate_for_polora_on_another_tools_scale_is_pointed_out(tiny):
     events = []
     job_for(tiny(), events, train={"optimizer": "polora", "learning_rate": 0.03})
-    assert any("divide one from another tool by 100" in event.text for event in events)
+    assert any("divide one from another tool by 150" in event.text for event in events)

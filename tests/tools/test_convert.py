@@ -131,6 +131,13 @@ def test_an_axolotl_file():
     assert "theirs.yaml:39" in notices[0]
 
 
+def test_a_rate_for_polora_is_brought_to_adamws_scale():
+    recipe, notices = converted(AXOLOTL.replace("adamw_bnb_8bit", "polora").replace("2e-4", "3e-2"))
+    train = recipe.train
+    assert (train.optimizer, train.learning_rate, train.min_learning_rate) == ("polora", 2e-4, 2e-5)
+    assert any("check it with `ft sweep`" in text for text in notices)
+
+
 def test_a_llama_factory_file_and_its_index_of_data():
     Path("data").mkdir()
     columns = {"messages": "dialog", "chosen": "good", "rejected": "bad"}

@@ -9,6 +9,7 @@ import yaml
 
 import ft
 from ft.backends.hardware import Hardware
+from ft.engine.train.job import prepare
 from ft.recipes.load import dump_recipe, load_recipe
 from ft.recipes.methods import METHODS
 from ft.tools.init import rules
@@ -19,7 +20,7 @@ from ft.tools.tiny import save_tiny_model
 from tests.engine.data.test_templates import tokenizer_for
 from tests.properties import given, st
 from tests.shipping import TICKETS, command, refusal, write_csv
-from tests.support import CHATS, ROOT, write_chats, write_jsonl
+from tests.support import CHATS, ROOT, method_blocks, write_chats, write_jsonl
 
 PAIR = {"prompt": "ticket", "completion": "team"}
 WORDS = [f"some words about matter {number}" for number in range(40)]
@@ -225,8 +226,18 @@ def test_reasoning_is_switched_to_suit_the_rows(template, reasoning, expected, t
     assert (load_recipe("recipe.yaml").model.template_args, "prompt" in notes) == (expected, False)
 
 
+@pytest.mark.parametrize(("method", "optimizer"), [("sft", "polora"), ("dpo", "adamw")])
+def test_a_run_without_a_rate_gets_the_one_that_is_written(tiny, method, optimizer):
+    data = method_blocks(method).get("data", {"train": write_chats()})["train"]
+    command("init", data, "--model", tiny(), "--out", "recipe.yaml")
+    written = load_recipe("recipe.yaml").train
+    job = prepare(load_recipe("recipe.yaml", ["train.learning_rate=null"]), lambda event: None)
+    assert (written.optimizer, written.learning_rate) == (optimizer, job.recipe.train.learning_rate)
+
+
 def test_the_rules_at_the_sizes_that_the_manual_names():
     assert [rules.batch_size(METHODS["sft"], *data) for data in ((10_000, 30), (10_000, 300), (100, 30))] == [16, 8, 8]
+    assert [rules.epochs(9500, 16, labels) for labels in (0, 4, 77)] == [1, 1, 2]
     assert [rules.held_out_share(rows, 50, "cpu") for rows in (2, 100, 10_000, 10**6)] == [None, 0.1, 0.05, 0.0005]
 
 

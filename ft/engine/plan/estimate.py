@@ -131,11 +131,11 @@ class Estimator:
     def _optimizer(self) -> float:
         """The bytes of the gradients and of the optimizer's state."""
         if self.recipe.train.optimizer == "polora" and self.recipe.lora:
-            return 4 * self._trained / self.shares.trained + self._polora_bytes(self.recipe.lora)
+            return 4 * self._trained + self._polora_bytes(self.recipe.lora)
         return (4 + OPTIMIZER_BYTES[self.recipe.train.optimizer]) * self._trained / self.shares.trained
 
     def _polora_bytes(self, lora: Lora) -> float:
-        """Each process has the whole momentum and curvature, and up to three working copies of one group."""
+        """The momentum and the curvature, and up to three working copies of one group of pairs."""
         copies = 3 * min(self._trained, POLORA_GROUP_VALUES)
         state = 2 if lora.modules_to_save else 1 + 1 / lora.r  # AdamW steps those modules
         return 4 * (self._trained * state + copies)

@@ -7,17 +7,18 @@ its partner and by a curvature for each of its columns, orthogonalised, and whit
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from peft.tuners.lora.layer import LoraLayer
 from torch import Tensor, nn
 
-from ft.engine.core.sharding import copy_into, full_tensor, is_sharded
 from ft.engine.plan.estimate import POLORA_GROUP_VALUES
 from ft.engine.train.spectral import TINY, inverse_roots, largest_eigenvalues
 
 _MOMENTUM = 0.9
 _CURVATURE_DECAY = 0.99
+_B_PACE = 9.0  # B's steps are so many times as long as A's, which is the same as an A that starts three times as large
 _DAMPING = 1e-4
 _POLAR_DAMPING = 1e-5  # directions with less than about 0.3% of the strongest one's length are not lifted
 _SMALLEST_SQUARE = 1e-12  # stands in for the squared norm of a new adapter's B, which is zero
@@ -47,7 +48,7 @@ _Pair = tuple[_Factor, _Factor]
 
 
 class PoLoRA:
-    """Updates the LoRA pairs of `module`. `state` has each one's tensors, whole in every process."""
+    """Updates the LoRA pairs of `module`. They are whole in every process, and so is their `state`."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._groups = [_Group(pairs, device) for pairs in _grouped(list(_pairs(module)))]
@@ -80,11 +81,11 @@ class _Stack:
             yield factor.weight, {"momentum": momentum, "curvature": curvature}
 
     def read(self) -> tuple[Tensor, Tensor]:
-        """Gathers the weights. Returns their Gram matrices: plain, and weighted by the curvature."""
-        self._whole = [factor.matrices(full_tensor(factor.weight)) for factor in self.factors]
+        """Returns the weights' Gram matrices: plain, and weighted by the curvature."""
+        self._weights = [factor.matrices(factor.weight) for factor in self.factors]
         curvature = self.curvature + TINY
         self._column_scales = (curvature / curvature.amax(2, keepdim=True) + _DAMPING).rsqrt()
-        weights = torch.cat(self._whole)
+        weights = torch.cat(self._weights)
         plain = _gram(weights)
         return plain, _gram(weights.div_(self._column_scales))
 
@@ -110,13 +111,9 @@ class _Stack:
         """Subtracts `mixing` times the direction from the weights, and `decay` times themselves."""
         change = mixing @ self._direction
         if decay is not None:
-            change.addcmul_(torch.cat(self._whole), decay)
-        torch._foreach_sub_(self._whole, change.split(self.counts))
-        for factor, matrices in zip(self.factors, self._whole, strict=True):
-            if is_sharded(factor.weight):
-                whole = matrices.permute(2, 1, 0).flatten(1) if factor.is_b else matrices.flatten(0, 1)
-                copy_into(factor.weight, whole)
-        del self._whole, self._direction
+            change.addcmul_(torch.cat(self._weights), decay)
+        torch._foreach_sub_(self._weights, change.split(self.counts))
+        del self._weights, self._direction
 
 
 class _Group:
@@ -135,12 +132,15 @@ class _Group:
         partner = dict(pairs) | {b: a for a, b in pairs}
         self._partners = torch.tensor([places[partner[factor], expert] for factor, expert in order], device=device)
         self._scales = torch.tensor([factor.scale for factor, _ in order], device=device).view(-1, 1, 1)
+        paces = [_B_PACE if factor.is_b else 1 / _B_PACE for factor, _ in order]
+        self._paces = torch.tensor(paces, device=device).view(-1, 1, 1)  # against the partner's
 
     def step(self, rate: float, decay: float, is_finite: Tensor | None) -> None:
         plain, weighted = map(torch.cat, zip(*(stack.read() for stack in self.stacks), strict=True))
         squares, largest = largest_eigenvalues(torch.cat([plain, weighted])).clamp_(min=_SMALLEST_SQUARE).chunk(2)
         norms = squares.sqrt()
-        lengths = rate / (self._scales * (norms + norms[self._partners]))
+        # A layer changes by each factor's step times the other's norm, and these add up to the rate.
+        lengths = rate / (self._scales * (norms / self._paces + norms[self._partners]))
         whitening = (inverse_roots(weighted / largest, _DAMPING) * largest.rsqrt())[self._partners]
 
         parts = zip(self.stacks, whitening.split(self._sizes), strict=True)
@@ -156,6 +156,7 @@ class _Group:
 
 def _pairs(module: nn.Module) -> Iterator[_Pair]:
     """The trained pairs of matrices. The adapters of embeddings and convolutions are not among them."""
+    layer: Any
     for layer in module.modules():
         for key in layer.lora_A if isinstance(layer, LoraLayer) else ():
             a = layer.lora_A[key].weight
@@ -176,7 +177,7 @@ def _grouped(pairs: list[_Pair]) -> list[list[_Pair]]:
 
 
 def _gradient(weight: Tensor) -> Tensor:
-    return full_tensor(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+    return torch.zeros_like(weight) if weight.grad is None else weight.grad
 
 
 def _gram(matrices: Tensor) -> Tensor:

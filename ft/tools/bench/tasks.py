@@ -38,7 +38,7 @@ _Row = dict[str, str]
 
 
 def write_tasks(folder: Path) -> dict[str, Path]:
-    """Writes each task's rows and recipe, which has the optimizer and batch size that `ft init` would give it."""
+    """Writes each task's rows and recipe, which has the optimizer, schedule and batch size that `ft init` would give it."""
     tasks: dict[str, Callable[[random.Random], _Row]] = {"labels": _labels, "extraction": _extraction, "chat": _chat}
     method = usual_method(ANSWERS)
     recipes = {}
@@ -48,7 +48,7 @@ def write_tasks(folder: Path) -> dict[str, Path]:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows), encoding="utf-8")
         row_tokens = fmean(len(each["prompt"] + each["completion"]) for each in rows) / _CHARACTERS_PER_TOKEN
         size = rules.batch_size(method, _ROWS, row_tokens)
-        train = {"max_steps": _STEPS, "batch_size": size, "optimizer": rules.optimizer(method)}
+        train = {"max_steps": _STEPS, "batch_size": size, **rules.winning_keys(method)}
         recipe = {"model": MODEL, "data": {"train": f"{name}.jsonl", "eval": _HELD_OUT}, "train": train}
         recipes[name] = folder / f"{name}.yaml"
         recipes[name].write_text(yaml.safe_dump(recipe), encoding="utf-8")

@@ -5,15 +5,17 @@ from typing import Any, get_args
 
 from ft.recipes.foreign_keys import KEYS
 from ft.recipes.methods import METHODS
-from ft.recipes.schema import Tracker
+from ft.recipes.schema import POLORA_STEP, Tracker
 from ft.tools.convert.conversion import Conversion
 
 _OPTIMIZERS = {
     "adamw": "adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused paged_adamw_32bit",
+    "polora": "polora",
     "adamw_8bit": "adamw_bnb_8bit adamw_8bit adamw_torch_8bit paged_adamw_8bit",
     "adafactor": "adafactor",
     "sgd": "sgd",
 }
+_WITHOUT_BETAS = ("polora", "adafactor", "sgd")
 _SCHEDULERS = {"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine", "polynomial": "linear"}
 
 
@@ -80,14 +82,23 @@ def put_schedule(conversion: Conversion, rate: float | None, scheduler: str, war
 
 def put_optimizer(conversion: Conversion) -> None:
     name = conversion.first("train.optimizer", str, "adamw_torch_fused")
+    if name == "polora":
+        _rescale_for_polora(conversion)
     if (kind := next((ours for ours, theirs in _OPTIMIZERS.items() if name in theirs.split()), None)) is None:
         conversion.lacks(KEYS["train.optimizer"].of(conversion.tool)[0], "the optimizer is AdamW")
     conversion.put("train.optimizer", kind if kind != "adamw" or conversion.first("train.optimizer") else None)
-    for key in ("trl.adam_beta1", "trl.adam_beta2", "trl.adam_epsilon") if kind not in ("adafactor", "sgd") else ():
+    for key in ("trl.adam_beta1", "trl.adam_beta2", "trl.adam_epsilon") if kind not in _WITHOUT_BETAS else ():
         conversion.copy(key, float)
     conversion.copy("train.weight_decay", int | float)
     conversion.copy("train.max_grad_norm", int | float)
     conversion.copy("train.seed", int, 42)
+
+
+def _rescale_for_polora(conversion: Conversion) -> None:
+    for key in ("train.learning_rate", "train.min_learning_rate"):
+        if rate := conversion.value(key):
+            conversion.put(key, float(f"{rate / POLORA_STEP:.3g}"), f"divided by {POLORA_STEP}, to AdamW's scale")
+    conversion.leave_open("ft's PoLoRA is its own, and may step otherwise at this rate", "check it with `ft sweep`")
 
 
 def put_supervision(conversion: Conversion, *, evaluates: bool) -> None:

@@ -19,7 +19,7 @@ from ft.errors import UserError
 from ft.recipes.load import load_recipe
 from ft.recipes.methods import MethodBlocks
 from ft.recipes.rates import ModelSize, usual_rate
-from ft.recipes.schema import Lora, Recipe
+from ft.recipes.schema import Lora, Recipe, Train
 from ft.tools.init import rules
 from ft.tools.init.models import KNOWN_MODELS, fits
 from ft.tools.init.sheet import Sheet
@@ -135,11 +135,11 @@ class Proposal:
         if share and is_from_synth(self.survey.columns):
             self._put_passages()
         size = rules.batch_size(method, rows, row_tokens)
-        epochs = rules.epochs(rows, size, is_classification=bool(self.task.labels))
+        epochs = rules.epochs(rows, size, len(self.task.labels))
         sheet.put("train.epochs", epochs, f"{epochs * -(-rows // size):,} steps; `max_steps: N` wins over this")
         sheet.put("train.batch_size", size, "rows in a step; ft splits them to fit the memory")
-        if (optimizer := rules.optimizer(method)) != "adamw":
-            sheet.put("train.optimizer", optimizer, "made for LoRA; it needs fewer steps than `adamw`")
+        for key, value in rules.winning_keys(method).items():
+            sheet.put(f"train.{key}", value, f"learns sooner than the default, {Train.model_fields[key].default}")
         if model:  # else the run works out the same rate, once it can read the model's config
             rate = usual_rate(method, model, Lora())
             sheet.put("train.learning_rate", rate, "suits LoRA on this model")

@@ -5,14 +5,15 @@ import math
 from ft.recipes.methods import ANSWERS, MethodSpec, usual_method
 
 _ENOUGH_STEPS = 100
+_ENOUGH_ROWS_FOR_A_LABEL = 200
 _STEP_TOKENS = 550
 _MOST_HELD_OUT_ROWS = 500  # a share of right answers is then known to about two points
 _MOST_HELD_OUT_TOKENS = {"cpu": 40_000, "mps": 100_000, "cuda": 1_000_000}
 
 
-def optimizer(method: MethodSpec) -> str:
-    """PoLoRA where it has been raced against AdamW, which is on given answers."""
-    return "polora" if method is usual_method(ANSWERS) else "adamw"
+def winning_keys(method: MethodSpec) -> dict[str, str]:
+    """The keys of `train` that have beaten their defaults in a race. Only SFT has been raced."""
+    return {"optimizer": "polora", "scheduler": "linear"} if method is usual_method(ANSWERS) else {}
 
 
 def batch_size(method: MethodSpec, rows: int, row_tokens: float) -> int:
@@ -22,9 +23,11 @@ def batch_size(method: MethodSpec, rows: int, row_tokens: float) -> int:
     return max(8, min(16, round(_STEP_TOKENS / row_tokens), rows // _ENOUGH_STEPS))
 
 
-def epochs(rows: int, rows_per_step: int, *, is_classification: bool) -> int:
+def epochs(rows: int, rows_per_step: int, labels: int) -> int:
     """Small data is gone through again, though not so often that free text is learned by heart."""
-    return min(5 if is_classification else 3, math.ceil(_ENOUGH_STEPS / math.ceil(rows / rows_per_step)))
+    for_steps = math.ceil(_ENOUGH_STEPS / math.ceil(rows / rows_per_step))
+    for_labels = 2 if rows < _ENOUGH_ROWS_FOR_A_LABEL * labels else 1
+    return min(5 if labels else 3, max(for_steps, for_labels))
 
 
 def held_out_share(rows: int, row_tokens: float, device: str) -> float | None:
