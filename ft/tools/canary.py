@@ -43,7 +43,7 @@ def run_canary(device: str, methods: Sequence[str] = tuple(METHODS)) -> dict[str
 
 
 def run_episodes(device: str) -> dict[str, Verdict]:
-    """Trains with a tool, which relies on transformers' schemas and on the chat template."""
+    """Trains with a tool, which relies on transformers' schemas and the chat template, and with PoLoRA."""
     return {"tools": _verdict(usual_method(PROMPTS).name, "llama", device, with_tool=True)}
 
 
@@ -99,6 +99,7 @@ def _check_training(method: str, kind: str, folder: Path, device: str, verdict: 
     recipe = _recipe(method, folder, device)
     if with_tool:
         recipe["model"]["chat_template"] = "chatml"
+        recipe["train"] |= {"optimizer": "polora", "learning_rate": _RATE / 10}
         recipe[method] |= {"tools": [_add], "max_new_tokens": 8, "max_reply_tokens": 8}
     plain, calls = _save_start(kind, folder, recipe, with_tool), []
 
