@@ -237,6 +237,7 @@ def test_a_run_without_a_rate_gets_the_one_that_is_written(tiny, method, optimiz
 
 def test_the_rules_at_the_sizes_that_the_manual_names():
     assert [rules.batch_size(METHODS["sft"], *data) for data in ((10_000, 30), (10_000, 300), (100, 30))] == [16, 8, 8]
+    assert [rules.batch_size(METHODS["sft"], 9500, 50, labels) for labels in (4, 77)] == [11, 32]
     assert [rules.epochs(9500, 16, labels) for labels in (0, 4, 77)] == [1, 1, 2]
     assert [rules.held_out_share(rows, 50, "cpu") for rows in (2, 100, 10_000, 10**6)] == [None, 0.1, 0.05, 0.0005]
 

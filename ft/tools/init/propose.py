@@ -134,7 +134,7 @@ class Proposal:
             rows -= held_out
         if share and is_from_synth(self.survey.columns):
             self._put_passages()
-        size = rules.batch_size(method, rows, row_tokens)
+        size = rules.batch_size(method, rows, row_tokens, len(self.task.labels))
         epochs = rules.epochs(rows, size, len(self.task.labels))
         sheet.put("train.epochs", epochs, f"{epochs * -(-rows // size):,} steps; `max_steps: N` wins over this")
         sheet.put("train.batch_size", size, "rows in a step; ft splits them to fit the memory")

@@ -6,6 +6,7 @@ from ft.recipes.methods import ANSWERS, MethodSpec, usual_method
 
 _ENOUGH_STEPS = 100
 _ENOUGH_ROWS_FOR_A_LABEL = 200
+_ENOUGH_STEPS_FOR_LABELS = 250  # in an epoch
 _STEP_TOKENS = 550
 _MOST_HELD_OUT_ROWS = 500  # a share of right answers is then known to about two points
 _MOST_HELD_OUT_TOKENS = {"cpu": 40_000, "mps": 100_000, "cuda": 1_000_000}
@@ -16,11 +17,13 @@ def winning_keys(method: MethodSpec) -> dict[str, str]:
     return {"optimizer": "polora", "scheduler": "linear"} if method is usual_method(ANSWERS) else {}
 
 
-def batch_size(method: MethodSpec, rows: int, row_tokens: float) -> int:
-    """Short rows each teach little, so a step takes more of them if there are enough."""
+def batch_size(method: MethodSpec, rows: int, row_tokens: float, labels: int = 0) -> int:
+    """Short rows and labels each teach little, so a step takes more of them if there are enough."""
     if method.needs_rewards:
         return 4
-    return max(8, min(16, round(_STEP_TOKENS / row_tokens), rows // _ENOUGH_STEPS))
+    for_tokens = min(16, round(_STEP_TOKENS / row_tokens), rows // _ENOUGH_STEPS)
+    for_labels = min(32, labels // 2, rows // _ENOUGH_STEPS_FOR_LABELS)
+    return max(8, for_tokens, for_labels)
 
 
 def epochs(rows: int, rows_per_step: int, labels: int) -> int:
