@@ -38,7 +38,7 @@ _Row = dict[str, str]
 
 
 def write_tasks(folder: Path) -> dict[str, Path]:
-    """Writes each task's rows and recipe, which has the optimizer, schedule and batch size that `ft init` would give it."""
+    """Writes each task's rows and recipe, with the optimizer, schedule and batch size of `ft init`."""
     tasks: dict[str, Callable[[random.Random], _Row]] = {"labels": _labels, "extraction": _extraction, "chat": _chat}
     method = usual_method(ANSWERS)
     recipes = {}
