@@ -85,6 +85,12 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
+def small_tiles(monkeypatch):
+    """Where memory is tight, even the tests' rows are several tiles."""
+    monkeypatch.setattr("ft.engine.plan.memory._TIGHT_MLP_TOKENS", {"cpu": 64, "cuda": 64})
+
+
+@pytest.fixture
 def twins_for_triton(monkeypatch):
     """For tests of what is around the kernels, which the interpreter would make slow."""
     from ft.kernels import dispatch

@@ -39,6 +39,7 @@ MODELS = {
         "qwen3",
         {"num_attention_heads": 12, "num_key_value_heads": 6, "num_hidden_layers": 1, "tie_word_embeddings": True},
     ),
+    "deep": ("qwen3", {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}),
     "biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "wide": ("llama", {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}),
 }

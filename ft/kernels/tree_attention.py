@@ -4,6 +4,9 @@ The tree is two numbers for each token, so it fits static buffers: a query sees 
 the key's `reach`, and within the window by `positions`.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +17,7 @@ from ft.kernels.dispatch import Implementation, no_autocast, pick
 from ft.kernels.tiles import Tiles
 
 _SHORTEST_WALK = 4  # blocks
+_remembered: ContextVar[list[Tensor] | None] = ContextVar("remembered", default=None)
 
 
 class Visits(NamedTuple):
@@ -115,6 +119,16 @@ def tree_attention(
     return _TreeAttention.apply(query, key, value, sinks, tree, scale, softcap, implementation)
 
 
+@contextmanager
+def remembering(results: list[Tensor]) -> Iterator[None]:
+    """One call of attention fills an empty list with its output and log-sum-exp, or takes them from a full one."""
+    token = _remembered.set(results)
+    try:
+        yield
+    finally:
+        _remembered.reset(token)
+
+
 def forward(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, tree: Tree, scale: float, cap: float
 ) -> tuple[Tensor, Tensor]:
@@ -175,8 +189,11 @@ class _TreeAttention(torch.autograd.Function):
         cap: float,
         implementation: Implementation,
     ) -> Tensor:
+        remembered = _remembered.get()
         with no_autocast(query):
-            output, sums = pick(forward, implementation)(query, key, value, sinks, tree, scale, cap)
+            output, sums = remembered or pick(forward, implementation)(query, key, value, sinks, tree, scale, cap)
+        if remembered is not None:
+            remembered[:] = output, sums
         ctx.save_for_backward(query, key, value, output, sums, sinks)
         ctx.settings, ctx.implementation = (tree, scale, cap), implementation
         return output

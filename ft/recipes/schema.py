@@ -270,6 +270,9 @@ class Engine(Block):
     """Replay the training pass, and the steps of GRPO's sampler, as CUDA graphs."""
     recompute: Literal["auto", "none", "all"] | Annotated[int, Field(ge=0)] = "auto"
     """How many layers recompute their activations in the backward pass, to save memory."""
+    offload: Literal["auto", "none", "activations", "weights", "all"] = "auto"
+    """What waits on the host, or from a CPU on disk: each layer's input, the frozen weights (with `lora: false`, the
+    optimizer's state), or both. `auto`: the first that fits."""
     micro_batch_tokens: Auto | Count = "auto"
     """Tokens per forward pass. A target: a longer row runs alone."""
     memory_limit: Name | Count = "auto"

@@ -86,6 +86,6 @@ def generating(model: Model, room: Room) -> Iterator[Generator]:
 
 def _cached_engine(model: Model, room: Room) -> CachedEngine:
     engine = CachedEngine(model, room)
-    if model.device.type == "cuda":
+    if model.device.type == "cuda" and not model.stream:
         engine.capture()  # if that fails, the same steps run eagerly
     return engine

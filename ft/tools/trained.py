@@ -24,13 +24,14 @@ from ft.engine.model.origin import checked_spec, find_model, tuned_spec
 from ft.engine.model.save import write_as_model
 from ft.engine.model.source import SourceModel
 from ft.engine.plan.dtype import choose_dtype
-from ft.engine.plan.frozen import inference_route
+from ft.engine.plan.frozen import inference_route, streams_for_inference
 from ft.engine.store.adapter import ADAPTER_CONFIG
 from ft.engine.store.prompts import PromptDigests
 from ft.engine.store.run import StoredRun
 from ft.engine.store.spec import ModelSpec
 from ft.engine.train.history import corpus_of, prompts_of_model, prompts_of_run
 from ft.errors import UserError
+from ft.recipes.schema import Engine
 from ft.tools.options import Side
 from ft.tools.stored import Named, short_name
 
@@ -142,6 +143,11 @@ class Trained:
         return str(choose_dtype(self.spec.weights.dtype, self.hardware, self.base.facts().overflows_in_float16).choice)
 
     @cached_property
+    def streams_weights(self) -> bool:
+        engine = self.run.recipe.engine if self.run else Engine()
+        return streams_for_inference(self.base, self.hardware, self.dtype, engine)
+
+    @cached_property
     def untuned(self) -> ModelSpec:
         """The model as the run found it. Any other model is itself without its adapter."""
         if not self.run:
@@ -167,7 +173,9 @@ class Trained:
         self.report(
             Working(f"Loading the {side} model of {self.name}" if self.run else f"Loading {base.settings.name}")
         )
-        return load_model(base, device or self.hardware.device, dtype or self.dtype, trains=False, weights=weights)
+        streams = weights is None and device in (None, self.hardware.device) and self.streams_weights
+        device, dtype = device or self.hardware.device, dtype or self.dtype
+        return load_model(base, device, dtype, trains=False, weights=weights, streams=streams)
 
     def new_toolbox(self) -> Toolbox | None:
         """The tools that the run called in training."""
@@ -182,4 +190,7 @@ class Trained:
         return Player(toolbox, Transcript(self.renderer), self.run.recipe.grpo, context)
 
     def fastest_route(self, model: Model, *, may_join: bool = True) -> Route:
-        return inference_route(model, self.base.facts(), self.hardware, may_join=may_join)
+        """A run whose rows were so long that it took them in tiles does so here too."""
+        trained_on = (self.run.record.get("route") or {}) if self.run else {}
+        tiles = trained_on["mlp_tokens"] if trained_on.get("tiled") else None
+        return inference_route(model, self.base.facts(), self.hardware, may_join=may_join, tiles=tiles)

@@ -35,7 +35,8 @@ class Device:
         self.faulty = {}  # functions that a test puts in place of Triton's, by names such as `gated.forward`
         self.destination = None  # the place that the function under way was told to put its result
         self.graph = None  # the one being captured
-        self.stream = None
+        self.stream = self.main_stream = None
+        self.pinned = {}  # the sizes of the host's memory that is registered, by address
         self.workspaces = {}  # cuBLAS has one for each stream
         self.sync_debug_mode = 0
         self.downloads = []  # storages on the host whose values have not arrived yet

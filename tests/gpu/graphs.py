@@ -1,4 +1,4 @@
-"""Streams and graphs. Like a real graph, this one runs no Python, and knows memory only by its address."""
+"""Graphs. Like a real graph, this one runs no Python, and knows memory only by its address."""
 
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -8,21 +8,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.gpu.device import as_a_kernel, unobserved
 from tests.gpu.memory import Place, map_tensors, place_of, storage_id, tensors_in
+from tests.gpu.streams import Stream
 
 _CUBLAS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
 _POOLED_STREAMS = 32  # PyTorch hands out the same ones again and again
-
-
-class Stream:
-    def __init__(self, device, cuda_stream):
-        self.device = device
-        self.cuda_stream = cuda_stream
-
-    def wait_stream(self, other):
-        pass
-
-    def record_event(self):
-        return SimpleNamespace(synchronize=lambda: self.device.wait("an event"))
 
 
 class Graph:
@@ -99,7 +88,7 @@ def _by_address(tensor):
 
 def cuda_functions(device):
     """What takes the place of `torch.cuda`'s functions for streams and graphs."""
-    device.stream = Stream(device, 0)
+    device.stream = device.main_stream = Stream(device, 0)
     made = []
 
     def new_stream(index=None):

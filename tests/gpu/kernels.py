@@ -14,6 +14,7 @@ from tests.engine.attention.stand_ins import varlen_attn
 from tests.gpu import scans
 from tests.gpu.device import as_a_kernel, unobserved
 from tests.gpu.memory import Place, mark, place_of, tensors_in
+from tests.gpu.streams import note_operation
 
 _WITH_OWN_BACKWARD = ("group_norm", "scan_gates")
 
@@ -116,5 +117,6 @@ def _launch(device, name, function, /, *args, **kwargs):
             return partial(_launch, device, name, result)
         for tensor in tensors_in(result):
             mark(tensor, Place.DEVICE)
+        note_operation(device, [*inputs, *tensors_in(result)])
         device.launched(name, function, args, kwargs, result)
     return result

@@ -16,11 +16,14 @@ from tests.gpu.device import unobserved
 from tests.gpu.functions import Functions
 from tests.gpu.graphs import cuda_functions
 from tests.gpu.memory import CUDA, Place, mark, place_named, tensors_in
+from tests.gpu.streams import record_stream
 
 
 def install(device, patch, hardware):
     for name, function in (cuda_functions(device) | _card_functions(hardware)).items():
         patch.setattr(torch.cuda, name, function)
+    patch.setattr(torch.cuda, "cudart", lambda: _runtime(device))
+    patch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: record_stream(device, tensor))
     patch.setattr(torch.accelerator, "synchronize", lambda index=None: device.wait("synchronize"))
     patch.setattr(torch.cuda, "synchronize", torch.accelerator.synchronize)
     _autocast_on_the_cpu(patch)
@@ -43,6 +46,14 @@ def _card_functions(hardware):
         "get_rng_state": lambda index=None: torch.get_rng_state(),
         "set_rng_state": lambda state, index=None: torch.set_rng_state(state),
     }
+
+
+def _runtime(device):
+    def register(address, count, flags):
+        device.pinned[address] = count
+        return 0
+
+    return SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=device.pinned.pop)
 
 
 def _autocast_on_the_cpu(patch):

@@ -26,9 +26,28 @@ def is_on_device(value):
     return isinstance(value, Tensor) and place_of(value) is Place.DEVICE
 
 
+class Allocated:
+    """Counts the bytes on the device. Each storage there holds one of these, which goes when it does."""
+
+    now = peak = 0
+
+    def __init__(self, count):
+        self.count = count
+        Allocated.now += count
+        Allocated.peak = max(Allocated.peak, Allocated.now)
+
+    def __del__(self):
+        type(self).now -= self.count
+
+
 def mark(tensor, place):
     if _has_storage(tensor):
-        tensor.untyped_storage().place = place
+        storage = tensor.untyped_storage()
+        if place is not Place.DEVICE:
+            vars(storage).pop("allocated", None)
+        elif not hasattr(storage, "allocated"):
+            storage.allocated = Allocated(storage.nbytes())
+        storage.place = place
     return tensor
 
 

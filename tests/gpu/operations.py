@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.gpu.device import call_site
 from tests.gpu.memory import Place, mark, place_of, place_of_result, spoil, storage_id, tensors_in
+from tests.gpu.streams import note_copy, note_operation
 
 # The host needs their value, or the size of their result.
 _READ_BY_THE_HOST = {
@@ -53,6 +54,10 @@ class Operations(TorchDispatchMode):
         writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
         if place is Place.HOST or not (new or writes) or any(tensor.is_meta for tensor in new):
             return result
+        if name == "copy_" and {place_of(args[0]), place_of(args[1])} == {Place.HOST, Place.DEVICE}:
+            self._note_transfer(*args[:2])
+        else:
+            note_operation(self.device, [*inputs, *new])
         if name not in _ALLOCATIONS:
             self.device.launched(name, function, args, kwargs, result)
             return result
@@ -60,6 +65,11 @@ class Operations(TorchDispatchMode):
         if self.device.graph:
             self.device.graph.allocated(result)
         return result
+
+    def _note_transfer(self, target, source):
+        note_copy(self.device, target, source)
+        if place_of(target) is Place.HOST and target.untyped_storage().data_ptr() in self.device.pinned:
+            self.device.downloads.append(target.untyped_storage())
 
     def _check(self, name, args, kwargs, inputs):
         on_host = [tensor for tensor in inputs if place_of(tensor) is Place.HOST]

@@ -8,7 +8,7 @@
         with gpu.logging() as activity:
             ...
 
-A device mismatch or a stale graph fails the test at the end of the block, even if ft has caught the error.
+A device mismatch, a stale graph or a race between streams fails the test as the block ends, even if ft caught it.
 """
 
 from contextlib import contextmanager, nullcontext
@@ -43,7 +43,7 @@ def stand_in(card="H100", interpreted=(), long_rows=False):
     if DEVICE != "cpu":
         pytest.skip("the stand-in is for machines without a GPU")
     device = Device()
-    hardware = machines.card(card, "bitsandbytes")
+    hardware = machines.card(card, "bitsandbytes", host_memory=10**11)
     with pytest.MonkeyPatch.context() as patch:
         libraries.install(device, patch, hardware)
         kernels.install(device, patch, interpreted)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 DECODED_AHEAD_BYTES = 128 << 20  # of attachments that wait for the tower
 RECENT_FEATURE_BYTES = 32 << 20
+STASH_BLOCK_BYTES = 32 << 20  # of the pinned memory that activations wait in
 
 
 @dataclass(frozen=True)
@@ -105,11 +106,24 @@ class ModelFacts:
     unquantized_share: float = 0.0  # of the weights in the layers: those that quantizing leaves as they are
     overflows_in_float16: bool = False
     tower: TowerFacts | None = None
+    largest_layer: int = 0  # its weights; 0 if the layers are taken to be alike
+    streaming_problem: str | None = None  # why its frozen weights cannot pass through the device a layer at a time
 
     @property
     def widest_layer(self) -> LayerFacts:
         usual = LayerFacts(4 * self.hidden, 64, self.hidden, self.hidden, is_fused_whole=False)  # if none was found
         return max(self.layers, key=lambda x: (x.has_attention, x.head_size, x.intermediate), default=usual)
+
+    @property
+    def layer_parameters(self) -> float:
+        """The weights of the largest layer."""
+        return self.largest_layer or (self.parameters - self.embedding_parameters) / max(1, len(self.layers))
+
+    @property
+    def largest_table(self) -> int:
+        """About the most weights outside the layers that are read together."""
+        table = min(self.vocabulary * self.hidden, self.embedding_parameters)
+        return max(table, self.embedding_parameters - table)
 
     @property
     def has_experts(self) -> bool:
@@ -161,3 +175,5 @@ class DataFacts:
     largest_attachment: int = 0  # the values that enter the tower
     largest_attachment_tokens: int = 1
     run_tokens: int | None = None  # about what all steps compute together
+    shared_prefix: int = 0  # of the prefixes that rows of the first steps share, the one that saves the most
+    largest_tree: int = 0  # that prefix with all that follows it in its step

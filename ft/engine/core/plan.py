@@ -29,6 +29,7 @@ class Route:
     tiled: bool = False  # in a recomputed layer, all that acts on single tokens takes `mlp_tokens` at a time
     tree_tokens: int = 0  # rows that share a long prefix may make a pass this large
     offloads_activations: bool = False  # the inputs of recomputed layers wait on the host, or from a CPU on disk
+    keeps_attention: bool = False  # with attention's output, so that recomputing a tiled layer skips it
     streams_weights: bool = False  # so do the frozen weights of all layers but the one that runs
     offloads_optimizer: bool = False  # and so does the optimizer's state
 

@@ -11,7 +11,7 @@ from ft.engine.core.example import Example
 from ft.engine.core.plan import Route
 from ft.engine.data import prefixes
 from ft.engine.data.prefixes import Branch, Node
-from ft.engine.data.sizes import packed_size
+from ft.engine.data.sizes import is_long_prefix, packed_size
 
 
 def micro_batches(step: Step, route: Route) -> Iterator[Batch]:
@@ -61,7 +61,7 @@ class Bin:
 def _flat_rows(groups: Sequence[Group], route: Route) -> Iterator[Batch]:
     budget = route.micro_batch_tokens
     branches = prefixes.branches(groups, route.share_prefixes)
-    for load in _best_fit(subtrees(branches, budget), budget):
+    for load in _best_fit(subtrees(branches, budget), budget, route.tree_tokens):
         members = sorted(load.groups)
         size = packed_size(load.tokens, budget) if route.packing == "packed" else load.tokens
         own_branches = [branch for index in members for branch in branches[index]]
@@ -86,12 +86,20 @@ def subtrees(branches: list[list[Branch]], budget: int) -> list[Bin]:
     return found
 
 
-def _best_fit(bundles: list[Bin], budget: int) -> list[Bin]:
-    """Packs bundles into bins, largest first: each goes where it adds the fewest tokens, then where it fits best."""
+def _best_fit(bundles: list[Bin], budget: int, tree_budget: int = 0) -> list[Bin]:
+    """Packs bundles into bins, largest first: each goes where it adds the fewest tokens, then where it fits best.
+
+    A bin may grow to `tree_budget` by bundles that share a long prefix with it.
+    """
+
+    def fits(bundle: Bin, extra: int, load: Bin) -> bool:
+        most = max(budget, tree_budget) if is_long_prefix(bundle.tokens - extra, budget) else budget
+        return load.tokens + extra <= most
+
     loads: list[Bin] = []
     for subtree in sorted(bundles, key=lambda each: (-each.tokens, each.groups[0])):
         options = [(load.extra_for(subtree.nodes), -load.tokens, index) for index, load in enumerate(loads)]
-        if fitting := [option for option in options if option[0] - option[1] <= budget]:
+        if fitting := [option for option in options if fits(subtree, option[0], loads[option[2]])]:
             loads[min(fitting)[2]].add(subtree.groups, subtree.nodes)
         else:
             loads.append(subtree)

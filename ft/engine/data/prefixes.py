@@ -52,6 +52,25 @@ def _shared(sequences: Sequence[np.ndarray]) -> list[Branch]:
     return branches
 
 
+def best_shared(groups: Sequence[Sequence[Example]], copies: int = 1, added: int = 0) -> tuple[int, int]:
+    """The tokens of the prefix that saves the most among groups, and those of its whole tree.
+
+    Each group stands for so many `copies`, which each go on for `added` tokens of their own.
+    """
+    below: dict[Branch, list[set[Node]]] = {}
+    for own in branches(groups, True):
+        nodes = {node for branch in own for node in branch}
+        for depth in range(len(own[0])):
+            below.setdefault(own[0][: depth + 1], []).append(nodes)
+    lengths = {prefix: sum(node.length for node in prefix) for prefix in below}
+    saved = {prefix: lengths[prefix] * (copies * len(members) - 1) for prefix, members in below.items()}
+    if not any(saved.values()):
+        return 0, 0
+    best = max(saved, key=saved.__getitem__)
+    tree = sum(node.length for node in set[Node]().union(*below[best]))
+    return lengths[best], tree + copies * added * len(below[best])
+
+
 def _common_length(one: np.ndarray, other: np.ndarray) -> int:
     length = min(len(one), len(other))
     differs = one[:length] != other[:length]

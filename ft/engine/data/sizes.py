@@ -1,8 +1,13 @@
-"""The sizes that `packed` micro-batches are filled up to. Each is a graph, and the filler is wasted work."""
+"""The sizes of micro-batches. `packed` ones are filled up to a few: each is a graph, and the filler is wasted work."""
 
 _SMALLEST = 16
 _STEP_UP_TO = {4096: 128, 8192: 256}
 _LARGEST_STEP = 512
+
+
+def is_long_prefix(tokens: int, budget: int) -> bool:
+    """Whether computing it again for each micro-batch would be worse than a pass above the budget."""
+    return 4 * tokens >= budget
 
 
 def packed_size(tokens: int, budget: int) -> int:

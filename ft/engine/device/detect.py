@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from ft.backends.hardware import Hardware
+from ft.engine.device.disk import free_disk
 from ft.engine.device.resident import resident_bytes
 from ft.engine.store.cache import versions
 from ft.errors import UserError
@@ -39,9 +40,12 @@ def describe(device: str) -> Hardware:
 
     total, free = host_memory()
     facts: dict = {"name": _processor_name(), "fast_bf16": device == "cpu" and _cpu_has_bf16()}
+    if device == "cpu":
+        facts["free_disk"] = free_disk()
     if device == "mps":  # it shares the host's memory, but only up to a bound
         total, free = (min(each, torch.mps.recommended_max_memory()) for each in (total, free))
     if device == "cuda":
+        host_free = free
         free, total = torch.cuda.mem_get_info()
         capability = torch.cuda.get_device_capability()
         amd = torch.cuda.get_device_properties().gcnArchName.partition(":")[0] if torch.version.hip else ""
@@ -51,6 +55,7 @@ def describe(device: str) -> Hardware:
             "fast_bf16": amd.startswith(_AMD_WITH_BF16) if amd else capability >= (8, 0),
             "capability": capability,
             "amd_architecture": amd,
+            "host_memory": host_free,
             "count": torch.cuda.device_count(),
             "has_nccl": torch.distributed.is_available() and torch.distributed.is_nccl_available(),
         }

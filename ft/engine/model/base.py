@@ -24,7 +24,7 @@ from ft.engine.model.heads.lookup import head_named, head_on, saved_head
 from ft.engine.model.hub import explaining_load_errors, hub_options
 from ft.engine.model.modalities import media_needed, open_modality
 from ft.engine.model.modality import NO_MODALITY, Modality
-from ft.engine.model.published import stored_bits, take_published_format, unquantized_share
+from ft.engine.model.published import is_bitsandbytes, stored_bits, take_published_format, unquantized_share
 from ft.engine.model.source import SourceModel
 from ft.engine.model.tokenizer import load_tokenizer
 from ft.engine.model.towers import OwnClass, own_class
@@ -160,6 +160,14 @@ class Base:
         parameters = sum(weight.numel() for weight in self.skeleton.parameters())
         return ModelSize(self.text_config.model_type, parameters, self.skeleton.get_input_embeddings().weight.shape[1])
 
+    @property
+    def _streaming_problem(self) -> str | None:
+        if self.spec.adapter and self.spec.adapter.dora:
+            return "does not support `lora.dora`, which reads all weights when it is made"
+        if self.is_quantized and not is_bitsandbytes(self.config.quantization_config):
+            return "cannot move weights that are quantized in this way"
+        return None if decoder_layers(self.skeleton) else "finds no list of layers in this model"
+
     def facts(self) -> ModelFacts:
         config, family = self.text_config, family_of(self.text_config)
         ends = self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()
@@ -187,6 +195,10 @@ class Base:
             ),
             overflows_in_float16=family.overflows_in_float16,
             tower=tower,
+            largest_layer=max(
+                (sum(x.numel() for x in each.parameters()) for each in decoder_layers(self.skeleton)), default=0
+            ),
+            streaming_problem=self._streaming_problem,
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from huggingface_hub import constants, get_session, hf_hub_url, try_to_load_from_cache
 
-from ft.errors import UserError, brief
+from ft.errors import RunError, UserError, brief
 from ft.recipes.schema import Model
 
 _WAIT_WITH_A_COPY, _WAIT_WITHOUT = 3.0, 20.0
@@ -54,7 +54,7 @@ def explaining_load_errors(settings: Model) -> Iterator[None]:
     """Turns the libraries' many ways of not finding a model into one clear message."""
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError, UserError):
+    except (torch.OutOfMemoryError, MemoryError, RunError, UserError):
         raise
     except Exception as error:
         text = str(error)

@@ -1,7 +1,7 @@
 """Lays the linear layers of attention and MLP blocks out for `kernels/joined.py`.
 
-A frozen weight moves into its joined matrix, and its module keeps a view. Trained weights stay in the flat buffer, and
-`refresh` copies them to where the products read them.
+A frozen weight moves into its joined matrix, and its module keeps a view. A packed or streamed one is joined anew for
+each product. Trained weights stay in the flat buffer, and `refresh` copies them to where the products read them.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -54,8 +54,11 @@ class JoinedBlocks:
         dtype: torch.dtype,
         implementation: Implementation,
         several: SeveralAdapters | None = None,
+        *,
+        is_streamed: bool = False,
     ) -> None:
         self.flat, self.dtype, self.implementation, self.several = flat, dtype, implementation, several
+        self._is_streamed = is_streamed
         self.adapters: list[Tensor] = []
         self._values = flat.values
         self._copies: list[Copy] = []
@@ -143,7 +146,7 @@ class JoinedBlocks:
         def riding_in(matrix: Tensor) -> Tensor:
             return matrix[:, inputs:] if way == "out" else matrix[outputs:]
 
-        if all(type(base) is nn.Linear for base in bases):
+        if not self._is_streamed and all(type(base) is nn.Linear for base in bases):
             kept = self._zeros(*shape)
             for base, own in zip(bases, rows, strict=True):
                 base.weight.data = kept[own, :inputs].copy_(base.weight.data)

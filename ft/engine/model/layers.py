@@ -12,14 +12,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ft.engine.core.plan import Route
+from ft.engine.device.stash import Stash
 from ft.engine.model.experts import ExpertAdapters, experts_forward, experts_in
 from ft.engine.model.families.family import Projected
 from ft.engine.model.families.lookup import LayerParts, family_of, linears_of, norm_of, part_of, whole_layer
 from ft.engine.model.joined import Block, JoinedBlocks
 from ft.engine.model.linear import apply_linears, is_lora_linear, linear_forward
 from ft.engine.model.mixers import mixer_of
+from ft.engine.model.tiles import TiledLayer
 from ft.engine.model.trained_tokens import embedding_forward, has_trained_tokens
 from ft.kernels.dispatch import Implementation
 from ft.kernels.gated import Activation, gated
@@ -60,10 +64,12 @@ def mixer_forward(module: Any) -> Forward | None:
 
 @dataclass(frozen=True)
 class Fused:
-    """Makes the fused forwards. `mlp_tokens` is a function because running out of memory changes it mid-run."""
+    """Makes the fused forwards. `route` and `stash` are functions because running out of memory changes them."""
 
     implementation: Implementation
-    mlp_tokens: Callable[[], int | None]
+    route: Callable[[], Route]
+    stash: Callable[[], Stash | None]
+    has_dropout: bool
     joined: JoinedBlocks | None
     expert_adapters: ExpertAdapters | None
 
@@ -84,7 +90,7 @@ class Fused:
         if part in ("attention", "mixer"):
             return partial(self._attention, module, module.forward)
         parts = whole_layer(module)
-        return partial(self._layer, parts, module.forward, module is last_layer) if parts else None
+        return partial(self._layer, module, parts, module.forward, module is last_layer) if parts else None
 
     def _block(self, module: nn.Module) -> Block | None:
         return self.joined.blocks.get(module) if self.joined else None
@@ -95,29 +101,58 @@ class Fused:
         return apply_linears(x, layers, self.implementation, recompute)
 
     def _in_chunks(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        limit = self.mlp_tokens()
+        limit = self.route().mlp_tokens
         if not limit or inputs[0].shape[-2] <= limit:
             return function(*inputs)
+        if self.route().tiled and torch.is_grad_enabled():  # each chunk keeps only its inputs
+            function = partial(checkpoint, function, use_reentrant=False, preserve_rng_state=self.has_dropout)
         chunks = zip(*(x.split(limit, dim=-2) for x in inputs), strict=True)
         return torch.cat([function(*chunk) for chunk in chunks], dim=-2)
 
     def _layer(
-        self, parts: LayerParts, own_forward: Forward, is_last: bool, hidden_states: Tensor, *args: Any, **kwargs: Any
+        self,
+        layer: nn.Module,
+        parts: LayerParts,
+        own_forward: Forward,
+        is_last: bool,
+        hidden_states: Tensor,
+        *args: Any,
+        **kwargs: Any,
     ) -> Tensor:
-        if args or _needs_own_forward(parts.mixer, kwargs):
+        if not is_fused_call(parts, args, kwargs):
             return own_forward(hidden_states, *args, **kwargs)
-        first = parts.first_norm
-        if block := self._block(parts.mixer):
-            rows = hidden_states.flatten(0, 1)
-            wide, hidden = project_out(rows, None, norm_of(first), block.out, self.implementation)
-            projected, hidden = [wide], hidden.view(hidden_states.shape)
-        else:
-            normed, hidden = add_rms_norm(hidden_states, None, norm_of(first), self.implementation)
-            projected = list(self._linears(normed, _inputs(parts.mixer), Recompute(first.forward, (hidden,))))
+        route = self.route()
+        is_long = hidden_states.shape[:2].numel() > (route.mlp_tokens or 0)
+        if route.tiled and (is_long or torch.is_grad_enabled()):
+            return self._tiled_layer(layer, parts, hidden_states, kwargs)
+        projected, hidden = self._before_attention(parts, hidden_states)
         mixed = self._mix(parts.mixer, projected, hidden.shape[:2], **kwargs)[0]
         if is_last and (wanted := kwargs.get("ft_wanted")):  # nothing reads the last layer's other places
             hidden, mixed = wanted.take(hidden), wanted.take(mixed)
         return self._in_chunks(partial(self._after_attention, parts), hidden, mixed)
+
+    def _tiled_layer(self, layer: nn.Module, parts: LayerParts, x: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        route, shape = self.route(), x.shape
+        tiled = TiledLayer(
+            before=lambda rows: [each.flatten(0, -2) for each in self._before_attention(parts, rows[None])[0]],
+            mix=lambda projected: self._mix(parts.mixer, projected, shape[:2], **kwargs)[0].flatten(0, 1),
+            after=lambda rows, mixed: [self._after_attention(parts, rows[None], mixed[None]).flatten(0, 1)],
+            tile=route.mlp_tokens or shape[:2].numel(),
+            is_trained=any(weight.requires_grad for weight in layer.parameters()),
+            has_dropout=self.has_dropout,
+            stash=self.stash(),
+            keeps_attention=route.keeps_attention,
+        )
+        return tiled(x.flatten(0, 1)).view(shape)
+
+    def _before_attention(self, parts: LayerParts, x: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The first products' outputs, and `x` with its gradient routed through the norm."""
+        first = parts.first_norm
+        if block := self._block(parts.mixer):
+            wide, hidden = project_out(x.flatten(0, 1), None, norm_of(first), block.out, self.implementation)
+            return [wide], hidden.view(x.shape)
+        normed, hidden = add_rms_norm(x, None, norm_of(first), self.implementation)
+        return list(self._linears(normed, _inputs(parts.mixer), Recompute(first.forward, (hidden,)))), hidden
 
     def _after_attention(self, parts: LayerParts, x: Tensor, mixed: Tensor) -> Tensor:
         how = self.implementation
@@ -194,6 +229,11 @@ class Fused:
         if heads.gate is not None:
             output = gated(heads.gate, output, "sigmoid", how)
         return output.reshape(*shape, -1), weights
+
+
+def is_fused_call(parts: LayerParts, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a layer that can be fused whole is so in a call with these arguments after its input."""
+    return not (args or _needs_own_forward(parts.mixer, kwargs))
 
 
 def _scaled(update: Tensor, parts: LayerParts) -> Tensor:

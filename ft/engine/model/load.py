@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from transformers import set_seed
 
+from ft.engine.device.disk import to_disk
 from ft.engine.model.adapter import adapts_embeddings, add_adapter, brings_embeddings, never_learned
-from ft.engine.model.base import Base
+from ft.engine.model.base import Base, decoder_layers
 from ft.engine.model.codes import decoder_of
 from ft.engine.model.flat import FlatWeights
 from ft.engine.model.freezing import frozen_weights
@@ -19,10 +20,13 @@ from ft.engine.model.heads.lookup import output_layer
 from ft.engine.model.hub import explaining_load_errors, hub_options
 from ft.engine.model.libraries import bound_product_caches, keep_bitsandbytes_off_the_hub, keep_cudnn_for_picks
 from ft.engine.model.linear import linear_forward
-from ft.engine.model.load_published import load_published
+from ft.engine.model.load_published import load_published, load_tensors
+from ft.engine.model.load_to_disk import matrices_to_disk, unread_tensors
 from ft.engine.model.model import Model, stop_tokens
 from ft.engine.model.new_tokens import add_token_rows, token_tables
 from ft.engine.model.quantize import quantization_config
+from ft.engine.model.source import SourceModel
+from ft.engine.model.streaming import stream_weights, upload_unstreamed
 from ft.engine.model.targets import expert_weights
 from ft.engine.model.towers import freeze_towers
 from ft.engine.store.adapter import starts_plainly
@@ -31,16 +35,30 @@ from ft.recipes.schema import Lora
 
 
 def load_model(
-    base: Base, device: str, dtype_name: str, *, trains: bool = True, weights: Any = None, seed: int = 0
+    base: Base,
+    device: str,
+    dtype_name: str,
+    *,
+    trains: bool = True,
+    weights: Any = None,
+    seed: int = 0,
+    streams: bool = False,
 ) -> Model:
-    """`weights` is what `load_weights` gives, if the caller has that already. `seed` is for a new adapter."""
+    """`weights` is what `load_weights` gives, if the caller has that already. `seed` is for a new adapter.
+
+    With `streams`, the frozen weights pass through the device a layer at a time.
+    """
     dtype = getattr(torch, dtype_name)
     # Full training keeps float32 master weights, and autocast does the arithmetic in `dtype`.
     stored_dtype = torch.float32 if trains and not base.spec.adapter else dtype
-    module = load_weights(base, device, stored_dtype) if weights is None else weights
-    if not trains:
+    module = load_weights(base, device, stored_dtype, streams=streams) if weights is None else weights
+    if not trains or streams:
         module.requires_grad_(False)
+    if streams:  # the adapter's own weights follow once they are made
+        upload_unstreamed(module, decoder_layers(module), device)
     model = adapted(module, base, torch.device(device), dtype, trains=trains, seed=seed)
+    if streams:
+        model = replace(model, stream=stream_weights(model.module, decoder_layers(model.network), model.device))
     return replace(model, flat=FlatWeights(model.trainable.values(), model.device))
 
 
@@ -75,19 +93,24 @@ def adapted(
     return Model(module, device, dtype, base.tokenizer.convert_ids_to_tokens(tokens), has_own_embeddings, tower=tower)
 
 
-def load_weights(base: Base, device: str, dtype: torch.dtype | str) -> Any:
+def load_weights(base: Base, device: str, dtype: torch.dtype | str, *, streams: bool = False) -> Any:
+    """With `streams` they stay off the device: on a GPU's host, or on a CPU's disk."""
     keep_bitsandbytes_off_the_hub()
     bound_product_caches()  # here and no earlier, so that the benchmark's peers do not inherit it
     keep_cudnn_for_picks()
     settings = base.settings
-    options = {"dtype": dtype, "device_map": {"": device}, "output_loading_info": True}
+    place = "cpu" if streams else device
+    options = {"dtype": dtype, "device_map": {"": place}, "output_loading_info": True}
     if settings.quantize and not base.is_quantized:
         has_experts = base.quantizes_experts and bool(expert_weights(base.skeleton))
         options["quantization_config"] = config = quantization_config(
-            settings.quantize, dtype, with_experts=has_experts
+            settings.quantize, dtype, with_experts=has_experts, made_on=None if place == device else device
         )
         config.llm_int8_skip_modules = base.unquantized_layers
-    module, found = load_published(base, device, options) if base.published else _load(base, options)
+    if streams and device == "cpu":
+        module, found = _load_to_disk(base, options)
+    else:
+        module, found = load_published(base, place, options) if base.published else _load(base, options)
     missing = sorted(found["missing_keys"])
     base.head.prepare(module, base.config, missing)
     module.saved_settings = base.head.saved_settings(base.config, base.tokenizer).text
@@ -120,6 +143,14 @@ def _load(base: Base, options: dict[str, Any]) -> Any:
         options["adapter_kwargs"] = {"local_files_only": True}
     with explaining_load_errors(base.settings):
         return base.auto_class.from_pretrained(base.settings.name, **options)
+
+
+def _load_to_disk(base: Base, options: dict[str, Any]) -> Any:
+    with matrices_to_disk():
+        if base.published:
+            return load_published(base, "cpu", options, keep=to_disk)
+        tensors = unread_tensors(SourceModel(base.settings))
+        return load_tensors(base, tensors, options) if tensors else _load(base, options)
 
 
 def _add_stop_tokens(module: Any, *tokens: int | None) -> None:

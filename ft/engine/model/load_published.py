@@ -1,5 +1,6 @@
 """Loads a checkpoint in FP8, MXFP4 or NVFP4. The matrices of its layers stay packed, unless they are to change."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -19,40 +20,48 @@ from ft.engine.model.targets import expert_weights, matching
 # These steps of loading only stack, join or split whole rows, so they do the same for the rows' bytes.
 _KEEP_ROWS = {"MergeModulelist", "Concatenate", "Chunk", "Force16BytesAlignment"}
 Kept = tuple[Tensor, Decode]
+Keep = Callable[[Tensor], Tensor]
 
 
-def load_published(base: Base, device: str, options: dict[str, Any]) -> Any:
-    """What `from_pretrained` gives for these options."""
-    source, config = SourceModel(base.settings), deepcopy(base.skeleton.config)
-    weights = PlainWeights(source, base.published, "cpu" if device == "mps" else device)
-    generation = source.json("generation_config.json")
-    options["generation_config"] = (
-        GenerationConfig(**generation) if generation else GenerationConfig.from_model_config(config)
-    )
+def load_published(base: Base, device: str, options: dict[str, Any], keep: Keep | None = None) -> Any:
+    """What `from_pretrained` gives for these options. `keep` moves packed values, if not to `device`."""
+    weights = PlainWeights(SourceModel(base.settings), base.published, "cpu" if device == "mps" else device)
     if options["dtype"] == "auto":
-        options["dtype"] = config.dtype or torch.bfloat16
+        options["dtype"] = base.skeleton.config.dtype or torch.bfloat16
     tensors = weights.state_dict()
-    kept = _take_packed(base, weights, tensors, options["dtype"], device) if base.stays_packed else {}
+    keep = keep or (lambda values: values.to(device))
+    kept = _take_packed(base, weights, tensors, options["dtype"], keep) if base.stays_packed else {}
     if kept:  # on a GPU, transformers would first reserve the memory of the unpacked model
         options["device_map"] = {"": "cpu"}
-    with explaining_load_errors(base.settings):
-        module, found = type(base.skeleton).from_pretrained(None, config=config, state_dict=tensors, **options)
+    module, found = load_tensors(base, tensors, options)
     for name, (values, decode) in kept.items():
         path, _, attribute = name.rpartition(".")
         owner = module.get_submodule(path)
         setattr(owner, attribute, nn.Parameter(values, requires_grad=False))
         parametrize.register_parametrization(owner, attribute, decode, unsafe=True)
-    module.name_or_path = module.config.name_or_path = base.settings.name
     return module.to(device) if kept else module, found
 
 
+def load_tensors(base: Base, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
+    """What `from_pretrained` gives, with these tensors in place of those in the model's files."""
+    config = deepcopy(base.skeleton.config)
+    generation = SourceModel(base.settings).json("generation_config.json")
+    options["generation_config"] = (
+        GenerationConfig(**generation) if generation else GenerationConfig.from_model_config(config)
+    )
+    with explaining_load_errors(base.settings):
+        module, found = type(base.skeleton).from_pretrained(None, config=config, state_dict=tensors, **options)
+    module.name_or_path = module.config.name_or_path = base.settings.name
+    return module, found
+
+
 def _take_packed(
-    base: Base, weights: PlainWeights, tensors: dict[str, Any], dtype: torch.dtype, device: str
+    base: Base, weights: PlainWeights, tensors: dict[str, Any], dtype: torch.dtype, keep: Keep
 ) -> dict[str, Kept]:
     """Reads the weights that stay packed. In `tensors`, each is replaced by a zero that takes no memory."""
     stored = StoredNames(base.skeleton, weights.keys())
     shapes = _frozen_matrices(base)
-    found = {name: _read(stored, weights, name, shape, dtype, device) for name, shape in shapes.items()}
+    found = {name: _read(stored, weights, name, shape, dtype, keep) for name, shape in shapes.items()}
     # The weights that a tensor is split into stay packed together, and so do those of one module.
     partial = {name.rpartition(".")[0] for name, each in found.items() if not each}
     kept: dict[str, Kept] = {}
@@ -67,7 +76,7 @@ def _take_packed(
 
 
 def _read(
-    stored: StoredNames, weights: PlainWeights, name: str, shape: torch.Size, dtype: torch.dtype, device: str
+    stored: StoredNames, weights: PlainWeights, name: str, shape: torch.Size, dtype: torch.dtype, keep: Keep
 ) -> Kept | None:
     """None unless all of its tensors have one encoding, and loading leaves their rows whole."""
     if not (group := stored.group_of.get(name)):
@@ -87,7 +96,7 @@ def _read(
         return None
     decode = Decode(encoding, scales, factors, dtype)
     is_whole = factors.shape[-1] == torch.float32.itemsize and decode.shape_of(values) == shape
-    return (values.to(device), decode.to(device)) if is_whole else None
+    return (keep(values), decode) if is_whole else None
 
 
 def _frozen_matrices(base: Base) -> dict[str, torch.Size]:

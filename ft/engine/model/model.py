@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from ft.engine.core.batch import Batch
 from ft.engine.core.plan import PLAIN_ROUTE, Route
 from ft.engine.core.sharding import full_tensor, local
 from ft.engine.device.resident import release_old_place
+from ft.engine.device.stash import Stash, stash_for
 from ft.engine.model.base import decoder_layers
 from ft.engine.model.codes import Decode
 from ft.engine.model.experts import ExpertAdapters, experts_in
@@ -31,6 +32,7 @@ from ft.engine.model.parallelism import Parallelism
 from ft.engine.model.recompute import recomputed_forward
 from ft.engine.model.reference_scores import ReferenceScores
 from ft.engine.model.row_adapters import RowAdapters
+from ft.engine.model.streaming import WeightStream
 from ft.kernels.dispatch import Implementation
 
 
@@ -57,6 +59,7 @@ class Model:
     base_copy: Any = None  # other modules over the same frozen weights, for a teacher on this base
     scores: Callable[[Batch], torch.Tensor] | None = None  # stands in for `score`: see `shared_pass.py`
     joined: JoinedBlocks | None = None  # made for the first route that wants it, and kept
+    stream: WeightStream | None = None  # if the frozen weights are not all on the device
 
     def __post_init__(self) -> None:
         self.module.eval()
@@ -99,7 +102,9 @@ class Model:
     def is_dense(self) -> bool:
         """Whether a pass does the same operations on the same weights, whatever its tokens are."""
         is_quantized = getattr(self.network, "is_quantized", False) or self._decoders
-        return not (is_quantized or self.parallelism.is_sharded or any(map(experts_in, self.network.modules())))
+        return not (
+            is_quantized or self.stream or self.parallelism.is_sharded or any(map(experts_in, self.network.modules()))
+        )
 
     @cached_property
     def _decoders(self) -> list[Decode]:
@@ -181,6 +186,10 @@ class Model:
             undo.callback(setattr, self, "route", self.route)
             undo.callback(self._set_attention, network.config.get_text_config()._attn_implementation)
             self.route = route
+            if self.stream:
+                undo.callback(setattr, self.stream, "prefetches", self.stream.prefetches)
+                self.stream.prefetches = route.streams_weights
+            changing = self._route_of_layers, self._stash_in_use
             self._set_attention(route.attention if route.packing == "padded" else hook.register())
             forward_for: Callable[[nn.Module], Any] = mixer_forward
             if route.kernels != "off":
@@ -188,7 +197,7 @@ class Model:
                 if self.flat and not self._expert_adapters:
                     self._expert_adapters = ExpertAdapters(network, self.flat, self.dtype)
                 self.refresh()
-                fused = Fused(route.kernels, self._mlp_tokens, joined, self._expert_adapters)
+                fused = Fused(route.kernels, *changing, self.has_dropout, joined, self._expert_adapters)
                 forward_for = partial(fused.forward_for, last_layer=layers[-1] if layers else None)
                 for decode in self._decoders:
                     undo.callback(setattr, decode, "implementation", decode.implementation)
@@ -198,8 +207,7 @@ class Model:
                     undo.enter_context(replaced_forward(module, forward))
             for index, layer in enumerate(layers):
                 undo.enter_context(self.parallelism.repeatable(layer))
-                conditions = partial(self._recomputes, index), self._is_memory_tight
-                forward = recomputed_forward(layer, *conditions, self.has_dropout)
+                forward = recomputed_forward(layer, index, *changing, self.has_dropout)
                 undo.enter_context(replaced_forward(layer, forward))
             yield
 
@@ -217,9 +225,9 @@ class Model:
         if self.flat and not self.joined:
             layers = {block: found for block in self.network.modules() if (found := linears_of(block))}
             with self.adapter_dropout():  # so that an adapter which has any is left as it is
-                self.joined = JoinedBlocks(layers, self.flat, self.dtype, implementation)
+                self.joined = JoinedBlocks(layers, self.flat, self.dtype, implementation, is_streamed=bool(self.stream))
             # Experts are most of their model, and stay in its files.
-            if self.device.type == "cpu" and not any(map(experts_in, self.network.modules())):
+            if self.device.type == "cpu" and not (self.stream or any(map(experts_in, self.network.modules()))):
                 self._release_mapped_files({layer for out, back in layers.values() for layer in (*out, back)})
         if not (self.joined and self.joined.blocks):
             raise NotImplementedError("it has no plain attention or MLP layers of a known family")
@@ -234,15 +242,16 @@ class Model:
                 weight.data = weight.data.clone()
                 release_old_place(weight.nbytes)
 
-    def _mlp_tokens(self) -> int | None:
+    def _route_of_layers(self) -> Route:
         """Processes that exchange tokens for their experts would cut rows into different numbers of chunks."""
-        return None if self.parallelism.sizes.expert > 1 else self.route.mlp_tokens
+        return replace(self.route, mlp_tokens=None) if self.parallelism.sizes.expert > 1 else self.route
 
-    def _recomputes(self, layer: int) -> bool:
-        return layer < self.route.recompute
+    def _stash_in_use(self) -> Stash | None:
+        return self._stash if self.route.offloads_activations else None
 
-    def _is_memory_tight(self) -> bool:
-        return self.device.type == "cpu" and self.route.mlp_tokens is not None
+    @cached_property
+    def _stash(self) -> Stash:
+        return stash_for(self.device)
 
     @contextmanager
     def adapter_dropout(self, *, active: bool = True) -> Iterator[None]:

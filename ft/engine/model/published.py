@@ -122,6 +122,10 @@ def _model_optimizers_format(settings: Model) -> dict[str, Any] | None:
     return {"quant_method": "modelopt", **stored} if stored.get("quant_algo") else None
 
 
+def is_bitsandbytes(stored: dict[str, Any]) -> bool:
+    return _method(stored) == "bitsandbytes"
+
+
 def _method(stored: dict[str, Any]) -> str | None:
     return "bitsandbytes" if any(map(stored.get, _BITSANDBYTES_BITS)) else stored.get("quant_method")
 

@@ -27,12 +27,16 @@ FOUR_BIT_TYPE, COMPRESSES_SCALES = "nf4", True
 _BLOCK = 64
 
 
-def quantization_config(bits: str, dtype: torch.dtype | str, *, with_experts: bool) -> BitsAndBytesConfig:
+def quantization_config(
+    bits: str, dtype: torch.dtype | str, *, with_experts: bool, made_on: str | None = None
+) -> BitsAndBytesConfig:
+    """`made_on` is a GPU that quantizes weights which are loaded onto the host, and stay there."""
     storage = {"bnb_4bit_quant_type": FOUR_BIT_TYPE, "bnb_4bit_use_double_quant": COMPRESSES_SCALES}
     four_bits = {"load_in_4bit": True, "bnb_4bit_compute_dtype": dtype, **storage}
     config = BitsAndBytesConfig(**four_bits if bits == "4bit" else {"load_in_8bit": True})
-    if with_experts:
+    if with_experts or made_on:
         config.quant_method = f"ft_{bits}"
+        config.ft_settings = with_experts, made_on
     return config
 
 
@@ -52,6 +56,13 @@ class Unpack(nn.Module):
 
     def shape_of(self, packed: Tensor) -> tuple[int, ...]:
         return self.shape
+
+
+def move_packed(weight: Any, values: Tensor) -> None:
+    """Gives a weight another place. bitsandbytes holds 8-bit values under a second name, which would keep the old."""
+    weight.data = values
+    if getattr(weight, "CB", None) is not None:
+        weight.CB = weight.data
 
 
 def pack(weight: Tensor, bits: str) -> tuple[Tensor, Unpack]:
@@ -122,6 +133,15 @@ class _PackExperts(ConversionOps):
         self.quantizer, self.for_linears = quantizer, for_linears
 
     def convert(self, input_dict: dict[str, Any], **options: Any) -> dict[str, Tensor]:
+        if not (device := self.quantizer.made_on):
+            return self._convert(input_dict, options)
+        uploaded = {name: (x[0] if isinstance(x, list) else x).to(device) for name, x in input_dict.items()}
+        converted = self._convert(uploaded, options)
+        for weight in converted.values():
+            move_packed(weight, weight.data.cpu())
+        return converted
+
+    def _convert(self, input_dict: dict[str, Any], options: dict[str, Any]) -> dict[str, Tensor]:
         experts = self.quantizer.experts
         linears = {name: value for name, value in input_dict.items() if name not in experts}
         converted = self.for_linears.convert(linears, **options) if linears else {}
@@ -139,7 +159,8 @@ def _register(bits: str, parent: Any) -> None:
 
         def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
             self.bits = bits
-            self.experts: dict[str, Unpack | None] = dict.fromkeys(expert_weights(model))
+            with_experts, self.made_on = vars(self.quantization_config).pop("ft_settings")
+            self.experts: dict[str, Unpack | None] = dict.fromkeys(expert_weights(model) if with_experts else ())
             super()._process_model_before_weight_loading(model, **options)
 
         def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:

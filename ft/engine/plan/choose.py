@@ -1,6 +1,7 @@
 """Turns each `auto` into a choice with a reason. An explicit value that cannot work is an error."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ft.backends.attention import SELECTABLE, TUNED, backend_problem
@@ -18,7 +19,16 @@ from ft.engine.plan.route import Compare, RouteChooser
 from ft.errors import UserError
 from ft.recipes.schema import Engine, Recipe, method_of
 
-_COMPARED_KEYS = ("packing", "share_prefixes", "attention", "kernels", "recompute", "sampler", "cuda_graphs")
+_COMPARED_KEYS = ("packing", "share_prefixes", "attention", "kernels", "recompute", "offload", "sampler", "cuda_graphs")
+
+# By the field of a route: the key that explains it, and its name there.
+_WAYS_TO_SAVE = {
+    "streams_weights": ("offload", "streaming the weights"),
+    "recompute": ("recompute", "recomputing"),
+    "tiled": ("micro_batch_tokens", "tiling the layers"),
+    "offloads_activations": ("offload", "offloading activations"),
+    "keeps_attention": ("offload", "keeping attention's output"),
+}
 
 
 @dataclass
@@ -52,10 +62,18 @@ class Planner:
         )
         self.routes = RouteChooser(self.engine, self.hardware, self.model, dtype, *options)
         self.needs = self.routes.needs
+        self.streams_weights: bool | None = None  # loading depends on it, so the first plan settles it
 
     def provisional(self) -> Plan:
         """The plan if every fast path matches. It needs no weights."""
-        return replace(self._plan(lambda route: None), provisional=_COMPARED_KEYS)
+        plan = self._plan(lambda route: None)
+        self.streams_weights = plan.route.streams_weights
+        return replace(plan, provisional=_COMPARED_KEYS)
+
+    def follow(self, record: dict[str, Any]) -> None:
+        """Has the weights loaded as the plan in run.json needs them, if that may be reused."""
+        if stored := self._stored(record):
+            self.streams_weights = stored[0].streams_weights
 
     def verified(self, compare: Compare) -> Plan:
         """The fastest plan that `compare` accepts. If the first fails, fast paths are added one at a time."""
@@ -64,23 +82,31 @@ class Planner:
 
     def reused(self, record: dict[str, Any], compare: Compare) -> Plan | None:
         """The plan that run.json holds, if it was made for these settings and still fits and matches."""
+        if not (stored := self._stored(record)):
+            return None
+        route, choices = stored
+        # The comparison may be remembered from a time when this machine had a compiler.
+        takes_c = "c" in (route.kernels, route.attention, route.scan)
+        if (takes_c and backend_problem("c", self.hardware, self.needs, self.probe)) or compare(route):
+            return None
+        sizes = self.memory.choices(route)
+        choices["memory_limit"] = sizes["memory_limit"]
+        choices.setdefault("offload", sizes["offload"])
+        return Plan(choices, route, self.memory.expected(route))
+
+    def _stored(self, record: dict[str, Any]) -> tuple[Route, dict[str, Choice]] | None:
         try:
             route = Route(**record["route"])
             choices = {key: Choice(each["choice"], each["reason"]) for key, each in record["plan"].items()}
         except (KeyError, TypeError):
             return None
-        if record.get("planned_for") != self.settings() or not self.memory.fits(route):
-            return None
-        # The comparison may be remembered from a time when this machine had a compiler.
-        takes_c = "c" in (route.kernels, route.attention, route.scan)
-        if (takes_c and backend_problem("c", self.hardware, self.needs, self.probe)) or compare(route):
-            return None
-        choices["memory_limit"] = self.memory.choices(route)["memory_limit"]
-        return Plan(choices, route, self.memory.expected(route))
+        return (route, choices) if record.get("planned_for") == self.settings() and self.memory.fits(route) else None
 
     def settings(self) -> dict[str, Any]:
         """The settings that must be unchanged for a stored plan to be reused."""
-        engine = self.engine.model_dump(exclude={"device", "processes", "parallel"})
+        engine = self.engine.model_dump(exclude={"device", "processes", "parallel", "offload"})
+        if self.engine.offload != "auto":
+            engine["offload"] = self.engine.offload
         parallel = {"processes": self.mesh.processes, "parallel": str(self.mesh)}
         return {**engine, **parallel, "device": self.hardware.name, "dtype": self.needs.dtype}
 
@@ -164,11 +190,43 @@ class Planner:
         if asked is not None and (asked > layers or (self.engine.recompute == "all" and not layers)):
             excess = f"is more than the {layers} layers that ft finds in the model"
             raise cannot("recompute", self.engine.recompute, excess)
-        sized = self.memory.sized(route)
-        problem = compare(sized) if sized.recompute else None
-        if problem and asked is not None:
-            raise cannot("recompute", self.engine.recompute, problem)
-        if not problem:
-            return sized, self.memory.choices(sized)
-        sized = self.memory.sized(route, can_recompute=False)
-        return sized, self.memory.choices(sized) | {"recompute": Choice("none", f"recomputing {problem}")}
+        rejected_for: dict[str, str] = {}  # by the route's field
+        while True:
+            allowed = partial(self._is_allowed, rejected=rejected_for)
+            sized = self.memory.sized(route, can_recompute="recompute" not in rejected_for, allowed=allowed)
+            if not (fault := _first_fault(sized, compare)):
+                break
+            self._refuse_if_needed(*fault)
+            rejected_for[fault[0]] = fault[1]
+        choices = self.memory.choices(sized)
+        for field, problem in rejected_for.items():
+            key, what = _WAYS_TO_SAVE[field]
+            choices[key] = choices[key].adding(f"{what} {problem}")
+        if "recompute" in rejected_for:
+            choices["recompute"] = Choice("none", f"recomputing {rejected_for['recompute']}")
+        return sized, choices
+
+    def _is_allowed(self, route: Route, rejected: dict[str, str]) -> bool:
+        is_as_loaded = self.streams_weights in (None, route.streams_weights)
+        return is_as_loaded and not any(getattr(route, field) for field in rejected)
+
+    def _refuse_if_needed(self, field: str, problem: str) -> None:
+        engine = self.engine
+        if field == "recompute" and engine.recompute != "auto":
+            raise cannot("recompute", engine.recompute, problem)
+        if field == "streams_weights":
+            raise UserError("engine.offload", f"streaming the frozen weights {problem}", "use `activations` or `none`")
+        if field in ("recompute", "offloads_activations") and engine.offload in ("activations", "all"):
+            raise cannot("offload", engine.offload, problem)
+
+
+def _first_fault(route: Route, compare: Compare) -> tuple[str, str] | None:
+    """Which of the route's ways to save memory is the first that does not match, and how it differs."""
+    used = [field for field in _WAYS_TO_SAVE if getattr(route, field)]
+    if not (used and (problem := compare(route))):
+        return None
+    for count, field in enumerate(used[:-1], start=1):
+        without: dict[str, Any] = dict.fromkeys(used[count:], False)
+        if earlier := compare(replace(route, **without)):
+            return field, earlier
+    return used[-1], problem

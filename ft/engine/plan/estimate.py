@@ -1,7 +1,7 @@
 """How much memory one process needs at its peak, by counting what each part of a step keeps."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ft.backends.attention import BACKENDS, KEPT_KEYS, TILE_QUERIES
 from ft.backends.hardware import Hardware
@@ -9,6 +9,7 @@ from ft.backends.kernels import KERNELS, SCAN_CHUNK
 from ft.engine.core.facts import (
     DECODED_AHEAD_BYTES,
     RECENT_FEATURE_BYTES,
+    STASH_BLOCK_BYTES,
     DataFacts,
     FrozenFacts,
     LayerFacts,
@@ -27,10 +28,20 @@ _LATER_IMPORTS = 150e6  # TRL's trainer, and the buffers of the matrix libraries
 _GPU_WORKSPACE = 400e6
 _GRAPHS = 400e6  # some dozens of them, and cuBLAS's workspace for the stream that they are captured on
 # What an allocator holds for each byte of activations. glibc is asked to give its holes back when memory is tight.
-# Sizes that change from pass to pass leave holes on a GPU too, but graphs reuse the memory of the largest.
-_SLACK = {"cpu": 1.3, "tight cpu": 1.05, "cuda": 1.12, "graphs": 1.03, "mps": 1.2}
+# Sizes that change from pass to pass leave holes on a GPU too, but graphs reuse the memory of the largest,
+# and tiles have one size.
+_SLACK = {"cpu": 1.3, "tight cpu": 1.05, "cuda": 1.12, "graphs": 1.03, "tiles": 1.05, "mps": 1.2}
 _STREAMED_HEAD_BYTES = 30e6
+_STATES_AT_THE_HEAD = 6  # hidden states of every token around the last norm and the head, with their gradients
+_LARGEST_MATRIX = 2 / 3  # of a layer: gate and up
+_VISIT_BYTES = 12 / 64**2  # for each pair of tokens: Triton's attention lists the blocks that meet
 _CHUNKS_FOR_A_FULL_ONE = 4  # a scan's chunks end with their segments; this allows for segments of 16 tokens
+
+
+def frozen_width(model: ModelFacts, quantize: str | None, width: int) -> float:
+    """The mean bytes of a frozen weight in the layers, where an unquantized one has `width`."""
+    packed = model.stored_bits / 8 if model.stored_bits else _QUANTIZED_BYTES.get(quantize or "", width)
+    return packed + model.unquantized_share * (width - packed)
 
 
 @dataclass(frozen=True)
@@ -46,11 +57,12 @@ class Estimator:
     def __call__(self, route: Route) -> Memory:
         on_cpu = self.hardware.device == "cpu"
         allocator = "tight cpu" if on_cpu and route.mlp_tokens else "graphs" if route.graphs else self.hardware.device
-        slack = _SLACK[allocator]
+        slack = _SLACK["tiles" if route.tiled else allocator]
         training, sampling = slack * self._activations(route), route.sampler_slots * self.slot_bytes
         # Only graphs keep the sampler's cache while the model trains.
         activations = training + sampling if self.hardware.device == "cuda" else max(training, sampling)
-        weights, optimizer = self._weights(route) + sum(map(self._frozen_weights, self.frozen)), self._optimizer()
+        weights = self._weights(route) + sum(self._frozen_weights(each, route) for each in self.frozen)
+        optimizer = self._optimizer(route)
         other = self.hardware.resident + _LATER_IMPORTS if on_cpu else _GPU_WORKSPACE + route.graphs * _GRAPHS
         if self.model.tower:
             other += RECENT_FEATURE_BYTES + on_cpu * min(
@@ -58,17 +70,20 @@ class Estimator:
             )
         # The files stay mapped while they are converted or joined.
         is_copied = route.joined or self._stored_width != self.model.stored_width
-        if on_cpu and is_copied and not self.model.stored_bits:
+        if on_cpu and route.streams_weights:  # only one tensor is mapped at a time
+            mapped = self.model.largest_table * self.model.stored_width * (self._width != self.model.stored_width)
+            other += max(0, mapped - optimizer - activations)
+        elif on_cpu and is_copied and not self.model.stored_bits:
             other += max(0, self.model.parameters * self.model.stored_width / self._shards - optimizer - activations)
-        return Memory(int(weights), int(optimizer), int(activations), int(other))
+        return Memory(int(weights), int(optimizer), int(activations), int(other), int(self._offloaded(route)))
 
     def pass_tokens(self, route: Route) -> int:
         """The most tokens in one micro-batch."""
-        step = self.data.largest_step
+        step, budget = self.data.largest_step, max(route.micro_batch_tokens, route.tree_tokens)
         if step is None or route.packing == "padded":
-            return max(route.micro_batch_tokens, self.data.longest_row)
+            return max(budget, self.data.longest_row)
         share = step if self.mesh.data == 1 else 1.25 * step / self.mesh.data
-        tokens = max(int(min(route.micro_batch_tokens, share)), self.data.longest_row)
+        tokens = max(int(min(budget, share)), self.data.longest_row)
         return packed_size(tokens, route.micro_batch_tokens) if route.packing == "packed" else tokens
 
     @property
@@ -85,18 +100,30 @@ class Estimator:
         return 4 if self.dtype == "float32" else 2
 
     @property
+    def _residual(self) -> int:
+        """The bytes of one token's hidden state."""
+        return self.model.hidden * (self._width if self.recipe.lora else 4)
+
+    @property
     def _stored_width(self) -> float:
         return self._frozen_width(self.model, self.recipe.model.quantize) if self.recipe.lora else 4
 
     def _frozen_width(self, model: ModelFacts, quantize: str | None) -> float:
-        packed = model.stored_bits / 8 if model.stored_bits else _QUANTIZED_BYTES.get(quantize or "", self._width)
-        return packed + model.unquantized_share * (self._width - packed)
+        return frozen_width(model, quantize, self._width)
 
-    def _frozen_weights(self, frozen: FrozenFacts) -> float:
-        if frozen.is_shared and not self.is_sharded:
+    def _frozen_weights(self, frozen: FrozenFacts, route: Route) -> float:
+        if frozen.is_shared and not (self.is_sharded or route.streams_weights):
             return 8 * self.model.adapter_parameters  # its own adapter, taken to be as large
         embeddings, width = frozen.model.embedding_parameters, self._frozen_width(frozen.model, frozen.quantize)
+        if route.streams_weights and not frozen.model.streaming_problem:
+            return self._streamed_weights(frozen.model, width)
         return (frozen.model.parameters - embeddings) * width + embeddings * self._width
+
+    def _streamed_weights(self, model: ModelFacts, stored_width: float) -> float:
+        """A GPU holds the embeddings and two layers. On a CPU, one layer and one table are resident at a time."""
+        if self.hardware.device == "cpu":
+            return model.layer_parameters * stored_width + model.largest_table * self._width
+        return 2 * model.layer_parameters * stored_width + model.embedding_parameters * self._width
 
     @property
     def shares(self) -> Shares:
@@ -117,22 +144,59 @@ class Estimator:
         in_layers = model.parameters - model.embedding_parameters
         layer = self.shares.gathered_layer
         base = in_layers * self._stored_width + model.embedding_parameters * embedding_width
+        if route.streams_weights:
+            base = self._streamed_weights(model, self._stored_width)
         own: float = 4 * (model.adapter_parameters + needs_reference(self.recipe) * self._trained)
         if route.joined:  # the adapter's copy with its spare columns, or the layers' copy in 16 bits
             copies = 3 * model.adapter_parameters if self.recipe.lora else in_layers * (self._width < 4)
             own += self._width * copies * model.dense_share
         if route.kernels != "off" and not self.shares.shards_trained:  # the copy of the experts' adapters
             own += self._width * model.adapter_parameters * (1 - model.dense_share)
-        unpacked = 2 * layer * self._width if self.recipe.model.quantize or model.stored_bits else 0
+        unpacked = self._product_matrices(route)
         # FSDP holds the embeddings and two layers whole, with their gradients or the buffers that gather them.
         gathered = (model.embedding_parameters + 2 * layer) * embedding_width * (1.5 if self.recipe.lora else 2)
         return base / self._shards + own / self.shares.trained + unpacked + (gathered if self.mesh.fsdp > 1 else 0)
 
-    def _optimizer(self) -> float:
+    def _product_matrices(self, route: Route) -> float:
+        """The matrix that is unpacked or joined anew for each product, with what unpacking needs."""
+        model, layer = self.model, self.shares.gathered_layer
+        is_packed = self.recipe.model.quantize or model.stored_bits
+        if is_packed and route.kernels != "triton":
+            return 2 * layer * self._width
+        share = 1 if is_packed else model.dense_share * (route.streams_weights and route.joined)
+        return share * _LARGEST_MATRIX * layer * self._width
+
+    def _optimizer(self, route: Route) -> float:
         """The bytes of the gradients and of the optimizer's state."""
         if self.recipe.train.optimizer == "polora" and self.recipe.lora:
             return 4 * self._trained + self._polora_bytes(self.recipe.lora)
-        return (4 + OPTIMIZER_BYTES[self.recipe.train.optimizer]) * self._trained / self.shares.trained
+        state = 0 if route.offloads_optimizer else OPTIMIZER_BYTES[self.recipe.train.optimizer]
+        return (4 + state) * self._trained / self.shares.trained
+
+    def _offloaded(self, route: Route) -> float:
+        """The bytes on a GPU's host, or on a CPU's disk."""
+        offloaded = route.offloads_optimizer * OPTIMIZER_BYTES[self.recipe.train.optimizer] * self._trained
+        if route.offloads_activations:
+            block = 1 if self.hardware.device == "cpu" else STASH_BLOCK_BYTES
+            sizes = (size for layer in self.model.layers for size in self._stashed(layer, route))
+            offloaded += sum(-(-size // block) * block for size in sizes)
+        for each in (FrozenFacts(self.model, self.recipe.model.quantize), *self.frozen):
+            if route.streams_weights and not each.model.streaming_problem:
+                embeddings = each.model.embedding_parameters
+                offloaded += (each.model.parameters - embeddings) * self._frozen_width(each.model, each.quantize)
+                offloaded += embeddings * self._width * (self.hardware.device == "cpu")
+        return offloaded
+
+    def _own_tokens(self, route: Route) -> int:
+        """This process's slice of a pass."""
+        return -(-self.pass_tokens(route) // self.mesh.context)
+
+    def _stashed(self, layer: LayerFacts, route: Route) -> list[int]:
+        """The bytes of each tensor that a layer offloads."""
+        by_token = [self._residual]
+        if route.keeps_attention and layer.has_attention and layer.is_fused_whole:
+            by_token += [self._width * layer.query_size, 4 * layer.query_size // layer.head_size]
+        return [self._own_tokens(route) * size for size in by_token]
 
     def _polora_bytes(self, lora: Lora) -> float:
         """The momentum and the curvature, and up to three working copies of one group of pairs."""
@@ -141,15 +205,24 @@ class Estimator:
         return 4 * (self._trained * state + copies)
 
     def _activations(self, route: Route) -> float:
-        model, tokens = self.model, -(-self.pass_tokens(route) // self.mesh.context)
+        model, tokens = self.model, self._own_tokens(route)
         split = 1 if model.has_experts else self.mesh.tensor
-        widest, kept_layers = model.widest_layer, Counter(model.layers[route.recompute :] or [model.widest_layer])
-        residual = model.hidden * (self._width if self.recipe.lora else 4)
-        kept = sum(count * self._layer_bytes(layer, route, tokens, split) for layer, count in kept_layers.items())
-        kept += tokens * route.recompute * residual
-        # The backward pass of one layer, and the hidden states around the head.
-        passing = max(self._backward_bytes(layer, route, tokens) for layer in {widest, *model.layers}) / split
-        passing += tokens * (6 * residual + 2 * self._width * widest.query_size)
+        residual, head = self._residual, self._head_bytes(route, tokens) / split
+        kept: float = tokens * residual * (route.recompute - route.tiled)
+        if route.offloads_activations:  # a GPU fetches the next layer's ahead
+            kept = tokens * residual * (not route.tiled)
+            kept += sum(self._stashed(model.widest_layer, route)) * (self.hardware.device != "cpu")
+        if route.tiled:
+            layers = {model.widest_layer, *model.layers}
+            in_layers = max(self._tiled_bytes(layer, route, tokens, split) for layer in layers)
+            passing = max(in_layers - head, _STATES_AT_THE_HEAD * tokens * residual)
+        else:
+            widest, kept_layers = model.widest_layer, Counter(model.layers[route.recompute :] or [model.widest_layer])
+            kept += sum(count * self._layer_bytes(layer, route, tokens, split) for layer, count in kept_layers.items())
+            # The backward pass of one layer, and the hidden states around the head.
+            passing = max(self._backward_bytes(layer, route, tokens) for layer in {widest, *model.layers}) / split
+            passing += tokens * (6 * residual + 2 * self._width * widest.query_size)
+        passing += (route.attention == "triton") * _VISIT_BYTES * self.pass_tokens(route) ** 2
         if route.graphs:
             # Their memory is theirs alone: the head, and passes that need no gradient, cannot borrow from it.
             has_other_passes = method_of(self.recipe).runs_model_to_prepare or self.recipe.data.eval
@@ -159,8 +232,32 @@ class Estimator:
             tokens * self._width * (8 * x.model.hidden + 3 * x.model.widest_layer.intermediate) for x in self.frozen
         ]
         left = sum(tokens * self._width * each.model.hidden for each in self.frozen)
-        own, tower = kept + passing + left + self._head_bytes(route, tokens) / split, self._tower_bytes(route, tokens)
+        own, tower = kept + passing + left + head, self._tower_bytes(route, tokens)
         return max([own + tower if route.packing == "padded" else max(own, tower), *others])
+
+    def _tiled_bytes(self, layer: LayerFacts, route: Route, tokens: int, split: int) -> float:
+        """The peak of one layer's backward pass, with its input and the gradients of its input and output."""
+        width, tile = self._width, min(tokens, route.mlp_tokens or tokens)
+        dense = replace(layer, recurrence=None)
+        in_a_tile = self._layer_bytes(dense, route, tile, split) + self._backward_bytes(dense, route, tile) / split
+        if not layer.is_fused_whole:  # only its MLP is tiled
+            rest = replace(layer, intermediate=0, experts=None) if layer.has_known_blocks else layer
+            whole_row = (
+                self._layer_bytes(rest, route, tokens, split) + self._backward_bytes(rest, route, tokens) / split
+            )
+            return whole_row + in_a_tile + tokens * (6 * self._residual + 2 * width * layer.query_size)
+        if recurrence := layer.recurrence:
+            scan = replace(layer, intermediate=0, experts=None)
+            kept = tokens * width * recurrence.kept
+            backward = self._backward_bytes(scan, route, tokens)
+        else:
+            projected = layer.query_size + layer.key_size + layer.value_size
+            normed = layer.norms_heads * (layer.query_size + layer.key_size)
+            # With attention's output and its gradient. The projections' gradient is made by head, and then joined.
+            kept = tokens * width * (projected + normed + 2 * layer.query_size)
+            kept += self._attention_bytes(layer, route, tokens)
+            backward = 2 * tokens * width * projected
+        return 3 * tokens * self._residual + kept / split + max(in_a_tile, backward / split)
 
     def _tower_bytes(self, route: Route, tokens: int) -> float:
         """In a flat row, attachments go through the tower one at a time, and while the layers keep nothing."""

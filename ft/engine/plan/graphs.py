@@ -33,6 +33,8 @@ class GraphPlanner:
             "needs ft's Triton scan for recurrent layers": self.estimate.model.has_scans and route.scan != "triton",
             "needs ft's own head": not route.chunked_head,
             "cannot recompute layers that have `lora.dropout`": route.recompute and lora and lora.dropout,
+            "cannot hold tiled or offloaded layers": route.tiled or route.offloads_activations or route.streams_weights,
+            "cannot hold a tree that is larger than a micro-batch": route.tree_tokens,
             "would not fit in memory": not self.memory.fits(packed),
         }
         problem = self._problem() or first_problem(obstacles)
@@ -50,6 +52,7 @@ class GraphPlanner:
         obstacles = {
             "needs a CUDA GPU": self.memory.device != "cuda",
             "needs ft's sampler": sampler.choice != "ft",
+            "cannot stream weights": route.streams_weights,
             "cannot gather sharded weights": self.estimate.is_sharded,
             "needs ft's Triton kernels for experts": self.estimate.model.has_experts and route.kernels != "triton",
         }

@@ -1,15 +1,16 @@
-"""Picks the fastest sizes that fit: the micro-batch, the chunks of the MLP and head, and the layers to recompute."""
+"""Picks the fastest sizes that fit: the micro-batch, the chunks, the layers to recompute, and what is offloaded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
 
 from ft.engine.core.mesh import MeshSizes
 from ft.engine.core.plan import Choice, Memory, Route
 from ft.engine.plan.estimate import Estimator
+from ft.engine.plan.offload import at_level, describe_offload, level_of, offload_problem, usable_levels
 from ft.engine.plan.reasons import ASKED
+from ft.engine.plan.trees import with_whole_trees
 from ft.errors import UserError
-from ft.recipes.schema import generation_settings
+from ft.recipes.schema import generation_settings, method_of
 from ft.recipes.units import gigabytes, size_in_bytes
 
 # Above the first size, matrix products get no faster. Below the second, they lose more than recomputing costs.
@@ -23,6 +24,9 @@ _SMALLEST_CHUNK = 128
 _SAFE_SHARE = 0.93  # of the limit: the estimate may be a little low
 _CACHE_SHARE = 0.5  # of the room that the weights leave
 _MOST_SLOTS = 256
+_ATTENTION_SHARE = 0.25  # of the work in a layer's products
+_STREAMED_MICRO_BATCH = {"cpu": 512, "cuda": 8192}  # below it, a layer's transfer no longer hides behind its products
+Allowed = Callable[[Route], bool]
 
 
 class DoesNotFit(UserError):
@@ -43,18 +47,20 @@ class MemoryPlanner:
         trl = estimate.recipe.trl
         has_vllm = trl.use_vllm and trl.vllm_mode == "colocate" and not trl.vllm_enable_sleep_mode
         free -= int(trl.vllm_gpu_memory_utilization * hardware.total_memory) * (has_vllm and self.device == "cuda")
+        self._free = free
+        self.offload_limit = (hardware.free_disk if self.device == "cpu" else hardware.host_memory) // on_this_machine
         self.limit = min(asked, hardware.total_memory) if asked else free
         self._limit_reason = ASKED if asked == self.limit else "what the device has free"
         self._limit_reason += ", less vLLM's share" * (has_vllm and not asked)
         if asked and asked != self.limit:
             self._limit_reason = "all that the device has, which is less than the recipe's limit"
 
-    @cached_property
-    def sampler_slots(self) -> int:
+    def _sampler_slots(self, route: Route) -> int:
         if not (settings := generation_settings(recipe := self.estimate.recipe)):
             return 0
         wanted = _MOST_SLOTS if recipe.train.batch_tokens else recipe.train.batch_size * settings.generations
-        least = self.estimate(Route("padding_free", share_prefixes=True, micro_batch_tokens=1))
+        bare = Route("padding_free", share_prefixes=True, micro_batch_tokens=1)
+        least = self.estimate(at_level(bare, level_of(route), has_adapter=bool(recipe.lora)))
         room = _SAFE_SHARE * self.limit - (least.peak - least.activations)
         if self.estimate.mesh.data > 1 and not recipe.train.batch_tokens:
             wanted = -(-recipe.train.batch_size // self.estimate.mesh.data) * settings.generations
@@ -75,25 +81,44 @@ class MemoryPlanner:
             data = replace(data, longest_row=min(data.longest_row, data.largest_step))
         return replace(self.estimate, data=data)(route)
 
-    def least(self, route: Route, can_recompute: bool = True) -> Memory:
-        """The memory needed with the smallest sizes that the recipe allows."""
-        return self.needs(self._smallest(route, can_recompute))
+    def least(self, route: Route, can_recompute: bool = True, allowed: Allowed = bool) -> Memory:
+        """The memory needed with the smallest sizes that the recipe allows, and the host or disk has room for."""
+        needs = [self.needs(each) for each in self._fastest_first(route, can_recompute) if allowed(each)]
+        return min(needs, key=lambda each: (not self._has_room_to_offload(each), each.peak))
 
     def fits(self, route: Route) -> bool:
-        return self.needs(route).peak <= _SAFE_SHARE * self.limit
+        needs = self.needs(route)
+        return needs.peak <= _SAFE_SHARE * self.limit and self._has_room_to_offload(needs)
 
-    def fastest_that_fits(self, route: Route, *, can_recompute: bool = True) -> Route | None:
-        return next(filter(self.fits, self._fastest_first(route, can_recompute)), None)
+    def fastest_that_fits(self, route: Route, *, can_recompute: bool = True, allowed: Allowed = bool) -> Route | None:
+        return next(filter(self.fits, filter(allowed, self._fastest_first(route, can_recompute))), None)
 
-    def sized(self, route: Route, *, can_recompute: bool = True) -> Route:
-        """`route` with its sizes filled in. What cannot fit is refused."""
-        if fitting := self.fastest_that_fits(route, can_recompute=can_recompute):
+    def sized(self, route: Route, *, can_recompute: bool = True, allowed: Allowed = bool) -> Route:
+        """`route` with its sizes filled in, among the `allowed` ones. What cannot fit is refused."""
+        if not (fitting := self.fastest_that_fits(route, can_recompute=can_recompute, allowed=allowed)):
+            raise self._refusal(route, self.least(route, can_recompute, allowed))
+        fitting = self._with_whole_trees(route, fitting, can_recompute, allowed)
+        keeping = replace(fitting, keeps_attention=True)
+        return keeping if self._pays_to_keep_attention(fitting) and allowed(keeping) and self.fits(keeping) else fitting
+
+    def _pays_to_keep_attention(self, route: Route) -> bool:
+        """On long rows, computing it again is a fair share of a step. Only ft's own kernels can skip that."""
+        model = self.estimate.model
+        attention = self.estimate.data.longest_row * model.widest_layer.query_size
+        is_long = attention >= _ATTENTION_SHARE * model.layer_parameters * model.active_share
+        return route.tiled and route.offloads_activations and route.attention in ("triton", "c") and is_long
+
+    def _with_whole_trees(self, route: Route, fitting: Route, can_recompute: bool, allowed: Allowed) -> Route:
+        if not self.estimate.data.shared_prefix:
             return fitting
-        needs = self.least(route, can_recompute)
-        cause = f"this run needs about {needs}, and the limit is {gigabytes(self.limit)} ({self._limit_reason})"
-        refusal = DoesNotFit("engine.memory_limit", cause, self._ways_to_fit(route, needs))
-        refusal.needs = needs
-        raise refusal
+        leaner = {
+            replace(each, micro_batch_tokens=fitting.micro_batch_tokens): None
+            for each in filter(allowed, self._fastest_first(route, can_recompute))
+            if each.recompute == self._layers
+            and each.mlp_tokens == _TIGHT_MLP_TOKENS[self.device]
+            and (each.streams_weights, each.offloads_optimizer) == (fitting.streams_weights, fitting.offloads_optimizer)
+        }
+        return with_whole_trees(self.estimate, fitting, list(leaner), self.fits)
 
     def choices(self, route: Route) -> dict[str, Choice]:
         fastest, longest = self._fastest, self.estimate.data.longest_row
@@ -106,15 +131,24 @@ class MemoryPlanner:
         else:
             size = "the largest that fits in memory"
         if route.mlp_tokens:
-            size += f"; to save memory, the MLP takes {route.mlp_tokens:,} at a time and the head {route.head_tokens:,}"
+            chunked = "all but attention" if route.tiled else "the MLP"
+            size += (
+                f"; to save memory, {chunked} takes {route.mlp_tokens:,} at a time and the head {route.head_tokens:,}"
+            )
+        if route.tree_tokens:
+            size += f"; rows that share a long prefix go together, up to {route.tree_tokens:,}"
         layers = {self._layers: "all", 0: "none"}.get(route.recompute, route.recompute)
         recompute = Choice(layers, "the fewest layers that fit" if route.recompute else "the activations fit in memory")
         if self.engine.recompute != "auto":
             recompute = Choice(self.engine.recompute, ASKED)
+        offload = Choice(level_of(route), describe_offload(route, self.device))
+        if self.engine.offload != "auto":
+            offload = Choice(offload.choice, ASKED if offload.choice == "none" else f"{ASKED}; {offload.reason}")
         is_asked = self._limit_reason == ASKED
         limit = self.engine.memory_limit if is_asked else gigabytes(self.limit).replace(" ", "")
         return {
             "recompute": recompute,
+            "offload": offload,
             "micro_batch_tokens": Choice(route.micro_batch_tokens, size),
             "memory_limit": Choice(limit, f"{self._limit_reason}; the peak will be about {self.expected(route)}"),
         }
@@ -122,32 +156,75 @@ class MemoryPlanner:
     def smaller(self, route: Route, failed_tokens: int, longest_row: int) -> Route | None:
         """What to try once a pass of `failed_tokens` has run out of memory, whatever the estimate said."""
         layers, route = self._layers, replace(route, graphs=False)
+        if route.keeps_attention:
+            return replace(route, keeps_attention=False)
+        if route.tree_tokens and failed_tokens > max(route.micro_batch_tokens, longest_row):
+            return replace(route, tree_tokens=min(failed_tokens, route.tree_tokens) // 2)
+        route = replace(route, tree_tokens=0)
         if failed_tokens > longest_row and route.micro_batch_tokens > 1:
             return replace(route, micro_batch_tokens=max(1, min(failed_tokens, route.micro_batch_tokens) // 2))
         route = replace(route, micro_batch_tokens=min(route.micro_batch_tokens, failed_tokens))
         if route.recompute < layers:
             return replace(self._chunked(route), recompute=layers if route.recompute else -(-layers // 2))
+        if self._can_tile(route) and not route.tiled:
+            return replace(self._chunked(route), tiled=True)
+        offloading = replace(route, offloads_activations=True)
+        if offloading != route and self._may_offload_after_all(offloading):
+            return offloading
         tightest = replace(route, mlp_tokens=_SMALLEST_CHUNK, head_tokens=_SMALLEST_CHUNK)
         return None if route.mlp_tokens == _SMALLEST_CHUNK else tightest
 
+    def _may_offload_after_all(self, route: Route) -> bool:
+        if self.engine.offload == "none" or offload_problem(self.estimate, "activations"):
+            return False
+        return self._has_room_to_offload(self.needs(route))
+
+    def _has_room_to_offload(self, needs: Memory) -> bool:
+        return needs.offloaded <= _SAFE_SHARE * self.offload_limit
+
+    def _can_tile(self, route: Route) -> bool:
+        """A tile's routers have no gradient outside it, and other processes may have other numbers of tiles."""
+        mesh, recipe = self.estimate.mesh, self.estimate.recipe
+        is_ruled_out = recipe.train.router_loss or mesh.expert > 1 or self.engine.cuda_graphs is True
+        return route.kernels != "off" and bool(self._layers) and not is_ruled_out
+
     def _fastest_first(self, route: Route, can_recompute: bool) -> Iterator[Route]:
-        """Yields the sizes that the recipe allows. `route.micro_batch_tokens` is 1 if rows must go alone."""
-        fastest, slow, longest = self._fastest, self._slow, self.estimate.data.longest_row
+        """Offloading activations costs less than the smallest sizes do, and those less than moving weights."""
+        levels, has_adapter = usable_levels(self.estimate), bool(self.estimate.recipe.lora)
+        for pair in (("none", "activations"), ("weights", "all")):
+            routes = [at_level(route, level, has_adapter=has_adapter) for level in pair if level in levels]
+            sized = [self._sizes(each, can_recompute) for each in routes]
+            yield from (each for quick, _ in sized for each in quick)
+            yield from (each for _, slow in sized for each in slow)
+
+    def _sizes(self, route: Route, can_recompute: bool) -> tuple[list[Route], list[Route]]:
+        """The quick sizes that the recipe allows, and the slow ones. `route.micro_batch_tokens` is 1 if rows must go
+        alone."""
+        fastest, longest = self._fastest, self.estimate.data.longest_row
         asked, sizes = self.layers_asked_for(), [max(fastest, _with_headroom(longest))]
         while sizes[-1] > longest:
             sizes.append(max(longest, sizes[-1] // 2))
         if route.micro_batch_tokens == 1 or self.engine.micro_batch_tokens != "auto":
             sizes = [1 if route.micro_batch_tokens == 1 else int(self.engine.micro_batch_tokens)]
         head = max(_SMALLEST_CHUNK, _HEAD_CHUNK_LOGITS[self.device] // self.estimate.model.vocabulary)
-        slots = self.sampler_slots
+        slots = self._sampler_slots(route)
         route = replace(route, recompute=asked or 0, mlp_tokens=None, head_tokens=head, sampler_slots=slots)
+        slow = _STREAMED_MICRO_BATCH[self.device] if route.streams_weights else self._slow
         quick = [size for size in sizes if size >= slow] or sizes[:1]
-        yield from (replace(route, micro_batch_tokens=size) for size in quick)
-        route = self._chunked(replace(route, micro_batch_tokens=quick[-1]))
         most = self._layers if asked is None and can_recompute else route.recompute
-        yield from (replace(route, recompute=count) for count in range(route.recompute, most + 1))
-        route = replace(route, recompute=most, mlp_tokens=2 * _SMALLEST_CHUNK, head_tokens=_SMALLEST_CHUNK)
-        yield from (replace(route, micro_batch_tokens=size) for size in sizes[len(quick) - 1 :])
+        tilings = [False, True] if most == self._layers and self._can_tile(route) else [False]
+        leanest = replace(self._chunked(route), recompute=most, micro_batch_tokens=quick[-1])
+        if route.offloads_activations:
+            if most < self._layers:
+                return [], []
+            quickest = [replace(leanest, micro_batch_tokens=size, tiled=x) for x in tilings[::-1] for size in quick]
+        else:
+            quickest = [replace(route, micro_batch_tokens=size) for size in quick]
+            quickest += [replace(leanest, recompute=count) for count in range(route.recompute, most)]
+            quickest += [replace(leanest, tiled=is_tiled) for is_tiled in tilings]
+        leanest = replace(leanest, mlp_tokens=2 * _SMALLEST_CHUNK, head_tokens=_SMALLEST_CHUNK)
+        smaller = sizes[len(quick) - 1 :]
+        return quickest, [replace(leanest, micro_batch_tokens=size, tiled=x) for size in smaller for x in tilings]
 
     def _chunked(self, route: Route) -> Route:
         if route.mlp_tokens:
@@ -155,23 +232,49 @@ class MemoryPlanner:
         head = max(_SMALLEST_CHUNK, route.head_tokens // 4)
         return replace(route, mlp_tokens=_TIGHT_MLP_TOKENS[self.device], head_tokens=head)
 
-    def _smallest(self, route: Route, can_recompute: bool = True) -> Route:
-        return list(self._fastest_first(route, can_recompute))[-1]
+    def _refusal(self, route: Route, needs: Memory) -> DoesNotFit:
+        cause = f"this run needs about {needs}, and the limit is {gigabytes(self.limit)} ({self._limit_reason})"
+        if not self._has_room_to_offload(needs):
+            cause += f"; the {self._offload_place} has {gigabytes(self.offload_limit)} free for each process"
+        ways = [*self._recipes_that_fit(route), *self._machines_that_fit(route, needs)]
+        refusal = DoesNotFit("engine.memory_limit", cause, "\n".join(["any one of these is enough:", *ways]))
+        refusal.needs = needs
+        return refusal
 
-    def _ways_to_fit(self, route: Route, needs: Memory) -> str:
-        """Lists the recipe changes that would each be enough, with what the run would then need."""
-        ways = []
+    @property
+    def _offload_place(self) -> str:
+        return "disk" if self.device == "cpu" else "host"
+
+    def _recipes_that_fit(self, route: Route) -> Iterator[str]:
+        """Yields the recipe changes that would each be enough, with what the run would then need."""
         for change, estimate in self._changes():
-            other = MemoryPlanner(estimate)
-            if other.fits(smallest := other._smallest(route)):
-                ways.append(f"{change} ({gigabytes(other.needs(smallest).peak)})")
-        for length in (self.estimate.data.longest_row * eighths // 8 for eighths in (7, 6, 5, 4, 3, 2, 1)):
-            other = MemoryPlanner(replace(self.estimate, data=replace(self.estimate.data, longest_row=max(2, length))))
-            if other.fastest_that_fits(route):
-                ways.append(f"rows of at most {length:,} tokens (`data.max_length`, with `data.overflow`)")
-                break
-        room = gigabytes(needs.peak / _SAFE_SHARE + 0.05e9)
-        return "\n".join(["any one of these is enough:", *ways, f"a limit of {room}, or a smaller model"])
+            other, level = MemoryPlanner(estimate), estimate.recipe.engine.offload
+            is_refused = level != "auto" and offload_problem(estimate, level)
+            if not is_refused and (fitting := other.fastest_that_fits(route)):
+                yield f"{change} ({gigabytes(other.needs(fitting).peak)})"
+        recipe, data = self.estimate.recipe, self.estimate.data
+        sampled = settings.max_new_tokens if (settings := generation_settings(recipe)) else 0
+        for longest in (data.longest_row * eighths // 8 for eighths in (7, 6, 5, 4, 3, 2, 1)):
+            # The key counts neither what is sampled nor the other side of a pair.
+            length = (longest - sampled) // max(1, len(method_of(recipe).rows.sides))
+            other = MemoryPlanner(replace(self.estimate, data=replace(data, longest_row=longest)))
+            if length > 1 and not recipe.grpo.has_tools and other.fastest_that_fits(route):
+                yield f"rows of at most {length:,} tokens (`data.max_length`, with `data.overflow`)"
+                return
+
+    def _machines_that_fit(self, route: Route, needs: Memory) -> Iterator[str]:
+        """Yields what else would do. A limit is offered only if this machine can give it."""
+        all_needs = map(self.needs, self._fastest_first(route, can_recompute=True))
+        offloaded = [each.offloaded for each in all_needs if each.peak <= _SAFE_SHARE * self.limit]
+        if offloaded and min(offloaded) > _SAFE_SHARE * self.offload_limit:
+            yield f"{gigabytes(_enough_for(min(offloaded)))} free on the {self._offload_place} for each process"
+        room = _enough_for(needs.peak)
+        if not self._has_room_to_offload(needs):
+            yield "a smaller model"
+        elif room <= self._free:
+            yield f"a limit of {gigabytes(room)}, or a smaller model"
+        else:
+            yield f"a device with {gigabytes(room)} free for each process, or a smaller model"
 
     def _changes(self) -> Iterator[tuple[str, Estimator]]:
         estimate, recipe = self.estimate, self.estimate.recipe
@@ -180,21 +283,28 @@ class MemoryPlanner:
             update = {name: getattr(recipe, name).model_copy(update=keys) for name, keys in blocks.items()}
             return replace(estimate, recipe=recipe.model_copy(update=update))
 
-        if fixed := {key: "auto" for key in ("recompute", "micro_batch_tokens") if getattr(self.engine, key) != "auto"}:
+        keys = "recompute", "offload", "micro_batch_tokens", *["cuda_graphs"] * (self.engine.cuda_graphs is True)
+        if fixed := {key: "auto" for key in keys if getattr(self.engine, key) != "auto"}:
             yield " and ".join(f"`engine.{key}: auto`" for key in fixed), changed(engine=dict(fixed))
+        install = "" if "bitsandbytes" in estimate.hardware.installed else ", with bitsandbytes installed"
         if not recipe.lora:
             lora = type(recipe).model_fields["lora"].default
             model = replace(estimate.model, adapter_parameters=estimate.model.parameters // 50)
             with_lora = recipe.model_copy(update={"lora": lora})
             yield "LoRA, in place of `lora: false`", replace(estimate, recipe=with_lora, model=model)
-            if recipe.train.optimizer == "adamw" and not estimate.is_sharded:
-                yield "`train.optimizer: adamw_8bit`", changed(train={"optimizer": "adamw_8bit"})
-        elif recipe.model.quantize != "4bit" and not estimate.is_sharded:
-            yield "`model.quantize: 4bit`", changed(model={"quantize": "4bit"})
+            if recipe.train.optimizer == "adamw" and not estimate.is_sharded and self.device != "mps":
+                yield f"`train.optimizer: adamw_8bit`{install}", changed(train={"optimizer": "adamw_8bit"})
+        elif recipe.model.quantize != "4bit" and not (estimate.is_sharded or estimate.model.is_quantized):
+            yield f"`model.quantize: 4bit`{install}", changed(model={"quantize": "4bit"})
         if estimate.mesh.ddp > 1 and not recipe.model.quantize and recipe.engine.parallel == "ddp":
             yield "`engine.parallel: fsdp`", replace(estimate, mesh=MeshSizes(fsdp=estimate.mesh.ddp))
         if estimate.dtype == "float32" and (self.device != "cuda" or estimate.hardware.fast_bf16):
             yield "`model.dtype: bfloat16`", replace(estimate, dtype="bfloat16")
+
+
+def _enough_for(count: int) -> float:
+    """A limit that holds so many bytes, also once it is rounded and the next start has taken a little more."""
+    return count / _SAFE_SHARE + 0.08e9
 
 
 def _with_headroom(longest_row: int) -> int:

@@ -67,7 +67,8 @@ def _cheapest(estimate: Estimator, count: int) -> tuple[MeshSizes, str]:
     usable = [mesh for mesh in dict.fromkeys(_cheapest_first(estimate, count)) if not _problem(mesh, estimate)]
     route = Route("padding_free", share_prefixes=True, micro_batch_tokens=2, attention="varlen", kernels="torch")
     planners = {mesh: MemoryPlanner(replace(estimate, mesh=mesh)) for mesh in usable}
-    fitting = next((mesh for mesh in usable if planners[mesh].fastest_that_fits(route)), None)
+    fitting = next((mesh for mesh in usable if planners[mesh].fastest_that_fits(route, allowed=_stays)), None)
+    fitting = fitting or next((mesh for mesh in usable if planners[mesh].fastest_that_fits(route)), None)
     # If none fits, the refusal that follows speaks of the one that comes nearest.
     chosen = fitting or min(usable, key=lambda mesh: planners[mesh].least(route).peak)
     reasons = [text for axis, text in _AXES.items() if getattr(chosen, axis) > 1]
@@ -106,6 +107,11 @@ def _sends_less_than_it_gathers(estimate: Estimator, mesh: MeshSizes) -> bool:
     return any(
         2 * tokens * x.chosen * x.inputs < x.parameters for layer in estimate.model.layers if (x := layer.experts)
     )
+
+
+def _stays(route: Route) -> bool:
+    """Sharding the weights costs less than offloading them."""
+    return not (route.streams_weights or route.offloads_optimizer)
 
 
 def _processes(estimate: Estimator, launched: int | None) -> Choice:
@@ -162,6 +168,7 @@ def _problem(mesh: MeshSizes, estimate: Estimator) -> str | None:
             "cannot shard quantized weights": is_quantized,
             f"cannot shard the state of `{optimizer}`": not recipe.lora and optimizer not in ELEMENTWISE_OPTIMIZERS,
             "finds no list of layers in this model": not model.layers,
+            "cannot shard weights that are offloaded": recipe.engine.offload in ("weights", "all"),
         }
     if mesh.tensor > 1:
         obstacles |= {

@@ -46,6 +46,8 @@ class Comparison:
             mlp_tokens=route.mlp_tokens and 16,
             graphs=False,
             sampler_slots=0,
+            tree_tokens=0,
+            offloads_optimizer=False,
         )
         if self._key is None:
             return self.model.parallelism.process_group.first_problem(self._problem(route))

@@ -28,7 +28,7 @@ def side_by_side(jobs: Mapping[int, Job]) -> list[list[int]]:
 
 
 def takes_shared_passes(route: Route) -> bool:
-    is_tight = route.recompute or route.mlp_tokens
+    is_tight = route.recompute or route.mlp_tokens or route.streams_weights
     return route.joined and route.packing != "padded" and not (is_tight or route.apart_above)
 
 

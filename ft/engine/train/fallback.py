@@ -13,6 +13,7 @@ from ft.engine.model.model import Model
 from ft.engine.model.replay import ReplayedPass
 from ft.engine.plan.graphs import without_training_graphs
 from ft.engine.plan.memory import MemoryPlanner
+from ft.engine.plan.offload import level_of
 from ft.recipes.units import gigabytes
 
 
@@ -48,7 +49,9 @@ class OutOfMemoryFallback:
         model.resize(route)
         free_memory(model.device)
         values = {"micro_batch_tokens": route.micro_batch_tokens, "recompute": route.recompute}
-        changed = {key: value for key, value in values.items() if value != getattr(before, key)}
+        changed: dict[str, str | int] = {key: value for key, value in values.items() if value != getattr(before, key)}
+        if level_of(route) != level_of(before):
+            changed["offload"] = level_of(route)
         if before.graphs and "sampler" not in choices:
             changed["cuda_graphs"] = False
         for key, value in changed.items():
@@ -56,6 +59,7 @@ class OutOfMemoryFallback:
         self.plan = replace(self.plan, choices=choices, route=route)
         self.save_plan(self.plan)
         sizes = f"micro-batches of {route.micro_batch_tokens:,} tokens and {route.recompute} recomputed layers"
+        sizes += ", in tiles" * route.tiled + ", whose inputs are offloaded" * route.offloads_activations
         self.report(Notice(f"A step {cause}. From now on the run uses {sizes}; its result is the same."))
         return True
 

@@ -70,6 +70,7 @@ from ft.recipes.schema import Recipe, generation_settings, learning_rate, method
 
 _NO_FLAGS = StartFlags()
 _SAMPLED_STEPS = 100
+_STEPS_TO_FIND_TREES = 4
 _MOST_SAMPLED_TOKENS = 1 << 17
 _STEPS_TO_SIZE_RETENTION = 4
 _Opened = tuple[Hardware, Base, Frozen | None, Corpus, UserCode]
@@ -127,8 +128,8 @@ class Job:
 
     @property
     def teacher_shares_base(self) -> bool:
-        is_sharded = self.planner.memory.estimate.is_sharded
-        return bool(self.teacher and not is_sharded and self.teacher.has_the_base_of(self.base))
+        is_whole = not (self.planner.memory.estimate.is_sharded or self.planner.streams_weights)
+        return bool(self.teacher and is_whole and self.teacher.has_the_base_of(self.base))
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -295,6 +296,8 @@ def survey(
     is_whole_run = len(schedule) <= _SAMPLED_STEPS and not has_other_rows
     data = DataFacts(longest, _largest_step(recipe, schedule), is_whole_run=is_whole_run)
     data = replace(data, run_tokens=len(schedule) * (data.largest_step or _MOST_SAMPLED_TOKENS))
+    prefix, tree = _largest_tree(recipe, schedule)
+    data = replace(data, shared_prefix=prefix, largest_tree=tree)
     if largest := max((each.footprint for each in corpus.entries), key=lambda x: x.values, default=None):
         data = replace(data, largest_attachment=largest.values, largest_attachment_tokens=largest.tokens)
     return Survey(recipe, hardware, base, corpus, schedule, code, teacher, facts, data, tuple(frozen))
@@ -433,6 +436,16 @@ def _read(recipe: Recipe, base: Base, history: History, report: Report) -> tuple
             "model.chat_template", cause, "set it to `chatml`, or name an `eos_token` in `model.special_tokens`"
         )
     return corpus, code
+
+
+def _largest_tree(recipe: Recipe, schedule: Schedule) -> tuple[int, int]:
+    """The tokens of a prefix that rows of the first steps share, and of the tree below it."""
+    generations = settings.generations if (settings := generation_settings(recipe)) else 1
+    first = islice(schedule.row_indices(), _STEPS_TO_FIND_TREES)
+    steps = (make_step(schedule.rows, 0, indices.tolist()) for indices in first)
+    return max(
+        (prefixes.best_shared(step.groups, generations, sampled_tokens(recipe)) for step in steps), default=(0, 0)
+    )
 
 
 def _largest_step(recipe: Recipe, schedule: Schedule) -> int | None:

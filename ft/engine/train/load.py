@@ -33,7 +33,7 @@ def own_device(job: Job) -> str:
 def can_share_base(job: Job) -> bool:
     """Whether a trial can stand on weights that other trials use too."""
     lora = job.recipe.lora
-    return bool(job.common.keeps and lora and leaves_base_alone(lora, job.base))
+    return bool(job.common.keeps and lora and not job.planner.streams_weights and leaves_base_alone(lora, job.base))
 
 
 def _load_whole(job: Job, device: str) -> Model:
@@ -51,7 +51,8 @@ def _load_whole(job: Job, device: str) -> Model:
         job.common.forget("weights")
     if job.teacher_shares_base:
         copy = share(weights := load() if weights is None else weights)
-    model = load_model(job.base, device, dtype, weights=weights, seed=job.recipe.train.seed)
+    streams = bool(job.planner.streams_weights)
+    model = load_model(job.base, device, dtype, weights=weights, seed=job.recipe.train.seed, streams=streams)
     return replace(model, base_copy=copy)
 
 

@@ -66,9 +66,9 @@ def _load_others(job: Job, model: Model, report: Report) -> Teacher | None:
     def load(kind: str, role: str, frozen: Frozen, weights: Any = None) -> Model:
         def load_anew() -> Model:
             report(Working(f"Loading the {role} {frozen.name}"))
-            return frozen.load(device, hardware, weights)
+            return frozen.load(device, hardware, weights, streams=bool(model.stream))
 
-        return job.common.latest(kind, (frozen.base.spec.as_json(), weights is None), load_anew)
+        return job.common.latest(kind, (frozen.base.spec.as_json(), weights is None, not model.stream), load_anew)
 
     if job.process_group.is_main or (toolbox and toolbox.has_environments):
         for place, reward in enumerate(job.code.reward_models):

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ft.engine.core.sharding import axes_of, copy_into
+from ft.engine.device.disk import drop_pages
 from ft.engine.model.model import Model
+from ft.engine.train.offloaded_adamw import OffloadedAdamW
 from ft.engine.train.polora import PoLoRA
 from ft.recipes.schema import POLORA_STEP, Train
 
@@ -16,7 +18,7 @@ class OptimizerWrapper:
 
     def __init__(self, model: Model, optimizer: Any, train: Train) -> None:
         self.model, self.optimizer = model, optimizer
-        self.has_gate = type(optimizer) is torch.optim.AdamW and bool(optimizer.defaults["fused"])
+        self.has_gate = isinstance(optimizer, torch.optim.AdamW) and bool(optimizer.defaults["fused"])
         self._place_of: dict[Tensor, tuple[Tensor, slice]] = {}
         self._gradients: dict[Tensor, Tensor] = {}
         optimizer.register_step_pre_hook(self._attach_gradients)
@@ -59,6 +61,9 @@ class OptimizerWrapper:
             state[part] = value
         elif value.shape != weight.shape:
             state[part] = value.to(self.model.device, copy=True)
+        elif isinstance(self.optimizer, OffloadedAdamW):
+            state[part] = self.optimizer.new_moment(weight).copy_(value)
+            drop_pages(state[part])
         elif place is None:  # sharded as its weight is
             state[part] = torch.empty_like(weight, dtype=value.dtype)
             copy_into(state[part], value)

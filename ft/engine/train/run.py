@@ -17,7 +17,7 @@ from ft.errors import RunError, UserError
 from ft.recipes.schema import Recipe, method_of
 
 _OUT_OF_MEMORY = (
-    "The device ran out of memory. Set a lower `engine.memory_limit`, or `engine.recompute: all`: neither changes the "
+    "The device ran out of memory. Set a lower `engine.memory_limit`, or `engine.offload: all`: neither changes the "
     "result. `model.quantize: 4bit` and a lower `data.max_length` save more."
 )
 

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor
 
-from ft.engine.core.sharding import copy_into, full_tensor, local
+from ft.engine.core.sharding import copy_into, full_tensor, is_sharded, local
+from ft.engine.device.disk import drop_pages, is_on_disk
 from ft.engine.model.model import Model
 from ft.engine.model.save import save_adapter_or_config
 from ft.engine.store.checkpoint import OPTIMIZER, STATE, WEIGHTS, Checkpoint
@@ -42,7 +43,7 @@ class TrainingState:
         """Writes a checkpoint, with a copy of run.json. Rank 0 calls this while the others call `send_to_main`."""
         tensors, numbers = self._optimizer_state()
         write_tensors(folder / WEIGHTS, self._weights(), full_tensor)
-        write_tensors(folder / OPTIMIZER, tensors, full_tensor)
+        write_tensors(folder / OPTIMIZER, tensors, _read_once)
         save_adapter_or_config(self.model, folder)
         state = {"format": FORMAT, "run": record["id"], "step": step, "loss_scale": self.stepper.loss_scale}
         if skipping := self.stepper.method.skipping:
@@ -109,6 +110,15 @@ class TrainingState:
             if process_group.size > 1:
                 dist.broadcast(values := values.to(self.model.device), 0)
             yield name, values
+
+
+def _read_once(tensor: Tensor) -> Tensor:
+    """The full tensor. One that lies on disk does not stay resident."""
+    if is_sharded(tensor) or not is_on_disk(tensor):
+        return full_tensor(tensor)
+    values = tensor.clone()
+    drop_pages(tensor)
+    return values
 
 
 def _shapes(file: Path) -> dict[str, tuple[torch.Size, torch.dtype]]:

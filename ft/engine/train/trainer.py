@@ -18,6 +18,7 @@ from trl import SFTConfig, SFTTrainer
 from ft.engine.core.batch import Step
 from ft.engine.data.schedule import Schedule
 from ft.engine.train.arguments import step_arguments
+from ft.engine.train.offloaded_adamw import OffloadedAdamW
 from ft.engine.train.optimizer import OptimizerWrapper
 from ft.engine.train.pipeline import StepPipeline
 from ft.engine.train.step import Stepper, StepResult
@@ -61,6 +62,8 @@ class Trainer(SFTTrainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().create_optimizer(*args, **kwargs)
+        if self.stepper.model.route.offloads_optimizer:
+            optimizer = self.optimizer = OffloadedAdamW.like(optimizer)
         wrapper = OptimizerWrapper(self.stepper.model, optimizer, self.recipe.train)
         self.pipeline = StepPipeline(self.stepper, wrapper, self.supervisor)
         return optimizer

@@ -33,6 +33,7 @@ from ft.recipes.load import dump_recipe
 
 def load_and_compare(job: Job, start: Start, report: Report) -> tuple[Model, Plan]:
     planner = job.planner
+    planner.follow(start.record)
     set_allocator_limit(planner.memory)
     report(Working("Loading the weights"))
     model = load_for_training(job)

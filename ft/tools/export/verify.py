@@ -20,7 +20,9 @@ from ft.engine.model.modality import Tower
 from ft.engine.model.model import Model
 from ft.engine.model.targets import expert_weights
 from ft.engine.model.towers import auto_class, saved_class
+from ft.engine.store.spec import ModelSpec
 from ft.errors import RunError, UserError
+from ft.recipes.schema import Model as Settings
 from ft.tools.export.effect import Effect, Kept
 from ft.tools.export.merged import write_merged
 from ft.tools.export.outputs import compute_in_float32, logits_of, values_of
@@ -67,10 +69,10 @@ def check_export(trained: Trained, folder: Path, precision: Precision) -> Check 
 
     In a small model, chance can move the effect of a small update. Then the weights are rounded again with other draws.
     """
-    if (device := _where_it_fits(trained, precision)) is None:
+    if (place := _where_it_fits(trained, precision)) is None:
         trained.report(Notice("The whole model does not fit in memory here, so the export is not checked."))
         return None
-    checker = _Checker(trained, folder, precision, device)
+    checker = _Checker(trained, folder, precision, *place)
     try:
         reference = checker.reference()
         checks = [checker.check(reference)]
@@ -111,6 +113,7 @@ class _Checker:
     folder: Path
     precision: Precision
     device: str
+    streams: bool
 
     def reference(self) -> _Reference:
         trained = self.trained
@@ -134,7 +137,7 @@ class _Checker:
             return Check(difference)
         kept = effect.kept_by(values_of(network, tower, effect.examples))
         check = Check(difference, reference.sample.description, effect, kept)
-        if not self.precision.is_wider_than_base:
+        if self.streams or not self.precision.is_wider_than_base:
             return check
         for weight in network.parameters():
             weight.data = weight.data.bfloat16().float()
@@ -149,7 +152,8 @@ class _Checker:
         free_memory(torch.device(self.device))
         is_quantized = base.is_quantized or base.settings.quantize  # its packed weights cannot be widened later
         base = replace(base, is_unpacked=True)
-        model = load_model(base, self.device, "float32" if is_quantized else self.precision.loaded, trains=False)
+        dtype = "float32" if is_quantized else self.precision.loaded
+        model = load_model(base, self.device, dtype, trains=False, streams=self.streams)
         compute_in_float32(model.network)
         return model
 
@@ -157,6 +161,13 @@ class _Checker:
         free_memory(torch.device(self.device))
         base = self.trained.base
         trust = {"trust_remote_code": base.settings.trust_remote_code}
+        if self.streams:
+            exported = inspect_base(
+                ModelSpec(Settings(name=str(self.folder.absolute()), **trust), media=base.spec.media)
+            )
+            model = load_model(exported, self.device, self.precision.written, trains=False, streams=True)
+            compute_in_float32(model.network)
+            return model.network, base.modality.tower(model.network, model.device, trains=False)
         options = {"dtype": getattr(torch, self.precision.written), "device_map": {"": self.device}, **trust}
         class_for = saved_class if base.media else auto_class
         loader = class_for(AutoConfig.from_pretrained(self.folder, **trust))
@@ -200,11 +211,17 @@ def _before_training(trained: Trained) -> Base | None:
     return replace(trained.base, spec=replace(start, weights=spec.weights)) if spec.adapter else None
 
 
-def _where_it_fits(trained: Trained, precision: Precision) -> str | None:
+def _where_it_fits(trained: Trained, precision: Precision) -> tuple[str, bool] | None:
+    """The device for the check, and whether the layers stream through it."""
     facts = trained.base.facts()
     width = max(getattr(torch, name).itemsize for name in (precision.loaded, precision.written))
     size = (facts.parameters - facts.embedding_parameters) * width + facts.embedding_parameters * 4
-    return next((device for device in (trained.hardware.device, "cpu") if _has_room(device, size)), None)
+    hardware = detect(trained.hardware.device)
+    if not trained.streams_weights and _has_room(hardware.device, size):
+        return hardware.device, False
+    if not facts.streaming_problem and _ROOM * size <= max(hardware.host_memory, hardware.free_disk):
+        return hardware.device, True
+    return ("cpu", False) if _has_room("cpu", size) else None
 
 
 def _has_room(device: str, size: int) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from itertools import chain, count
+from itertools import chain, count, starmap
 from typing import Any
 
 import torch
@@ -135,8 +135,8 @@ def _on_one_base(runs: dict[str, Trained]) -> list[Served]:
     if not first.run:
         return [_alone(name, first)]
     base = first.bare_base()
-    if not first.spec.adapter:
-        return [_alone(name, first), _alone(base.spec.weights.name, base)]
+    if not first.spec.adapter or first.streams_weights:
+        return [*starmap(_alone, runs.items()), _alone(base.spec.weights.name, base)]
     weights = cache(lambda: load_weights(first.base, first.hardware.device, getattr(torch, first.dtype)))
 
     def load(run: Trained) -> Model:
