@@ -94,10 +94,14 @@ def test_a_full_host_is_one_clear_error(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "tokens", "level", "quantize"),
-    [("llama", 1024, "activations", None), ("qwen3", 512, "none", "4bit"), ("qwen3", 32, "all", "4bit")],
+    ("kind", "tokens", "level", "quantize", "is_tiled"),
+    [
+        ("llama", 1024, "activations", "4bit", True),
+        ("qwen3", 512, "none", None, True),
+        ("qwen3", 128, "weights", "4bit", False),
+    ],
 )
-def test_the_estimate_is_within_a_tenth_of_the_counted_peak(tmp_path, kind, tokens, level, quantize):
+def test_the_estimate_is_within_a_tenth_of_the_counted_peak(tmp_path, kind, tokens, level, quantize, is_tiled):
     """The shape is Llama 8B's at a sixteenth of the width, so weights and long rows count as they do there."""
     shape = {"hidden_size": 256, "intermediate_size": 896, "num_key_value_heads": 1, "head_dim": 64}
     base = save_tiny_model(tmp_path / "base", kind, num_hidden_layers=3, max_position_embeddings=1024, **shape)
@@ -105,7 +109,13 @@ def test_the_estimate_is_within_a_tenth_of_the_counted_peak(tmp_path, kind, toke
     blocks = {"data": {"train": data}, "lora": {"r": 4}, "model": {"quantize": quantize, "dtype": "bfloat16"}}
     with stand_in():
         job = job_for(base, **blocks, engine={"device": "cuda", "offload": level, "cuda_graphs": False})
-        route = replace(job.provisional_plan.route, recompute=3, tiled=True, mlp_tokens=128, head_tokens=128)
+        route = replace(
+            job.provisional_plan.route,
+            recompute=3,
+            tiled=is_tiled,
+            mlp_tokens=tokens // 16 if is_tiled else None,
+            head_tokens=128,
+        )
         before = Allocated.now
         model = load_model(job.base, "cuda", "bfloat16", streams=route.streams_weights)
         with model.using(route):

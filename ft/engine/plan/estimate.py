@@ -33,6 +33,7 @@ _GRAPHS = 400e6  # some dozens of them, and cuBLAS's workspace for the stream th
 _SLACK = {"cpu": 1.3, "tight cpu": 1.05, "cuda": 1.12, "graphs": 1.03, "tiles": 1.05, "mps": 1.2}
 _STREAMED_HEAD_BYTES = 30e6
 _STATES_AT_THE_HEAD = 6  # hidden states of every token around the last norm and the head, with their gradients
+_PADDED_RANK = 16  # on a GPU, a lower one has as many spare columns
 _LARGEST_MATRIX = 2 / 3  # of a layer: gate and up
 _VISIT_BYTES = 12 / 64**2  # for each pair of tokens: Triton's attention lists the blocks that meet
 _CHUNKS_FOR_A_FULL_ONE = 4  # a scan's chunks end with their segments; this allows for segments of 16 tokens
@@ -149,6 +150,8 @@ class Estimator:
         own: float = 4 * (model.adapter_parameters + needs_reference(self.recipe) * self._trained)
         if route.joined:  # the adapter's copy with its spare columns, or the layers' copy in 16 bits
             copies = 3 * model.adapter_parameters if self.recipe.lora else in_layers * (self._width < 4)
+            if self.recipe.lora and self.hardware.device == "cuda":
+                copies *= max(1, _PADDED_RANK // self.recipe.lora.r)
             own += self._width * copies * model.dense_share
         if route.kernels != "off" and not self.shares.shards_trained:  # the copy of the experts' adapters
             own += self._width * model.adapter_parameters * (1 - model.dense_share)
