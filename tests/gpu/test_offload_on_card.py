@@ -98,7 +98,7 @@ def test_a_full_host_is_one_clear_error(monkeypatch):
     [
         ("llama", 1024, "activations", "4bit", True),
         ("qwen3", 512, "none", None, True),
-        ("qwen3", 128, "weights", "4bit", False),
+        ("qwen3", 384, "weights", "4bit", False),
     ],
 )
 def test_the_estimate_is_within_a_tenth_of_the_counted_peak(tmp_path, kind, tokens, level, quantize, is_tiled):

@@ -215,16 +215,20 @@ class Estimator:
         if route.offloads_activations:  # a GPU fetches the next layer's ahead
             kept = tokens * residual * (not route.tiled)
             kept += sum(self._stashed(model.widest_layer, route)) * (self.hardware.device != "cpu")
+        widest = model.widest_layer
+        layers, at_the_head = {widest, *model.layers}, _STATES_AT_THE_HEAD * tokens * residual
         if route.tiled:
-            layers = {model.widest_layer, *model.layers}
             in_layers = max(self._tiled_bytes(layer, route, tokens, split) for layer in layers)
-            passing = max(in_layers - head, _STATES_AT_THE_HEAD * tokens * residual)
+            passing = max(in_layers - head, at_the_head)
         else:
-            widest, kept_layers = model.widest_layer, Counter(model.layers[route.recompute :] or [model.widest_layer])
-            kept += sum(count * self._layer_bytes(layer, route, tokens, split) for layer, count in kept_layers.items())
-            # The backward pass of one layer, and the hidden states around the head.
-            passing = max(self._backward_bytes(layer, route, tokens) for layer in {widest, *model.layers}) / split
-            passing += tokens * (6 * residual + 2 * self._width * widest.query_size)
+            kept_layers = Counter(model.layers[route.recompute :] or [widest])
+            in_layers = sum(count * self._layer_bytes(x, route, tokens, split) for x, count in kept_layers.items())
+            backward = max(self._backward_bytes(layer, route, tokens) for layer in layers) / split
+            if route.recompute == len(model.layers) and route.streams_weights:  # no layer is kept while the head runs
+                passing = max(in_layers + backward + tokens * residual - head, at_the_head)
+            else:  # the backward pass of one layer, and the hidden states around the head
+                kept += in_layers
+                passing = backward + at_the_head + tokens * 2 * self._width * widest.query_size
         passing += (route.attention == "triton") * _VISIT_BYTES * self.pass_tokens(route) ** 2
         if route.graphs:
             # Their memory is theirs alone: the head, and passes that need no gradient, cannot borrow from it.
@@ -260,7 +264,12 @@ class Estimator:
             kept = tokens * width * (projected + normed + 2 * layer.query_size)
             kept += self._attention_bytes(layer, route, tokens)
             backward = 2 * tokens * width * projected
-        return 3 * tokens * self._residual + kept / split + max(in_a_tile, backward / split)
+        # No product's matrix exists during attention's backward pass.
+        return (
+            3 * tokens * self._residual
+            + kept / split
+            + max(in_a_tile, backward / split - self._product_matrices(route))
+        )
 
     def _tower_bytes(self, route: Route, tokens: int) -> float:
         """In a flat row, attachments go through the tower one at a time, and while the layers keep nothing."""
