@@ -49,6 +49,10 @@ def long_row(generator, vocabulary):
     return {"input_ids": generator.choices(range(vocabulary), k=ROW_TOKENS)}
 
 
+def very_long_row(generator, vocabulary):
+    return {"input_ids": generator.choices(range(vocabulary), k=8 * ROW_TOKENS)}
+
+
 def chat_row(generator, vocabulary):
     """Like a word problem and its answer under a chat template: lengths vary, and the first third is the prompt."""
     ids = [1, 2, 3, *generator.choices(range(vocabulary), k=round(CHAT_TOKENS * generator.lognormvariate(0, 0.35)))]

@@ -41,6 +41,7 @@ from scripts.gpu_inputs import (
     release,
     saved_model,
     silently,
+    very_long_row,
 )
 
 ROW_OF = {ANSWERS: chat_row, PAIRS: pair_row, RATED: rated_row, PROMPTS: question_row}
@@ -145,6 +146,38 @@ def graphs():
     return all(error < 0.03 for error in errors.values()) and not problem, "\n".join(lines)
 
 
+def offload():
+    """Each level against the same steps with nothing offloaded, on rows of several tiles and more layers than slots."""
+    cases = {"16 bits": ({}, ("activations", "weights", "all")), "every weight": ({"lora": False}, ("all",))}
+    if find_spec("bitsandbytes"):
+        cases["4 bits"] = {"model": {"quantize": "4bit"}}, ("all",)
+    lines = []
+    errors = []
+    for name, (blocks, levels) in cases.items():
+        expected = _offloaded("none", blocks)[0]
+        for level in levels:
+            figures, remark = _offloaded(level, blocks)
+            errors.append(float(np.abs(figures / expected - 1).max()))
+            lines.append(f"{name}, {level}: loss and gradient norm differ by at most {errors[-1]:.1e}; {remark}")
+    return all(error < 0.03 for error in errors), "\n".join(lines)
+
+
+def _offloaded(level, blocks):
+    """Each step's loss and gradient norm, and what the run took."""
+    release()
+    engine = {"offload": level, "cuda_graphs": False}
+    recipe = recipe_for("0.6B", very_long_row, 3, engine=engine, train={"batch_size": 1, "max_steps": 3}, **blocks)
+    folder = RunFolder(run_recipe(recipe, overwrite=True, report=silently).output)
+    steps = [line for line in folder.metrics() if "loss" in line]
+    record = folder.record()
+    if level in ("activations", "all") and not record["route"]["tiled"]:
+        raise RuntimeError(f"`{level}` lost its tiles: {record['plan']['micro_batch_tokens']['reason']}")
+    remark = f"{steps[-1]['seconds']:.2f} s a step, estimated at {record['memory']['peak_bytes'] / 1e9:.1f} GB"
+    if HAS_GPU:
+        remark += f", with a peak of {torch.cuda.max_memory_reserved() / 1e9:.1f} GB"
+    return np.array([(line["loss"], line["grad_norm"]) for line in steps]), remark
+
+
 @contextmanager
 def _on_a_card(recipe):
     """Yields the job, the model on its route, and the method. Without a GPU they are on the tests' stand-in."""
@@ -187,7 +220,7 @@ def _sampler_problem():
     return None if after == before else "draws other tokens"
 
 
-STAGES = {each.__name__: each for each in (methods, layers, backends, graphs)}
+STAGES = {each.__name__: each for each in (methods, layers, backends, graphs, offload)}
 STAGES |= {name: partial(command, name) for name in ("doctor", "canary")}
 STAGES |= gpu_timings.STAGES
 

@@ -159,7 +159,8 @@ def _register(bits: str, parent: Any) -> None:
 
         def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
             self.bits = bits
-            with_experts, self.made_on = vars(self.quantization_config).pop("ft_settings")
+            with_experts, self.made_on = self.quantization_config.ft_settings
+            del self.quantization_config.ft_settings  # so that it is not saved with the model
             self.experts: dict[str, Unpack | None] = dict.fromkeys(expert_weights(model) if with_experts else ())
             super()._process_model_before_weight_loading(model, **options)
 

@@ -255,7 +255,7 @@ class Estimator:
             return whole_row + in_a_tile + tokens * (6 * self._residual + 2 * width * layer.query_size)
         if recurrence := layer.recurrence:
             scan = replace(layer, intermediate=0, experts=None)
-            kept = tokens * width * recurrence.kept
+            kept: float = tokens * width * recurrence.kept
             backward = self._backward_bytes(scan, route, tokens)
         else:
             projected = layer.query_size + layer.key_size + layer.value_size
@@ -263,7 +263,7 @@ class Estimator:
             # With attention's output and its gradient. The projections' gradient is made by head, and then joined.
             kept = tokens * width * (projected + normed + 2 * layer.query_size)
             kept += self._attention_bytes(layer, route, tokens)
-            backward = 2 * tokens * width * projected
+            backward = 2.0 * tokens * width * projected
         # No product's matrix exists during attention's backward pass.
         return (
             3 * tokens * self._residual

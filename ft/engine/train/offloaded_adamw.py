@@ -37,12 +37,15 @@ class OffloadedAdamW(torch.optim.AdamW):
         if not state:
             state["step"] = torch.zeros((), device=weight.device)
             state |= {name: self.new_moment(weight) for name in _MOMENTS}
-        tensors = weight, weight.grad, *(state[name] for name in _MOMENTS)
-        for values, gradient, *stored in zip(*(x.view(-1).split(_PIECE) for x in tensors), strict=True):  # type: ignore[union-attr]
+        tensors: Any = weight, weight.grad, *(state[name] for name in _MOMENTS)
+        for values, gradient, *stored in zip(*(x.view(-1).split(_PIECE) for x in tensors), strict=True):
             mean, square = moments = [each.to(weight.device, non_blocking=True) for each in stored]
             step = state["step"].clone()
             adamw(
-                *([each] for each in (values, gradient, mean, square)),
+                params=[values],
+                grads=[gradient],
+                exp_avgs=[mean],
+                exp_avg_sqs=[square],
                 max_exp_avg_sqs=[],
                 state_steps=[step],
                 fused=True,

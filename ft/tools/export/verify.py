@@ -162,9 +162,8 @@ class _Checker:
         base = self.trained.base
         trust = {"trust_remote_code": base.settings.trust_remote_code}
         if self.streams:
-            exported = inspect_base(
-                ModelSpec(Settings(name=str(self.folder.absolute()), **trust), media=base.spec.media)
-            )
+            settings = Settings(name=str(self.folder.absolute()), trust_remote_code=base.settings.trust_remote_code)
+            exported = inspect_base(ModelSpec(settings, media=base.spec.media))
             model = load_model(exported, self.device, self.precision.written, trains=False, streams=True)
             compute_in_float32(model.network)
             return model.network, base.modality.tower(model.network, model.device, trains=False)
