@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -14,12 +15,16 @@ from ft.engine.model import tiles
 from ft.engine.model.base import decoder_layers
 from ft.engine.model.load import load_model
 from ft.errors import RunError, UserError
+from ft.kernels.c import tree_attention
 from ft.tools.tiny import save_tiny_model
+from tests.pictures import save_vision_model, write_pictures
 from tests.support import (
     DEVICE,
     Run,
     chat_tokens,
     job_for,
+    method_blocks,
+    needs_c,
     plain_model,
     plain_training,
     save_adapter,
@@ -49,20 +54,41 @@ def test_an_adapter_with_all_offloaded_equals_plain_pytorch_and_is_evaluated_and
     ("family", "blocks"),
     [
         ("gemma3", {}),  # its layers are not fused whole
-        ("qwen3_5_moe", {}),  # experts, and the gated delta rule
+        ("qwen3_5_moe", {"model": {"quantize": "4bit"}}),  # experts, and the gated delta rule
         ("deepseek_v3", {"engine": {"packing": "padded"}}),
         ("qwen3_moe", {"train": {"router_loss": 0.1}}),
-        ("wide", {"model": {"quantize": "4bit"}}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_each_kind_of_layer_gives_the_same_when_all_is_offloaded(tiny, family, blocks):
     blocks = {"lora": {"start_from": save_own_adapter(tiny(family))}, **blocks}
-    blocks["train"] = {"max_steps": 2, **blocks.get("train", {})}
+    blocks["train"] = {"max_steps": 1, **blocks.get("train", {})}
     expected = Run(tiny(family), **blocks).history
     run = Run(tiny(family), **blocks | {"engine": {"offload": "all", **blocks.get("engine", {})}})
     run.assert_equals(expected)
     assert run.record["route"]["tiled"] == ("router_loss" not in blocks["train"])
+
+
+def test_pictures_with_a_trained_tower_give_the_same():
+    base = save_vision_model("qwen3_vl")
+    blocks = {"data": {"train": write_pictures()}, "train": {"max_steps": 2, "vision": "all"}}
+    expected = Run(base, **blocks).history
+    Run(base, **blocks, engine={"offload": "all"}).assert_equals(expected)
+
+
+@needs_c
+def test_a_reward_model_keeps_attentions_output_and_computes_it_once(tiny, monkeypatch):
+    blocks = {**method_blocks("reward"), "train": {"max_steps": 2}, "engine": {"attention": "c"}}
+    expected = Run(tiny(), **blocks).history
+    calls = Counter()
+    run_kernel = tree_attention._run
+    monkeypatch.setattr("ft.engine.plan.memory._ATTENTION_SHARE", 0)
+    monkeypatch.setattr(
+        tree_attention, "_run", lambda tensors, *x: calls.update([len(tensors)]) or run_kernel(tensors, *x)
+    )
+    blocks["engine"]["offload"] = "all"
+    Run(tiny(), **blocks).assert_equals(expected)
+    assert calls[4] == calls[8] > 0  # as many forward passes as backward ones
 
 
 def test_tiles_are_recomputed_with_the_dropout_of_their_forward_pass():

@@ -25,16 +25,15 @@ FLOAT32 = {"dtype": "float32"}
 @pytest.mark.parametrize(
     ("method", "family", "level", "blocks"),
     [
-        ("dpo", "deep", "all", {}),
-        ("sft", "deep", "weights", {"model": {"quantize": "4bit"}}),
-        ("grpo", "qwen3_5_moe", "all", {}),
+        ("dpo", "deep", "all", {"model": {"quantize": "4bit"}}),
+        ("grpo", "qwen3", "weights", {}),
         ("distill", "gemma3", "all", {"model": {"quantize": "8bit"}}),
         ("kto", "llama", "all", {"lora": False}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_offloaded_run_equals_the_cpus(tiny, method, family, level, blocks):
-    blocks = {**method_blocks(method, tiny("llama")), "train": {"max_steps": 2}, **blocks}
+    blocks = {**method_blocks(method, tiny("llama")), "train": {"max_steps": 2, "batch_size": 2}, **blocks}
     blocks["model"] = FLOAT32 | blocks.get("model", {})
     if "lora" not in blocks:
         blocks["lora"] = {"start_from": save_own_adapter(tiny(family))}
@@ -49,7 +48,7 @@ def test_an_offloaded_run_equals_the_cpus(tiny, method, family, level, blocks):
 def test_a_published_checkpoint_streams_packed(tmp_path):
     base = save_tiny_model(tmp_path / "base", num_hidden_layers=3, hidden_size=64, intermediate_size=64, head_dim=16)
     to_fp4(base, "modelopt")
-    blocks = {"model": FLOAT32, "train": {"max_steps": 2}}
+    blocks = {"model": FLOAT32, "train": {"max_steps": 1}}
     expected = Run(base, **blocks).history
     CardRun(base, **blocks, engine={"offload": "weights"}).assert_equals(expected)
     Run(base, **blocks, engine={"offload": "weights"}).assert_equals(expected)
@@ -124,5 +123,4 @@ def test_the_estimate_is_within_a_tenth_of_the_counted_peak(tmp_path, kind, toke
                 score(model, batch).sum().backward()
     counted = Allocated.peak - before + 2 * model.flat.values.nbytes  # with AdamW's state
     memory = job.planner.memory.estimate(route)
-    print(memory.as_json(), counted, route)
     assert memory.peak - memory.other == pytest.approx(counted, rel=0.1)

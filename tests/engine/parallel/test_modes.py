@@ -91,14 +91,14 @@ def test_a_teacher_and_a_head_of_scores(tiny, parallel, method):
         ("fsdp", 2, "gpt2", {"lora": {"dora": True, "modules_to_save": ["c_fc"], "targets": ["c_attn"]}}),
         ("fsdp", 2, "mixtral", {"lora": False, "data": {"eval": 0.2}}),
         ("fsdp", 2, "llama", {"lora": False, "train": {"only_layers": -1, "only_modules": ["mlp", "q_proj"]}}),
-        ("fsdp", 3, "qwen2", {"model": {"add_tokens": ["<x>"]}, "engine": CPU | {"recompute": "all"}}),
+        ("fsdp", 3, "qwen2", {"model": {"add_tokens": ["<x>"]}, "engine": CPU | {"offload": "activations"}}),
         # Under seed 0 one draw lies within rounding of the border between two tokens.
         ("fsdp", 2, "lfm2", lambda method: method_blocks(method) | {"train": {"seed": 1}}),
         # Adam would make whole steps of the rounding errors in this adapter's smallest gradients.
         ("fsdp", 2, "qwen3_5_moe", {"train": {"router_loss": 0.5, "optimizer": "sgd", "learning_rate": 0.3}}),
-        ("ddp", 2, "qwen3_5_moe", {"train": {"router_loss": 0.5}, "lora": False}),
+        ("ddp", 2, "qwen3_5_moe", {"train": {"router_loss": 0.5}, "lora": False, "engine": CPU | {"offload": "all"}}),
         ("tensor", 2, "olmo2", {"lora": False}),
-        ("tensor", 2, "qwen2", {"model": {"add_tokens": ["<x>"]}, "engine": CPU | {"recompute": "all"}}),
+        ("tensor", 2, "qwen2", {"model": {"add_tokens": ["<x>"]}, "engine": CPU | {"offload": "activations"}}),
         ("tensor", 3, "gemma3", {"lora": False, "model": {"add_tokens": ["<x>"]}, "data": {"eval": 0.2}}),
         ("tensor", 2, "biased", {"lora": False}),
         ("tensor", 2, "phi3", {"engine": CPU | {"kernels": "off"}}),
@@ -129,6 +129,7 @@ RECOMPUTED = CPU | {"recompute": "all"}
         ({"fsdp": 2, "tensor": 2}, 4, "qwen2", {"lora": False}),
         ({"fsdp": 2, "context": 2}, 4, "gemma4", {}),
         ({"tensor": 2, "context": 2}, 4, "sixes", {}),
+        ("context", 2, "qwen3_5", {"engine": CPU | {"offload": "all"}, "train": SGD}),
     ],
 )
 def test_rows_and_experts_are_split_also_with_other_axes(tiny, parallel, count, family, blocks):

@@ -22,7 +22,7 @@ from ft.errors import RunError
 from ft.recipes.load import load_recipe
 from ft.recipes.units import size_in_bytes
 from ft.tools.tiny import save_tiny_model
-from tests.machines import LAPTOP, LARGE, SMALL, FakeProbe, card
+from tests.machines import HUGE, LAPTOP, LARGE, SMALL, FakeProbe, card
 from tests.properties import given, st
 from tests.support import (
     Run,
@@ -106,6 +106,43 @@ def test_what_cannot_fit_is_refused_with_changes_that_are_enough():
         plan(card("H100"), LARGE, 2000, lora=False)
 
 
+FOUR_BITS = {"model": {"name": "a/b", "quantize": "4bit"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "facts", "longest", "blocks", "level"),
+    [
+        ("RTX 4090", LARGE, 16_384, FOUR_BITS, "none"),
+        ("RTX 4090", LARGE, 131_072, FOUR_BITS, "activations"),
+        ("H100", LARGE, 500_000, FOUR_BITS, "activations"),
+        ("RTX 4090", HUGE, 2048, FOUR_BITS, "weights"),
+        ("RTX 4090", HUGE, 32_768, FOUR_BITS, "all"),
+        ("B200", replace(LARGE, parameters=12 * 10**9), 2048, {"lora": False}, "weights"),
+    ],
+)
+def test_the_least_is_offloaded_that_fits_the_card_and_the_host(name, facts, longest, blocks, level):
+    result = plan(card(name, host_memory=200 * 10**9), facts, longest, **blocks)
+    assert result.choices["offload"].choice == level
+    assert result.memory.offloaded < 200e9 and result.memory.peak < card(name).total_memory
+    if level != "none":
+        with pytest.raises(UserError) as refusal:
+            plan(card(name, host_memory=10**9), facts, longest, **blocks)
+        host = float(re.search(r"([\d.]+) GB free on the host", str(refusal.value))[1])
+        assert plan(card(name, host_memory=int(host * 1e9)), facts, longest, **blocks)
+
+
+def test_a_limit_is_offered_only_if_the_machine_has_it_and_a_length_counts_one_side():
+    with pytest.raises(UserError, match="a device with") as refusal:
+        plan(card("T4"), LARGE, 2000)
+    assert "a limit of" not in str(refusal.value)
+    with pytest.raises(UserError) as refusal:
+        plan(BUSY_LAPTOP, SMALL, 40_000, method="dpo", engine={"memory_limit": "2.5GB"})
+    limit = re.search(r"a limit of ([\d.]+ GB)", str(refusal.value))[1]
+    assert plan(BUSY_LAPTOP, SMALL, 40_000, method="dpo", engine={"memory_limit": limit})
+    length = int(re.search(r"at most ([\d,]+) tokens", str(refusal.value))[1].replace(",", ""))
+    assert plan(BUSY_LAPTOP, SMALL, 2 * length, method="dpo", engine={"memory_limit": "2.5GB"})
+
+
 def test_it_is_refused_before_the_weights_are_read(tiny, tmp_path):
     base = save_tiny_model(tmp_path / "base")
     (base / "model.safetensors").unlink()
@@ -165,7 +202,7 @@ def test_a_step_that_runs_out_of_memory_is_redone_smaller_with_the_same_result(t
     adapter = None if full else save_adapter(tiny())
     run = Run(tiny(), lora=False if full else {"start_from": adapter})
     run.assert_equals(plain_training(plain_model(tiny(), adapter)))
-    assert run.plan["recompute"] == 2
+    assert (run.plan["recompute"], run.plan["offload"], run.record["route"]["tiled"]) == (2, "activations", True)
     assert run.plan["micro_batch_tokens"] < 100
     assert any("ran out of memory" in event.text for event in run.events if isinstance(event, Notice))
 
