@@ -115,7 +115,7 @@ FOUR_BITS = {"model": {"name": "a/b", "quantize": "4bit"}}
         ("RTX 4090", LARGE, 16_384, FOUR_BITS, "none"),
         ("RTX 4090", LARGE, 131_072, FOUR_BITS, "activations"),
         ("H100", LARGE, 500_000, FOUR_BITS, "activations"),
-        ("RTX 4090", HUGE, 2048, FOUR_BITS, "weights"),
+        ("T4", LARGE, 2048, {}, "weights"),
         ("RTX 4090", HUGE, 32_768, FOUR_BITS, "all"),
         ("B200", replace(LARGE, parameters=12 * 10**9), 2048, {"lora": False}, "weights"),
     ],
