@@ -158,6 +158,14 @@ def _resident_from_disk():
 
 
 @on_a_cpu
+def test_a_folder_in_memory_is_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "_file_systems", lambda: {Path("/"): "ext4", tmp_path: "tmpfs"})
+    assert disk.offload_folder() == Path("/var/tmp")
+    monkeypatch.setattr(disk, "_file_systems", lambda: {Path("/"): "tmpfs"})
+    assert disk.free_disk() == 0
+
+
+@on_a_cpu
 @pytest.mark.parametrize("level", ["weights", "activations"])
 def test_a_full_disk_is_one_clear_error(tiny, monkeypatch, level):
     def full(**unused):

@@ -86,6 +86,14 @@ def test_a_missing_wait_fails(tiny, monkeypatch, skipped, work, words):
         work(base)
 
 
+def test_memory_is_pinned_for_as_long_as_any_view_of_it_lives():
+    with stand_in() as gpu:
+        view = pinned.pinned_bytes(100)[10:]
+        assert list(gpu.pinned.values()) == [100]
+        del view
+        assert not gpu.pinned
+
+
 def test_a_full_host_is_one_clear_error(monkeypatch):
     monkeypatch.setattr(pinned, "host_memory", lambda: (10**10, 10**6))
     with stand_in(), pytest.raises(RunError, match=r"Could not offload another .* to the host: it has 1 MB free"):

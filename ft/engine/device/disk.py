@@ -25,7 +25,13 @@ _MADV_DONTNEED = 4
 
 def offload_folder() -> Path | None:
     """The cache folder or else /var/tmp, if one of them is on a disk. /tmp often is not."""
-    return _first_on_disk((cache_root().resolve(), Path("/var/tmp"))) if sys.platform == "linux" else None
+    for candidate in (cache_root().resolve(), Path("/var/tmp")) if sys.platform == "linux" else ():
+        places = (candidate, *candidate.parents)
+        folder = next(filter(os.path.isdir, places))
+        kind = next(filter(None, map(_file_systems().get, places)), None)
+        if kind not in _IN_MEMORY and os.access(folder, os.W_OK):
+            return folder
+    return None
 
 
 def free_disk() -> int:
@@ -63,15 +69,8 @@ def drop_pages(tensor: "Tensor") -> None:
 
 
 @cache
-def _first_on_disk(candidates: tuple[Path, ...]) -> Path | None:
-    kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
-    for candidate in candidates:
-        places = (candidate, *candidate.parents)
-        folder = next(filter(os.path.isdir, places))
-        kind = next((kinds[place] for place in places if place in kinds), "")
-        if kind not in _IN_MEMORY and os.access(folder, os.W_OK):
-            return folder
-    return None
+def _file_systems() -> dict[Path, str]:
+    return {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
 
 
 @cache
