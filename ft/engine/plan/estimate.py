@@ -25,6 +25,7 @@ _QUANTIZED_BYTES = {"4bit": 0.52, "8bit": 1.01}  # with their scales
 POLORA_GROUP_VALUES = 1 << 24  # of the adapter, which PoLoRA works on at once
 OPTIMIZER_BYTES = {"adamw": 8, "polora": 8, "adamw_8bit": 2.1, "adafactor": 0.1, "sgd": 0}
 _LATER_IMPORTS = 150e6  # TRL's trainer, and the buffers of the matrix libraries
+_LOADER_HOLES = 120e6  # what loading leaves on a CPU. Elsewhere the allowance for holes among activations covers it
 _GPU_WORKSPACE = 400e6
 _GRAPHS = 400e6  # some dozens of them, and cuBLAS's workspace for the stream that they are captured on
 # What an allocator holds for each byte of activations. glibc is asked to give its holes back when memory is tight.
@@ -65,6 +66,8 @@ class Estimator:
         weights = self._weights(route) + sum(self._frozen_weights(each, route) for each in self.frozen)
         optimizer = self._optimizer(route)
         other = self.hardware.resident + _LATER_IMPORTS if on_cpu else _GPU_WORKSPACE + route.graphs * _GRAPHS
+        if on_cpu and route.tiled and not route.streams_weights:
+            other += _LOADER_HOLES
         if self.model.tower:
             other += RECENT_FEATURE_BYTES + on_cpu * min(
                 DECODED_AHEAD_BYTES, 4 * self.data.largest_attachment * self.recipe.train.batch_size

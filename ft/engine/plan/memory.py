@@ -24,6 +24,7 @@ _SMALLEST_CHUNK = 128
 _SAFE_SHARE = 0.93  # of the limit: the estimate may be a little low
 _CACHE_SHARE = 0.5  # of the room that the weights leave
 _MOST_SLOTS = 256
+_OPTIONAL_SHARE = 0.75  # of the host or disk, which is the most that is taken for speed alone
 _ATTENTION_SHARE = 0.25  # of the work in a layer's products
 _STREAMED_MICRO_BATCH = {"cpu": 512, "cuda": 8192}  # below it, a layer's transfer no longer hides behind its products
 Allowed = Callable[[Route], bool]
@@ -99,14 +100,16 @@ class MemoryPlanner:
             raise self._refusal(route, self.least(route, can_recompute, allowed))
         fitting = self._with_whole_trees(route, fitting, can_recompute, allowed)
         keeping = replace(fitting, keeps_attention=True)
-        return keeping if self._pays_to_keep_attention(fitting) and allowed(keeping) and self.fits(keeping) else fitting
+        return keeping if self._pays_to_keep_attention(keeping) and allowed(keeping) else fitting
 
     def _pays_to_keep_attention(self, route: Route) -> bool:
         """On long rows, computing it again is a fair share of a step. Only ft's own kernels can skip that."""
         model = self.estimate.model
         attention = self.estimate.data.longest_row * model.widest_layer.query_size
         is_long = attention >= _ATTENTION_SHARE * model.layer_parameters * model.active_share
-        return route.tiled and route.offloads_activations and route.attention in ("triton", "c") and is_long
+        if not (route.tiled and route.offloads_activations and route.attention in ("triton", "c") and is_long):
+            return False
+        return self.fits(route) and self.needs(route).offloaded <= _OPTIONAL_SHARE * self.offload_limit
 
     def _with_whole_trees(self, route: Route, fitting: Route, can_recompute: bool, allowed: Allowed) -> Route:
         if not self.estimate.data.shared_prefix:
