@@ -250,6 +250,9 @@ class MemoryPlanner:
 
     def _recipes_that_fit(self, route: Route) -> Iterator[str]:
         """Yields the recipe changes that would each be enough, with what the run would then need."""
+        # The weights may have been loaded whole, for a faster route that then did not match.
+        if (fitting := self.fastest_that_fits(route)) and fitting.streams_weights:
+            yield f"`engine.offload: {level_of(fitting)}`"
         for change, estimate in self._changes():
             other, level = MemoryPlanner(estimate), estimate.recipe.engine.offload
             is_refused = level != "auto" and offload_problem(estimate, level)

@@ -161,7 +161,7 @@ def test_only_one_shard_is_in_memory(sorter, tiny, monkeypatch):
 
     monkeypatch.setattr(shards, "SHARD_BYTES", 70_000)
     monkeypatch.setattr(shards, "cast", watched)
-    monkeypatch.setattr(verify, "_has_room", lambda *unused: False)
+    monkeypatch.setattr(verify, "_where_it_fits", lambda *unused: None)
     assert_same_logits(exported(sorter.folder), plain_model(tiny("wide"), sorter.model))
     assert (
         max(most)
