@@ -15,21 +15,25 @@ import torch
 
 from ft.engine.core.events import Notice, Report, Working
 from ft.engine.core.example import Example
-from ft.engine.device.detect import detect
 from ft.engine.device.memory import free_memory, is_out_of_memory
 from ft.engine.methods import general_text
 from ft.engine.methods.retention import BLOCK_ROWS
 from ft.engine.model.base import Base
 from ft.engine.model.model import Model
-from ft.engine.plan.frozen import Frozen
+from ft.engine.plan.frozen import Frozen, streams_for_inference
 from ft.engine.store.cache import digest, recall, remember
 from ft.engine.store.folder import RunFolder
 from ft.engine.store.spec import Unfrozen
 from ft.engine.train.job import Job
 from ft.engine.train.load import own_device
 from ft.engine.train.resume import Start
-from ft.recipes.schema import Lora
+from ft.errors import RunError
+from ft.recipes.schema import Engine, Lora
 
+_TOO_LARGE = (
+    "The device ran out of memory while the base wrote general text, which it does in one process. Set a lower "
+    "`engine.memory_limit` or `model.quantize: 4bit`, or remove `train.retain`."
+)
 _Block = list[dict[str, Any]]  # each row's `prompt_ids`, `answer_ids` and `text`
 
 
@@ -72,33 +76,27 @@ def _stored_or_written(job: Job, folder: RunFolder, start: Start, report: Report
 
 
 def _written(job: Job, numbers: list[int], report: Report) -> dict[int, _Block]:
-    device = own_device(job)
-    try:
-        blocks = _written_on(device, job, numbers, report)
-    except Exception as error:
-        if device == "cpu" or not is_out_of_memory(error):
-            raise
-        blocks = None
-    free_memory(torch.device(device))
-    if blocks is None:
-        report(Notice("The whole base does not fit on one device, so the CPU writes the general text."))
-        blocks = _written_on("cpu", job, numbers, report)
-        free_memory(torch.device("cpu"))
-    return blocks
-
-
-def _written_on(device: str, job: Job, numbers: list[int], report: Report) -> dict[int, _Block]:
     base = _as_found(job)
-    hardware = job.planner.hardware if device == own_device(job) else detect("cpu")
+    hardware = job.planner.hardware
+    dtype = job.planner.needs.dtype
 
     @cache
     def model() -> Model:
         report(Working("The base is writing general text, for `train.retain`"))
         job.common.forget("weights")
-        return Frozen("model.name", base.settings.name, base).load(device, hardware)
+        streams = streams_for_inference(base, hardware, dtype, Engine(memory_limit=job.recipe.engine.memory_limit))
+        return Frozen("model.name", base.settings.name, base).load(own_device(job), hardware, streams=streams)
 
-    key = general_text.writer_key(base, job.origin, job.planner.needs.dtype)
-    return {number: recall(key, number) or _block(model, base, key, number) for number in numbers}
+    key = general_text.writer_key(base, job.origin, dtype)
+    try:
+        return {number: recall(key, number) or _block(model, base, key, number) for number in numbers}
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(_TOO_LARGE) from None
+    finally:
+        model.cache_clear()
+        free_memory(torch.device(hardware.device))
 
 
 def _block(model: Callable[[], Model], base: Base, key: str, number: int) -> _Block:
