@@ -16,7 +16,12 @@ from ft.recipes.rules import spelled
 
 _RECENT_STEPS = 20
 _HEADLINE_METRICS = ("margin", "accuracy", "good_reward", "bad_reward")
-_BESIDE_REWARD = {"idle_group_share": "idle {:.0%}", "cut_off_share": "cut off {:.0%}", "entropy": "entropy {:.2f}"}
+_BESIDE_REWARD = {
+    "idle_group_share": "idle {:.0%}",
+    "skipped_share": "skipped {:.0%}",
+    "cut_off_share": "cut off {:.0%}",
+    "entropy": "entropy {:.2f}",
+}
 _KEPT_LINES = 10  # lines that stay above the live one, so that the fall of the loss can be seen
 _SECONDS_BETWEEN_PLAIN_LINES = 1.0
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ft.engine.core.batch import Batch, Step, StepRow, to_device
 from ft.engine.core.example import Example
 from ft.engine.data.media import previews
-from ft.engine.generation.requests import Completion, EngineSampler, Sampler
+from ft.engine.generation.requests import Completion, EngineSampler, Request, Sampler
 from ft.engine.methods.episodes.episode import Episode, tool_metrics
 from ft.engine.methods.episodes.play import Opening
 from ft.engine.methods.method import Method, MicroBatchLoss, Objective, StepAbandoned, T
@@ -52,9 +52,13 @@ class GrpoMethod(Method):
 
     def objective(self, step: Step) -> Objective:
         settings, size = self.recipe.grpo, self.recipe.grpo.generations
-        skipping = self.skipping if step.number else None  # an evaluation takes every row
-        step = skipping.instead_of(step) if skipping else step
-        own = self._unless_abandoned(partial(self._play, step))
+        scheduled = step
+        idle_prompts = self.idle_prompts if step.number else None  # an evaluation takes every row
+        places = idle_prompts.places_to_sample(step) if idle_prompts else range(len(step.rows))
+        requests = _at(places, self.requests(step, size))
+        step = Step(step.number, _at(places, step.rows), _at(places, step.groups))
+        sampled_share = len(step.rows) / len(scheduled.rows)
+        own = self._unless_abandoned(partial(self._play, step, requests))
         episodes = self.gathered([replace(each, environment=None) for each in own], size)
         rewards, metrics = self._rewards(step, own, episodes)
         completions, examples = [each.own for each in episodes], [each.example for each in episodes]
@@ -62,7 +66,7 @@ class GrpoMethod(Method):
         is_cut = np.array([each.is_cut for each in episodes])
         counted = np.where(is_cut & self.recipe.trl.mask_truncated_completions, 0, lengths)
         advantages = group_advantages(rewards.reshape(-1, size), self.recipe.trl.scale_rewards).flatten()
-        weights = self._token_weights(counted)
+        weights = self._token_weights(counted) * sampled_share  # as if the skipped groups were there, and idle
         weightings = {
             example: _Weighting(completion, advantage, weight)
             for example, completion, advantage, weight in zip(examples, completions, advantages, weights, strict=True)
@@ -71,9 +75,9 @@ class GrpoMethod(Method):
         metrics |= {"completion_tokens": lengths.mean(), "longest_completion": lengths.max()}
         metrics["cut_off_share"] = is_cut.mean()
         metrics["idle_group_share"] = 1 - advantages.reshape(-1, size).any(axis=1).mean()
-        if skipping:
-            skipping.note(step.number, list(map(_is_idle, rewards.reshape(-1, size))))
-            metrics["idle_prompt_share"] = skipping.idle_share(step.number)
+        if idle_prompts:
+            idle_prompts.note(scheduled, list(map(_is_idle, rewards.reshape(-1, size))))
+            metrics["skipped_share"] = 1 - sampled_share
         if entropies := [value for each in completions for value in each.entropies]:
             metrics["entropy"] = np.mean(entropies)
         if self.player:  # how long tools take decides which rows share a batch, and with that the last digits
@@ -93,10 +97,10 @@ class GrpoMethod(Method):
         own |= {"max_tool_calling_iterations": grpo.max_turns - 1} if grpo.has_tools else {}
         return own | {name: value for name, value in recipe.trl if name in shaping or "vllm" in name}
 
-    def _play(self, step: Step) -> list[Episode]:
+    def _play(self, step: Step, requests: Sequence[Request]) -> list[Episode]:
         """This rank's share of the step's episodes."""
         size, player = self.recipe.grpo.generations, self.player
-        requests, rows = self.own_share(self.requests(step, size)), self.own_share(step.rows)
+        requests, rows = self.own_share(requests), self.own_share(step.rows)
         if not (player and rows):
             sampled = enumerate(self.sampled(requests))
             return [Episode.of(requests[at // size].prompt, each, self.model.stop_tokens) for at, each in sampled]
@@ -258,6 +262,10 @@ def group_advantages(rewards: np.ndarray, scale: str) -> np.ndarray:
             spread = (rewards[scored] if scale == "batch" else values[known]).std(ddof=1) + _SPREAD_FLOOR
             advantages[group, known] = (values[known] - values[known].mean()) / (1 if scale == "none" else spread)
     return advantages
+
+
+def _at(places: Sequence[int], values: Sequence[T]) -> tuple[T, ...]:
+    return tuple(values[place] for place in places)
 
 
 def _is_idle(rewards: np.ndarray) -> bool:

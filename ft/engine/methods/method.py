@@ -13,9 +13,9 @@ from torch import Tensor
 from ft.engine.core.batch import Batch, Step
 from ft.engine.core.example import Example
 from ft.engine.data.pack import micro_batches
-from ft.engine.data.skipping import SkippingSchedule
 from ft.engine.generation.requests import Completion, Request, Sampler
 from ft.engine.methods.episodes.play import Player
+from ft.engine.methods.idle_prompts import IdlePrompts
 from ft.engine.methods.retention import Retention
 from ft.engine.methods.rewards.functions import Rewards
 from ft.engine.model.base import Base
@@ -93,7 +93,7 @@ class Method:
     retention: Retention | None = None
     save_episodes: Callable[[list[dict[str, Any]]], None] = lambda episodes: None
     row_numbers: Sequence[int] = ()  # of each training row among all that were read
-    skipping: SkippingSchedule | None = None
+    idle_prompts: IdlePrompts | None = None
 
     @property
     def spec(self) -> MethodSpec:

@@ -292,8 +292,7 @@ def survey(
         facts = replace(facts, adapter_parameters=adapter_size(recipe.lora, base))
     else:
         facts = replace(facts, frozen_parameters=process_group.on_each(lambda: frozen_size(base)))
-    has_other_rows = recipe.train.retain or recipe.grpo.skip_idle  # than those of the schedule's steps
-    is_whole_run = len(schedule) <= _SAMPLED_STEPS and not has_other_rows
+    is_whole_run = len(schedule) <= _SAMPLED_STEPS and not recipe.train.retain  # whose rows are in no step
     data = DataFacts(longest, _largest_step(recipe, schedule), is_whole_run=is_whole_run)
     data = replace(data, run_tokens=len(schedule) * (data.largest_step or _MOST_SAMPLED_TOKENS))
     prefix, tree = _largest_tree(recipe, schedule)

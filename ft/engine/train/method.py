@@ -6,11 +6,11 @@ from typing import Any
 from ft.engine.core.events import Report, Working
 from ft.engine.core.plan import Plan
 from ft.engine.data.schema.constraint import Constraint
-from ft.engine.data.skipping import SkippingSchedule
 from ft.engine.data.transcript import Transcript
 from ft.engine.generation.requests import Sampling
 from ft.engine.generation.vllm import VllmSampler
 from ft.engine.methods.episodes.play import Player, reply_room
+from ft.engine.methods.idle_prompts import IdlePrompts
 from ft.engine.methods.method import Method, method_class
 from ft.engine.model.model import Model
 from ft.engine.model.reference_scores import ReferenceScores
@@ -51,7 +51,7 @@ def build_method(
     if method.rewards:
         method.row_numbers = job.corpus.train.numbers.tolist()
     if recipe.grpo.skip_idle:
-        method.skipping = SkippingSchedule(job.schedule)
+        method.idle_prompts = IdlePrompts()
     method.teacher = job.process_group.on_each(lambda: _load_others(job, model, report))
     if toolbox := job.code.toolbox:
         lockstep = model.parallelism.row_group

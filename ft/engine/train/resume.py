@@ -118,7 +118,7 @@ def _check_tokens(job: Job, run: StoredRun, is_accepted: bool, report: Report) -
 
 def _has_logged_counts(job: Job, run: StoredRun) -> bool:
     """Whether the rows of each step so far have as many tokens as it logged. Sampled ones are not counted."""
-    if job.recipe.grpo.skip_idle:  # its steps have other rows than the schedule's
+    if job.recipe.grpo.skip_idle:  # its steps have only some of their rows
         return True
     rows = job.corpus.train
     sampling = generation_settings(job.recipe)

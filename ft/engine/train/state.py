@@ -46,8 +46,8 @@ class TrainingState:
         write_tensors(folder / OPTIMIZER, tensors, _read_once)
         save_adapter_or_config(self.model, folder)
         state = {"format": FORMAT, "run": record["id"], "step": step, "loss_scale": self.stepper.loss_scale}
-        if skipping := self.stepper.method.skipping:
-            state["skip_idle"] = skipping.state(step)
+        if idle_prompts := self.stepper.method.idle_prompts:
+            state["skip_idle"] = idle_prompts.state(step)
         (folder / STATE).write_text(json.dumps({**state, "optimizer": numbers, "record": record}) + "\n", "utf-8")
 
     def send_to_main(self) -> None:
@@ -69,8 +69,8 @@ class TrainingState:
         ):
             name, _, part = key.rpartition("/")
             self.wrapper.restore(weights[name], part, values)
-        if skipping := self.stepper.method.skipping:
-            skipping.restore(checkpoint.step, state["skip_idle"])
+        if idle_prompts := self.stepper.method.idle_prompts:
+            idle_prompts.restore(checkpoint.step, state["skip_idle"])
         if self.stepper.scales_loss and state["loss_scale"] > 1:
             self.stepper.loss_scale = state["loss_scale"]
 

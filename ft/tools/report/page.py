@@ -26,7 +26,7 @@ _CURVES = {
     "reward": "Reward",
     "eval_reward": "Evaluation reward, sampled",
     "idle_group_share": "Share of groups that are idle, with equal rewards",
-    "idle_prompt_share": "Share of all prompts that were idle when last sampled",
+    "skipped_share": "Share of prompts that are skipped, because they were idle",
     "cut_off_share": "Share of completions that are cut off",
     "entropy": "Entropy of a sampled token",
     "loss": "Training loss",

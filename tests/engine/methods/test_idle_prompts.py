@@ -2,16 +2,14 @@
 
 import json
 from collections import Counter
-from itertools import pairwise
+from itertools import compress, pairwise
 from pathlib import Path
 from statistics import fmean
 
 import pytest
 
-from ft.engine.data.schedule import Schedule
-from ft.engine.data.skipping import SkippingSchedule
-from ft.recipes.schema import Train
-from tests.engine.data.rows import Loaded
+from ft.engine.core.batch import Step, StepRow
+from ft.engine.methods.idle_prompts import IdlePrompts
 from tests.engine.parallel.test_modes import assert_same_run
 from tests.engine.test_resume import on_a_cpu, stop
 from tests.processes import write_recipe
@@ -79,23 +77,26 @@ def test_every_completion_is_recorded_and_what_is_shown_leads_with_reward(tiny):
     assert "Samples from training" in Page("run/report.html").texts
 
 
-@on_a_cpu
-def test_idle_prompts_rest_and_a_kill_changes_no_step_and_no_episode(tiny):
-    own = blocks({"batch_size": 4, "max_steps": 12, "shuffle": True, "save_every": 5}, skip_idle=True)
-    unbroken = Run(tiny(), **own, output="unbroken")
-    groups = episodes("unbroken")[::3]
-    assert all(len({line["row"] for line in groups if line["step"] == step}) == 4 for step in range(1, 13))
-    visits = Counter(line["row"] for line in groups)
-    assert {visits[row] for row, kind in enumerate(KINDS) if kind != "open"} == {2}
-    assert min(visits[row] for row, kind in enumerate(KINDS) if kind == "open") >= 5
-    assert unbroken.steps[-1]["idle_prompt_share"] == 0.5
+def test_skipping_prompts_that_are_always_idle_changes_no_gradient(tiny):
+    train = {"batch_size": 4, "epochs": 4}
+    own = {"trl": {"loss_type": "dr_grpo"}}  # whose divisor does not depend on the lengths of what is skipped
+    whole = Run(tiny(), **blocks(train), **own, output="whole")
+    run = Run(tiny(), **blocks(train, skip_idle=True), **own)
+    assert [line["grad_norm"] for line in run.steps] == pytest.approx([x["grad_norm"] for x in whole.steps], rel=1e-3)
+    assert [line["skipped_share"] for line in run.steps] == [0] * 3 + [0.5] * 6 + [0] * 3
+    is_sampled = [KINDS[line["row"]] == "open" or not 3 < line["step"] <= 9 for line in episodes("whole")]
+    assert episodes() == list(compress(episodes("whole"), is_sampled))
 
-    stop(tiny(), 7, **own)
+
+@on_a_cpu
+def test_a_kill_changes_no_step_and_no_episode(tiny):
+    own = blocks({"batch_size": 6, "max_steps": 9, "shuffle": True, "save_every": 3}, skip_idle=True)
+    unbroken = Run(tiny(), **own, output="unbroken")
+    stop(tiny(), 5, **own)
     with Path("run/episodes.jsonl").open("a") as file:
-        file.write('{"step": 8, "ro')
-    stop(tiny(), 8, "ctrl-c", **own)
-    resumed = Run(tiny(), overwrite=False, **own, engine={"recompute": "none"})
-    assert resumed.outcome == unbroken.outcome
+        file.write('{"step": 6, "ro')
+    stop(tiny(), 5, "ctrl-c", **own)
+    assert Run(tiny(), overwrite=False, **own).outcome == unbroken.outcome
     assert episodes() == episodes("unbroken")
     Run(tiny(), train={"max_steps": 1})
     assert not Path("run/episodes.jsonl").exists()
@@ -106,36 +107,27 @@ def test_several_processes_skip_the_same_prompts(tiny):
     assert {KINDS[line["row"]] for line in episodes() if line["step"] == 3} == {"open"}
 
 
-def skipped(train, is_idle, steps):
-    """The schedule's rows for each step, and those that are taken instead."""
-    rows = Loaded([{"prompt": "x" * (1 + 3 * row), "completion": "y"} for row in range(7)]).rows
-    schedule = Schedule(rows, Train(max_steps=steps, **train))
-    skipping, taken = SkippingSchedule(schedule), []
-    for step in schedule:
+def sampled_rows(rows, is_idle, steps):
+    """For each step, when every step has these rows."""
+    prompts, taken = IdlePrompts(), []
+    for number in range(1, steps + 1):
+        step = Step(number, tuple(StepRow(row, "", {}) for row in rows), ())
         for _ in range(2):  # as after running out of memory
-            own = [row.index for row in skipping.instead_of(step).rows]
-            skipping.note(step.number, list(map(is_idle, own)))
+            own = [rows[place] for place in prompts.places_to_sample(step)]
+            prompts.note(step, [is_idle(number, row) for row in own])
         taken.append(own)
-        stored, skipping = json.loads(json.dumps(skipping.state(step.number))), SkippingSchedule(schedule)
-        skipping.restore(step.number, stored)
-    return [indices.tolist() for indices in schedule.row_indices()], taken, rows
+        stored, prompts = json.loads(json.dumps(prompts.state(number))), IdlePrompts()
+        prompts.restore(number, stored)
+    return taken
 
 
-@pytest.mark.parametrize("size", [{"batch_size": 3}, {"batch_size": 9}, {"batch_tokens": 90}], ids=str)
-def test_steps_keep_their_size_whatever_is_idle(size):
-    planned, taken, _ = skipped(size, lambda row: False, 8)
-    assert taken == planned
-    for is_idle in (lambda row: True, lambda row: row > 0):
-        planned, taken, rows = skipped(size, is_idle, 30)
-        assert all(len(set(step)) == len(step) for step in taken)
-        assert {row for step in taken[-15:] for row in step} == set(range(7))
-        if "batch_size" in size:
-            assert list(map(len, taken)) == list(map(len, planned))
-        else:
-            assert all(0 < rows.tokens[step].sum() <= 90 for step in taken)
+def test_a_prompt_rests_longer_each_time_that_it_is_idle_until_it_teaches_again():
+    taken = sampled_rows([0, 1], lambda step, row: row == 1 and step != 27, 32)
+    assert all(0 in rows for rows in taken)
+    assert [step for step, rows in enumerate(taken, start=1) if 1 in rows] == [1, 4, 9, 18, 27, 28, 31]
 
 
-def test_a_prompt_rests_longer_each_time_that_it_is_idle():
-    _, taken, _ = skipped({"batch_size": 1, "shuffle": False}, lambda row: row == 6, 180)
-    order = [row for (row,) in taken]
-    assert [order[:at].count(0) for at, row in enumerate(order) if row == 6] == [1, 4, 9, 18, 27]
+def test_a_step_whose_prompts_all_rest_samples_one_and_none_is_forgotten():
+    taken = sampled_rows([0, 1, 1, 2], lambda step, row: True, 30)
+    assert all(taken)
+    assert {row for rows in taken[-9:] for row in rows} == {0, 1, 2}

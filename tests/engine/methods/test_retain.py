@@ -192,3 +192,12 @@ def test_general_text_is_a_small_part_of_the_steps_and_is_written_as_it_is_neede
     for steps in (2, 129, 130, 700):
         taken = [row for step in range(1, steps + 1) for row in rotation.rows(step)]
         assert max(taken) // 32 + 1 == rotation.blocks_for(steps)
+
+
+def test_streamed_weights_take_the_same_steps(tiny, monkeypatch):
+    usual = Run(tiny(), train={"retain": 10}, output="usual")
+    monkeypatch.setenv("FT_CACHE_DIR", str(Path("other cache").absolute()))
+    monkeypatch.setattr("ft.engine.train.retained_text.streams_for_inference", lambda *given: True)
+    streamed = Run(tiny(), train={"retain": 10}, engine={"offload": "all"})
+    assert text_of(streamed) == text_of(usual)
+    streamed.assert_equals(usual.history)
