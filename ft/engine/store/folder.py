@@ -29,9 +29,10 @@ SWEEP = "sweep.json"
 PROMPTS = "prompts.npz"
 _ROW_FIGURES = "eval_rows.jsonl"
 _LOGS = ("metrics.jsonl", _ROW_FIGURES, "samples.jsonl")
-_EPISODES = "episodes.jsonl"  # a log too, but too large to hold in memory
-_GENERAL_TEXT = "general_text.jsonl"
-_OWN = ("model", *_LOGS, _EPISODES, PROMPTS, _GENERAL_TEXT, "recipe.yaml", "run.json")
+# Only some runs have these, and run.json lists them as `more_files`. Otherwise a file of that name is the user's.
+EPISODES = "episodes.jsonl"  # a log too, but too large to hold in memory
+GENERAL_TEXT = "general_text.jsonl"
+_OWN = ("model", *_LOGS, PROMPTS, "recipe.yaml", "run.json")
 # What is taken for ft's own in a model/ whose checksums.json cannot be read.
 _USUAL_MODEL_FILES = (
     *("adapter_config.json", "adapter_model.safetensors", "config.json", "generation_config.json"),
@@ -149,6 +150,13 @@ class RunFolder:
             with self.locked():
                 pass
 
+    def refuse_to_replace(self, more_files: list[str]) -> None:
+        """Refuses a file of one of these names that no run in this folder wrote."""
+        for name in more_files:
+            if (self.path / name).exists() and name not in self._more_files():
+                cause = "the run would write this file, and ft does not know it for its own"
+                raise UserError(str(self.path / name), cause, "move it, or choose another `output`")
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Make the folder and keep other runs out. The system frees the lock when its process dies."""
@@ -173,6 +181,7 @@ class RunFolder:
         run.json goes first: it names the run, so a kill on the way cannot pass an older run's checkpoints off as ours.
         """
         was_a_run = self.record() is not None or self.has_lost_its_record()
+        earlier_files = self._more_files()
         self._write({**record, "format": FORMAT, "status": "running", "steps": step, "output": str(self.path)})
         atomic.write_text(self.path / "recipe.yaml", recipe_text)
         given_rows.remove_unused(self.path, given_rows.files(self.path))
@@ -184,15 +193,16 @@ class RunFolder:
                 atomic.write_text(self.path / name, kept)
             else:
                 (self.path / name).unlink(missing_ok=True)
-        self._cut_episodes(step)
         if not step:
-            self._remove_results(was_a_run)
+            self._remove_results(was_a_run, earlier_files)
+        elif EPISODES in earlier_files:
+            self._cut_episodes(step)
 
     def remove(self) -> None:
         """Removes the run, and the folder unless it holds files that ft did not write."""
         with self.locked():
             self.checkpoints.keep_only(())
-            self._remove_results(was_a_run=True)
+            self._remove_results(was_a_run=True, more_files=self._more_files())
         atomic.remove_files(self.path, [*(name for name in _OWN if name != "model"), ".lock"])
 
     def update(self, **fields: Any) -> None:
@@ -208,24 +218,25 @@ class RunFolder:
         self._append("samples.jsonl", sample)
 
     def append_episodes(self, episodes: list[dict[str, Any]]) -> None:
-        self._append(_EPISODES, *episodes)
+        self._append(EPISODES, *episodes)
 
     def episodes(self) -> Iterator[dict[str, Any]]:
-        return (fields for _, fields in self._lines(_EPISODES))
+        if EPISODES in self._more_files():
+            yield from (fields for _, fields in self._lines(EPISODES))
 
     def general_text(self) -> list[dict[str, Any]]:
         """The rows of `train.retain`, or none if they cannot be read."""
         try:
-            return list(map(json.loads, (self.path / _GENERAL_TEXT).read_bytes().splitlines()))
+            return list(map(json.loads, (self.path / GENERAL_TEXT).read_bytes().splitlines()))
         except (OSError, ValueError):
             return []
 
     def write_general_text(self, rows: list[dict[str, Any]]) -> None:
-        atomic.write_text(self.path / _GENERAL_TEXT, "".join(json.dumps(row) + "\n" for row in rows))
+        atomic.write_text(self.path / GENERAL_TEXT, "".join(json.dumps(row) + "\n" for row in rows))
 
     def sync_logs(self) -> None:
         """Flushes the logs. Call it before a checkpoint, so that none of its steps can be missing from them."""
-        for name in (*_LOGS, _EPISODES):
+        for name in (*_LOGS, EPISODES):
             if (self.path / name).exists():
                 atomic.sync(self.path / name)
 
@@ -250,11 +261,15 @@ class RunFolder:
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(path for path in (self.path, *self.path.parents) if path.exists())).free
 
+    def _more_files(self) -> list[str]:
+        record = self.record() or self._spare_record() or {}
+        return [name for name in (EPISODES, GENERAL_TEXT) if name in record.get("more_files", ())]
+
     def _cut_episodes(self, step: int) -> None:
         """Removes all that follows the last whole line of `step`."""
-        path = self.path / _EPISODES
+        path = self.path / EPISODES
         end = 0
-        if step and path.exists():
+        if path.exists():
             with path.open("rb") as file:
                 for text in file:
                     if (fields := _fields_of(text)) and fields["step"] <= step:
@@ -268,15 +283,15 @@ class RunFolder:
         copies = (each.state().get("record") for each in self.checkpoints if not each.damage())
         return next(filter(is_record, copies), None)
 
-    def _remove_results(self, was_a_run: bool) -> None:
+    def _remove_results(self, was_a_run: bool, more_files: list[str]) -> None:
+        for name in more_files:
+            (self.path / name).unlink(missing_ok=True)
         if self.model.is_symlink():
             self.model.unlink()
         atomic.remove_files(self.model, self._model_files())
         for name, pattern in _MADE_FROM_THE_RUN if was_a_run else ():
             if files := [file.name for file in (self.path / name).glob(pattern)]:
                 atomic.remove_files(self.path / name, files)
-        if was_a_run:
-            (self.path / _GENERAL_TEXT).unlink(missing_ok=True)
         if was_a_run and is_report(self.path / REPORT):
             (self.path / REPORT).unlink()
 

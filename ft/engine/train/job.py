@@ -49,7 +49,7 @@ from ft.engine.plan.attention import Timings
 from ft.engine.plan.choose import Planner
 from ft.engine.plan.frozen import Frozen
 from ft.engine.plan.probe import ChildProbe
-from ft.engine.store.folder import RunFolder, StartFlags
+from ft.engine.store.folder import EPISODES, GENERAL_TEXT, RunFolder, StartFlags
 from ft.engine.store.identity import learned
 from ft.engine.store.prompts import PromptDigests
 from ft.engine.store.run import StoredRun
@@ -140,6 +140,11 @@ class Job:
         keys |= learned_from(self.teacher.base.spec if self.teacher else None, reward_models)
         digests = {"data": self.corpus.digest, "tokens": self.corpus.token_digest}
         return {"learned": keys, **digests, "planned_steps": len(self.schedule)}
+
+    @property
+    def more_files(self) -> list[str]:
+        """Those that it writes into its folder, and not every run does."""
+        return [EPISODES] * method_of(self.recipe).needs_rewards + [GENERAL_TEXT] * bool(self.recipe.train.retain)
 
     @cached_property
     def origin(self) -> dict[str, Any]:

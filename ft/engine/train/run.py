@@ -101,6 +101,7 @@ def _run(job: Job, folder: RunFolder, flags: StartFlags, report: Report, stop: S
         def lock_and_find_start() -> Start:
             stack.enter_context(folder.locked())
             if not (start := find_start(job, folder, flags, report)).is_finished:
+                folder.refuse_to_replace(job.more_files)
                 check_disk(job, folder)
             return start
 

@@ -108,6 +108,7 @@ class Training:
         # A plan for shared passes is not the one to go on with alone.
         record |= _stored(self.plan) | {"planned_for": None if self._shares_passes else job.planner.settings()}
         record |= job.identity | {"origin": job.origin, "model": job.base.spec.as_json()}
+        record["more_files"] = job.more_files
         if self._text:
             record["general_text"] = self._text.digests
         corpus = job.corpus

@@ -8,6 +8,7 @@ from statistics import fmean
 
 import pytest
 
+from ft import UserError
 from ft.engine.core.batch import Step, StepRow
 from ft.engine.methods.idle_prompts import IdlePrompts
 from tests.engine.parallel.test_modes import assert_same_run
@@ -100,6 +101,13 @@ def test_a_kill_changes_no_step_and_no_episode(tiny):
     assert episodes() == episodes("unbroken")
     Run(tiny(), train={"max_steps": 1})
     assert not Path("run/episodes.jsonl").exists()
+
+    users_own = write_jsonl("run/episodes.jsonl", [{"step": 5}])
+    Run(tiny(), train={"max_steps": 1})
+    with pytest.raises(UserError, match="does not know it for its own"):
+        Run(tiny(), **own)
+    command("report", "run")
+    assert users_own.read_text() == '{"step": 5}\n'
 
 
 def test_several_processes_skip_the_same_prompts(tiny):
