@@ -15,7 +15,7 @@ _OURS = {
     "engine.attention": "attn_implementation flash_attention flash_attn",
     "engine.kernels": "use_liger_kernel enable_liger_kernel",
     "engine.recompute": "gradient_checkpointing use_gradient_checkpointing",
-    "engine.parallel": "fsdp fsdp_config deepspeed",
+    "engine.offload": "activation_offloading layer_offloading use_unsloth_gc cpu_offload offload_params",
 }
 _ADVICE = {
     "remove it: `train.batch_size` is the whole step, and ft splits it to fit": "gradient_accumulation_steps",

@@ -27,6 +27,8 @@ def _same(names: str, *, axolotl: str | None = None, others: str = "") -> Names:
 
 
 _BATCH = "per_device_train_batch_size gradient_accumulation_steps"
+_SHARDING = "fsdp fsdp_config deepspeed"
+_CHECKPOINTING = "gradient_checkpointing_kwargs activation_checkpointing_kwargs"
 _SOURCE = "path name split data_files revision"
 SECTIONS: dict[str, dict[str, Names]] = {
     "Model and data": {
@@ -154,6 +156,20 @@ SECTIONS: dict[str, dict[str, Names]] = {
             "report_to", axolotl="use_tensorboard use_wandb wandb_project use_mlflow use_comet use_trackio use_swanlab"
         ),
         "output": _same("output_dir"),
+    },
+    "Memory and devices": {
+        "engine.parallel": Names(
+            f"{_SHARDING} dp_replicate_size dp_shard_size tensor_parallel_size context_parallel_size "
+            "context_parallel sequence_parallel_degree expert_parallel_size",
+            f"{_SHARDING} parallelism_config",
+            f"{_SHARDING} parallelism_config",
+        ),
+        "engine.offload": Names(
+            f"activation_offloading gradient_checkpointing gradient_checkpointing_kwargs layer_offloading {_SHARDING}",
+            f"use_unsloth_gc {_CHECKPOINTING} {_SHARDING}",
+            f"activation_offloading {_CHECKPOINTING} {_SHARDING}",
+            "use_gradient_checkpointing",
+        ),
     },
     "Methods": {
         "dpo.beta": Names("rl_beta dpo_beta trl.beta", "pref_beta", "beta", "beta"),

@@ -214,6 +214,44 @@ def test_a_trl_files_method_is_told_from_its_keys_and_name(name, keys, method):
     )
 
 
+_ZERO = {"stage": 3, "offload_param": {"device": "cpu"}}
+
+
+@pytest.mark.parametrize(
+    ("tool", "keys", "parallel", "offload"),
+    [
+        ("Axolotl", {"gradient_checkpointing": True, "context_parallel_size": 1}, "auto", "auto"),
+        ("Axolotl", {"activation_offloading": "disk", "layer_offloading": True}, "auto", "all"),
+        ("Axolotl", {"fsdp_config": {"fsdp_offload_params": True}, "load_in_4bit": True}, "fsdp", "weights"),
+        ("Axolotl", {"dp_shard_size": 4, "context_parallel": {"size": 2}}, {"fsdp": 4, "context": 2}, "auto"),
+        ("Axolotl", {"dp_shard_size": 2, "expert_parallel_size": 2}, {"fsdp": 4, "expert": 2}, "auto"),
+        ("Axolotl", {"tensor_parallel_size": 2, "load_in_4bit": True}, "auto", "auto"),
+        ("Axolotl", {"adapter": None, "optimizer": "adafactor", "deepspeed": "zero3.json"}, "auto", "auto"),
+        ("LLaMA-Factory", {"deepspeed": "zero3.json", "use_unsloth_gc": True}, "fsdp", "all"),
+        ("LLaMA-Factory", {"deepspeed": "zero2.json"}, "auto", "auto"),
+        ("LLaMA-Factory", {"deepspeed": "zero2.json", "finetuning_type": "full"}, "auto", "weights"),
+        ("LLaMA-Factory", {"deepspeed": "elsewhere.json"}, "auto", "auto"),
+        ("TRL", {"fsdp": "full_shard auto_wrap offload", "use_peft": True}, "fsdp", "weights"),
+        ("TRL", {"fsdp": "no_shard", "activation_offloading": True}, "auto", "activations"),
+        ("TRL", {"parallelism_config": {"dp_replicate_size": 2, "tp_size": 4}}, {"ddp": 2, "tensor": 4}, "auto"),
+    ],
+    ids=str,
+)
+def test_offloading_and_splits_are_translated(tool, keys, parallel, offload):
+    Path("zero3.json").write_text(json.dumps({"zero_optimization": _ZERO, "optimizer": {"params": {"lr": "auto"}}}))
+    Path("zero2.json").write_text(
+        json.dumps({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}})
+    )
+    recipe, notices = converted(their_file(tool, "sft", "org/model") | keys, "sft")
+    assert (recipe.engine.parallel, recipe.engine.offload) == (parallel, offload)
+    assert not set(warned(notices)) & set(keys)
+
+
+def test_a_rate_that_deepspeed_sets_is_left_to_the_user():
+    theirs = their_file("TRL", "sft", "org/model") | {"deepspeed": {"optimizer": {"params": {"lr": 0.5}}}}
+    assert warned(converted(theirs, "sft")[1]) == ["deepspeed"]
+
+
 def their_file(tool, method, base):
     """A small job of this method, on files that are at hand."""
     rows = method_blocks(method).get("data", {}).get("train") or write_chats()

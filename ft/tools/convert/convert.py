@@ -13,6 +13,7 @@ from ft.recipes.foreign_keys import AXOLOTL, LLAMA_FACTORY, TOOLS, TRL
 from ft.recipes.load import validated
 from ft.tools.convert.axolotl import convert_axolotl
 from ft.tools.convert.conversion import Conversion
+from ft.tools.convert.devices import put_devices
 from ft.tools.convert.leftovers import account_for_the_rest
 from ft.tools.convert.llama_factory import convert_llama_factory
 from ft.tools.convert.trl import convert_trl
@@ -38,6 +39,7 @@ def convert(file: Path, method: str | None, out: Path) -> Conversion:
     for _, problem in draft.problems:
         conversion.warn(f"{problem.where}: {problem.cause}", f"the last one counts, as in {tool}")
     _CONVERTERS[tool](conversion, method)
+    put_devices(conversion)
     account_for_the_rest(conversion)
     _check(conversion)
     return conversion

@@ -19,14 +19,14 @@ NOT_NEEDED = {
         gemma4_hybrid_attn_impl *_fusion moe_grouped_gemm moe_token_dispatcher_type
         flash_optimum resize_token_embeddings_to_32x""",
     "ft plans the memory": """
-        *gradient_checkpointing* activation_checkpointing* selective_checkpointing *_offloading use_reentrant_gc
+        *gradient_checkpointing* activation_checkpointing* selective_checkpointing use_reentrant_gc
         auto_find_batch_size low_cpu_mem_usage max_memory gpu_memory_limit device device_map torch_empty_cache_steps
         gc_*steps *eval_batch_size eval_accumulation_steps lora_on_cpu offload_folder bnb_4bit_quant_storage
         experimental_skip_move_to_device ple_cpu_offload recompute_*""",
     "ft takes the GPUs that it finds; see `engine.parallel`": """
-        deepspeed fsdp* ddp* local_rank world_size dp_*_size *_parallel_size *_parallel_degree accelerator_config
+        fsdp_* ddp* local_rank world_size *_parallel_size *_parallel_degree accelerator_config parallelism_config
         *ds3_gather_for_generation use_ray ray_* resources_per_worker context_parallel expert_parallel_*
-        sequence_parallel use_distributed_optimizer overlap_*""",
+        sequence_parallel heads_k_stride ring_attn_func deepcompile use_distributed_optimizer overlap_*""",
     "ft has a sampler of its own; `trl.use_vllm` asks for vLLM": "*use_vllm vllm trl.vllm_* vllm_* use_transformers_*",
     "ft reads and caches data by itself": """
         dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory dataloader_num_workers
