@@ -33,10 +33,10 @@ PATIENCE = 1 if HAS_GPU else 3  # in CI a few slow cores have other work too
 CHECKS = {"doctor": 90, "canary": 400, "backends": 300, "methods": 200, "layers": 200, "graphs": 200}
 CHECKS |= {"offload": 400}
 TIMINGS = {"race": 270, "0.6B": 500, "chat": 400, "kernels": 120, "1.7B": 500, "8B": 550}
-TIMINGS |= {"generate": 200, "sweep": 300, "hybrid": 550, "experts": 550}
+TIMINGS |= {"generate": 200, "sweep": 300, "hybrid": 550, "experts": 550, "mesh": 600}
 QUICK = ("methods", "layers", "graphs", "race")  # their limits end it within eight minutes
 # Without one, they would repeat another stage or a test.
-NEED_A_GPU = ("canary", "layers", "offload", "0.6B", "1.7B", "8B", "hybrid", "experts")
+NEED_A_GPU = ("canary", "layers", "offload", "mesh", "0.6B", "1.7B", "8B", "hybrid", "experts")
 KERNEL_TESTS = ["tests/kernels", "--ignore", "tests/kernels/test_compile.py"]
 EQUALITY_TESTS = ["tests/engine/attention", "tests/engine/test_equality.py", "tests/engine/model/test_joined.py"]
 EQUALITY_TESTS += ["tests/engine/recurrence", "tests/engine/test_modern_families.py"]

@@ -19,7 +19,10 @@ CASES = {
     "LoRA": (
         "small",
         {},
-        [*({"parallel": axis} for axis in ("ddp", "fsdp", "tensor")), {"parallel": "context", "offload": "activations"}],
+        [
+            *({"parallel": axis} for axis in ("ddp", "fsdp", "tensor")),
+            {"parallel": "context", "offload": "activations"},
+        ],
     ),
     "every weight": ("small", {"lora": False}, [{"parallel": "fsdp"}, {"parallel": "fsdp", "offload": "all"}]),
     "4 bits": ("small", FOUR_BITS, [{"parallel": "fsdp"}, {"parallel": "fsdp", "offload": "weights"}]),

@@ -29,7 +29,7 @@ from ft.engine.train.run import run_recipe
 from ft.engine.train.step import Stepper
 from ft.errors import brief
 from ft.recipes.methods import ANSWERS, METHODS, PAIRS, PROMPTS, RATED
-from scripts import gpu_timings
+from scripts import gpu_mesh, gpu_timings
 from scripts.gpu_inputs import (
     FOLDER,
     HAS_GPU,
@@ -220,7 +220,7 @@ def _sampler_problem():
     return None if after == before else "draws other tokens"
 
 
-STAGES = {each.__name__: each for each in (methods, layers, backends, graphs, offload)}
+STAGES = {each.__name__: each for each in (methods, layers, backends, graphs, offload, gpu_mesh.mesh)}
 STAGES |= {name: partial(command, name) for name in ("doctor", "canary")}
 STAGES |= gpu_timings.STAGES
 

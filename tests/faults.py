@@ -5,6 +5,7 @@ import sys
 import time
 from contextlib import contextmanager
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from unittest.mock import patch
 
@@ -77,6 +78,8 @@ def _before_step(number, action):
 def record_what_is_held():
     """Writes, at each save, the share of the weights and of the optimizer's state that this process holds."""
     from ft.engine.core.sharding import local
+    from ft.engine.model.base import decoder_layers
+    from ft.engine.model.streaming import streamed_by_layer
     from ft.engine.train.state import TrainingState
 
     is_finite, rank = TrainingState.is_finite, os.environ["RANK"]
@@ -87,8 +90,39 @@ def record_what_is_held():
 
     def recording(self):
         state = [x for own in self.wrapper.optimizer.state.values() for x in own.values() if x.ndim]
-        Path(f"held-{rank}").write_text(f"{share(list(self.model.module.parameters()))} {share(state)}")
+        shares = [share(list(self.model.module.parameters())), share(state)]
+        if stream := self.model.stream:  # the adapter and the embeddings are whole, and the layers have a few slots
+            frozen = chain(*streamed_by_layer(decoder_layers(self.model.network)))
+            shares = [sum(x.nbytes for x in stream.shards) / sum(x.nbytes for x in frozen)]
+        Path(f"held-{rank}").write_text(" ".join(map(str, shares)))
         return is_finite(self)
 
     with patch.object(TrainingState, "is_finite", recording):
         yield
+
+
+@contextmanager
+def every_adapter_is_large():
+    with patch("ft.engine.plan.shares._LARGE_ADAPTER", 0), record_what_is_held():
+        yield
+
+
+@contextmanager
+def choosing_other_experts_when_recomputed():
+    """Rank 0's routers send every token to the first experts in a backward pass."""
+    from torch.utils.module_tracker import ModuleTracker
+
+    from ft.engine.parallel.expert import Exchange
+
+    call, is_first = Exchange.__call__, os.environ["RANK"] == "0"
+
+    def flipping(self, apply, x, chosen, weights):
+        return call(self, apply, x, chosen * (not (is_first and ModuleTracker().is_bw)), weights)
+
+    with patch.object(Exchange, "__call__", flipping):
+        yield
+
+
+def keeping_the_gradients_of_other_slices():
+    """Under `context`, gradients do not find their way back to the other processes' tokens."""
+    patch("ft.engine.parallel.exchange._AllToAll.backward", lambda ctx, grad: (grad, None, None, None)).start()

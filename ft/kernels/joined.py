@@ -27,13 +27,14 @@ _TRAINS = torch.empty(0, requires_grad=True)
 
 @dataclass(frozen=True)
 class Trained:
-    """Where a joined product's gradients go. All are in the flat buffer `gradients`. `mark_used` is called first."""
+    """Where a joined product's gradients go: into the flat buffer `gradients`. `mark_used` is called first."""
 
     gradients: Tensor
     mark_used: Callable[[], None]
     slots: tuple[Slot, ...] = ()
     weight: Tensor | None = None
     biases: tuple[tuple[slice, Tensor], ...] = ()
+    add: Callable[[Tensor, Tensor], None] | None = None  # for weights outside it: takes the input and `grad`
 
 
 @dataclass(frozen=True)
@@ -209,6 +210,8 @@ def _add_gradients(
     if (trained := joined.trained) is None:
         return
     trained.mark_used()
+    if trained.add:
+        trained.add(x, grad)
     if trained.slots:
         pick(add_gradients, implementation)(trained.gradients, trained.slots, x, low, grad, grad_low)
     if trained.weight is not None:

@@ -281,7 +281,7 @@ class Engine(Block):
     """How many processes train. `auto`: one for each GPU, or those of the launcher that started ft."""
     parallel: Literal["auto", Axis] | dict[Axis, Count] = "auto"
     """What the processes divide: rows, rows and weights, each layer, each row, or the experts. Sizes such as
-    `{fsdp: 4, context: 2}` combine these, and `ddp` takes the other processes. `auto`: the cheapest that fits."""
+    `{fsdp: 4, context: 2}` combine these, and other processes take other rows. `auto`: the cheapest that fits."""
 
     @field_validator("kernels", mode="before")
     @classmethod

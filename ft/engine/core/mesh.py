@@ -33,6 +33,11 @@ class MeshSizes:
         return self.fsdp * self.tensor * self.expert > 1
 
     @property
+    def splits_layers(self) -> bool:
+        """Whether a process computes with only a part of a layer's weights. These must then be ordinary numbers."""
+        return self.tensor * self.expert > 1
+
+    @property
     def shares_passes(self) -> bool:
         """Whether processes exchange tensors inside a pass, so that none can run or redo one alone."""
         return self.is_sharded or self.context > 1

@@ -32,6 +32,7 @@ class Route:
     keeps_attention: bool = False  # with attention's output, so that recomputing a tiled layer skips it
     streams_weights: bool = False  # so do the frozen weights of all layers but the one that runs
     offloads_optimizer: bool = False  # and so does the optimizer's state
+    gathers_ahead: bool = False  # under `fsdp`, a layer's frozen weights are gathered while the one before it runs
 
 
 # One row at a time through the unchanged model.

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -46,6 +47,15 @@ def local_part(values: Tensor, like: Any) -> Tensor:
 
 def copy_into(tensor: Any, values: Tensor) -> None:
     local(tensor).copy_(local_part(values, tensor))
+
+
+def sharded_like(like: Any, own: Tensor) -> Tensor:
+    """A tensor that is sharded as `like` is, with `own` for this rank's shard. That may lie off the mesh's device."""
+    if not is_sharded(like):
+        return own
+    tensor: Any = torch.empty_like(like, device=own.device)
+    tensor._local_tensor.data = own
+    return tensor
 
 
 def shared_input(x: Tensor, mesh: Any) -> Tensor:

@@ -34,6 +34,11 @@ class Block(NamedTuple):
     back: Joined
 
 
+class Blocks(Protocol):
+    def block_of(self, module: nn.Module) -> Block | None:
+        """The joined products of an attention or an MLP, if it has any."""
+
+
 class SeveralAdapters(Protocol):
     """Adapters that lie side by side in the products, each for its own tokens."""
 
@@ -70,6 +75,9 @@ class JoinedBlocks:
         }
         self._copier = cache(lambda implementation: pick(copier, implementation)(self._copies))
         self._bare = {block: Block(*(each.without_adapters() for each in own)) for block, own in self.blocks.items()}
+
+    def block_of(self, module: nn.Module) -> Block | None:
+        return self.blocks.get(module)
 
     def refresh(self, values: Tensor) -> None:
         """Copies trained weights into the products. `values` is the flat buffer, or a snapshot of it."""

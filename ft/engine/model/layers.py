@@ -20,7 +20,7 @@ from ft.engine.device.stash import Stash
 from ft.engine.model.experts import ExpertAdapters, experts_forward, experts_in
 from ft.engine.model.families.family import Projected
 from ft.engine.model.families.lookup import LayerParts, family_of, linears_of, norm_of, part_of, whole_layer
-from ft.engine.model.joined import Block, JoinedBlocks
+from ft.engine.model.joined import Block, Blocks
 from ft.engine.model.linear import apply_linears, is_lora_linear, linear_forward
 from ft.engine.model.mixers import mixer_of
 from ft.engine.model.tiles import TiledLayer
@@ -70,7 +70,7 @@ class Fused:
     route: Callable[[], Route]
     stash: Callable[[], Stash | None]
     has_dropout: bool
-    joined: JoinedBlocks | None
+    joined: Blocks | None
     expert_adapters: ExpertAdapters | None
 
     def forward_for(self, module: Any, last_layer: nn.Module | None) -> Forward | None:
@@ -93,7 +93,7 @@ class Fused:
         return partial(self._layer, module, parts, module.forward, module is last_layer) if parts else None
 
     def _block(self, module: nn.Module) -> Block | None:
-        return self.joined.blocks.get(module) if self.joined else None
+        return self.joined.block_of(module) if self.joined else None
 
     def _linears(
         self, x: Tensor, layers: tuple[nn.Module, ...], recompute: Recompute | None = None

@@ -23,7 +23,8 @@ from ft.engine.model.families.lookup import linears_of
 from ft.engine.model.flat import FlatWeights
 from ft.engine.model.heads.head import Head
 from ft.engine.model.heads.lookup import head_on
-from ft.engine.model.joined import JoinedBlocks
+from ft.engine.model.joined import Blocks, JoinedBlocks
+from ft.engine.model.joined_sharded import ShardedBlocks
 from ft.engine.model.layers import Fused, mixer_forward, replaced_forward
 from ft.engine.model.linear import is_lora_linear
 from ft.engine.model.mixers import mixer_of
@@ -188,7 +189,7 @@ class Model:
             self.route = route
             if self.stream:
                 undo.callback(setattr, self.stream, "prefetches", self.stream.prefetches)
-                self.stream.prefetches = route.streams_weights
+                self.stream.prefetches = route.streams_weights or route.gathers_ahead
             changing = self._route_of_layers, self._stash_in_use
             self._set_attention(route.attention if route.packing == "padded" else hook.register())
             forward_for: Callable[[nn.Module], Any] = mixer_forward
@@ -221,9 +222,11 @@ class Model:
         self._settled = ExitStack()
         self._settled.enter_context(self.using(route))
 
-    def _join(self, implementation: Implementation) -> JoinedBlocks:
+    def _join(self, implementation: Implementation) -> Blocks:
+        layers = {block: found for block in self.network.modules() if (found := linears_of(block))}
+        if not self.flat and (sharded := ShardedBlocks(layers, self.dtype, implementation)).blocks:
+            return sharded
         if self.flat and not self.joined:
-            layers = {block: found for block in self.network.modules() if (found := linears_of(block))}
             with self.adapter_dropout():  # so that an adapter which has any is left as it is
                 self.joined = JoinedBlocks(layers, self.flat, self.dtype, implementation, is_streamed=bool(self.stream))
             # Experts are most of their model, and stay in its files.

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ft.engine.core.sharding import is_sharded
 from ft.engine.device.disk import drop_pages, is_on_disk, to_disk
 from ft.engine.device.pinned import pinned_bytes
 from ft.engine.model.quantize import Unpack, move_packed
 
-_SLOTS = 2
-_ALIGNMENT = 256  # bytes
-_NAN_BYTE = 255
+SLOTS = 2
+ALIGNMENT = 256  # bytes
+NAN_BYTE = 255
 
 
 def stream_weights(network: nn.Module, layers: Sequence[nn.Module], device: torch.device) -> "WeightStream":
@@ -30,9 +31,9 @@ def stream_weights(network: nn.Module, layers: Sequence[nn.Module], device: torc
 
 
 def upload_unstreamed(network: nn.Module, layers: Sequence[nn.Module], device: torch.device | str) -> None:
-    streamed = set(chain(*_streamed_by_layer(layers)))
+    streamed = set(chain(*streamed_by_layer(layers)))
     for tensor in _tensors_of(network):
-        if tensor not in streamed:
+        if tensor not in streamed and not is_sharded(tensor):
             tensor.data = tensor.data.to(device)
 
 
@@ -73,7 +74,7 @@ class _MappedLayers(WeightStream):
 
     def __init__(self, network: nn.Module, layers: Sequence[nn.Module]) -> None:
         super().__init__(layers)
-        self._by_layer = _streamed_by_layer(layers)
+        self._by_layer = streamed_by_layer(layers)
         frozen = {weight for weight in network.parameters() if not weight.requires_grad and is_worth_moving(weight)}
         self._tables = frozen.difference(*self._by_layer)
         self._resident: list[Tensor] = []
@@ -97,36 +98,34 @@ class _SlotRing(WeightStream):
 
     def __init__(self, layers: Sequence[nn.Module], device: torch.device) -> None:
         super().__init__(layers)
-        by_layer = _streamed_by_layer(layers)
-        sizes = [_starts(tensors)[-1] for tensors in by_layer]
-        slots = [
-            torch.empty(max(sizes[at::_SLOTS], default=0), dtype=torch.uint8, device=device) for at in range(_SLOTS)
-        ]
-        self._places = [slots[index % _SLOTS][:size] for index, size in enumerate(sizes)]
+        by_layer = streamed_by_layer(layers)
+        sizes = [byte_starts(tensors)[-1] for tensors in by_layer]
+        slots = [torch.empty(max(sizes[at::SLOTS], default=0), dtype=torch.uint8, device=device) for at in range(SLOTS)]
+        self._places = [slots[index % SLOTS][:size] for index, size in enumerate(sizes)]
         self._homes = list(map(_move_to_slot, by_layer, self._places))
         self._stream = torch.cuda.Stream(device)
-        self._held: list[int | None] = [None] * _SLOTS  # the layer in each slot
-        self._filled: list[Any] = [None] * _SLOTS  # the event of a copy on the side stream
+        self._held: list[int | None] = [None] * SLOTS  # the layer in each slot
+        self._filled: list[Any] = [None] * SLOTS  # the event of a copy on the side stream
         for slot in slots:
             slot.record_stream(self._stream)
 
     def enter(self, index: int, following: int) -> None:
         if self.prefetches:
             self._prefetch(index)
-        if (filled := self._filled[index % _SLOTS]) is not None:
+        if (filled := self._filled[index % SLOTS]) is not None:
             torch.cuda.current_stream().wait_event(filled)
         if not self.prefetches:
-            self._held[index % _SLOTS] = None
+            self._held[index % SLOTS] = None
             self._places[index].copy_(self._homes[index], non_blocking=True)
         elif 0 <= following < len(self._homes):
             self._prefetch(following)
 
     def leave(self, index: int) -> None:
         if not self.prefetches:  # a model that reads a layer's weights outside the layer must not seem right
-            self._places[index].fill_(_NAN_BYTE)
+            self._places[index].fill_(NAN_BYTE)
 
     def _prefetch(self, index: int) -> None:
-        slot = index % _SLOTS
+        slot = index % SLOTS
         if self._held[slot] == index:
             return
         self._stream.wait_stream(torch.cuda.current_stream())  # which has all the work of the slot's last layer
@@ -139,19 +138,19 @@ class _SlotRing(WeightStream):
 def _move_to_slot(tensors: Sequence[Tensor], place: Tensor) -> Tensor:
     """Returns the tensors' values as pinned bytes, and leaves each tensor a view of `place`."""
     home = pinned_bytes(max(1, len(place)))[: len(place)]
-    for tensor, start in zip(tensors, _starts(tensors), strict=False):
+    for tensor, start in zip(tensors, byte_starts(tensors), strict=False):
         span = slice(start, start + tensor.nbytes)
         home[span].view(tensor.dtype).view(tensor.shape).copy_(tensor.data)
         move_packed(tensor, place[span].view(tensor.dtype).view(tensor.shape))
     return home
 
 
-def _starts(tensors: Sequence[Tensor]) -> list[int]:
+def byte_starts(tensors: Sequence[Tensor]) -> list[int]:
     """Where each begins in a block of bytes, and where the last ends."""
-    return list(accumulate((-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors), initial=0))
+    return list(accumulate((-(-each.nbytes // ALIGNMENT) * ALIGNMENT for each in tensors), initial=0))
 
 
-def _streamed_by_layer(layers: Sequence[nn.Module]) -> list[list[Tensor]]:
+def streamed_by_layer(layers: Sequence[nn.Module]) -> list[list[Tensor]]:
     """What several layers share is not streamed."""
     by_layer = [dict.fromkeys(_large_frozen_tensors(layer)) for layer in layers]
     counts = Counter(chain(*by_layer))
@@ -160,7 +159,7 @@ def _streamed_by_layer(layers: Sequence[nn.Module]) -> list[list[Tensor]]:
 
 def _large_frozen_tensors(layer: nn.Module) -> Iterator[Tensor]:
     for tensor in chain(layer.parameters(), layer.buffers()):
-        if is_worth_moving(tensor) and not tensor.requires_grad:
+        if is_worth_moving(tensor) and not (tensor.requires_grad or is_sharded(tensor)):
             yield tensor
     yield from (state.absmax for state in _packing_states(layer) if hasattr(state, "absmax"))
 

@@ -1,4 +1,4 @@
-"""Each process holds a shard of the weights. PyTorch's FSDP2 gathers a layer when it runs."""
+"""`fsdp` for weights that have gradients or are split already. PyTorch's FSDP2 gathers a layer when it runs."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

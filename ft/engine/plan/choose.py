@@ -52,7 +52,7 @@ class Planner:
         alone = Estimator(self.recipe, self.hardware, self.model, self.data, dtype, frozen=self.frozen)
         self.parallel_plan = choose_parallelism(alone, self.launched)
         self.mesh = self.parallel_plan.mesh
-        self.memory = MemoryPlanner(replace(alone, mesh=self.mesh))
+        self.memory = MemoryPlanner(alone.on(self.mesh))
         self.graphs = GraphPlanner(self.memory)
         options = (
             self.probe,
@@ -120,6 +120,8 @@ class Planner:
         route, sizes = self._sizes(route, compare)
         if must_go_alone:
             sizes["micro_batch_tokens"] = Choice(1, "rows go one at a time, because they affect each other in a batch")
+        if self.memory.estimate.shares.gathers_frozen and not compare(ahead := replace(route, gathers_ahead=True)):
+            route = ahead
         route, joining = self._joining(route, compare)
         timings = (route.attention == TUNED and self.routes.timings) or AttentionTimings({})
         route, graphs = self.graphs.for_training(route, timings.slowdown_in_graphs)
@@ -175,8 +177,8 @@ class Planner:
             "needs layers of a known family": not any(layer.has_known_blocks for layer in self.model.layers),
             "does not support `lora.dropout`": lora and lora.dropout,
             "does not support `lora.dora`": lora and lora.dora,
-            "does not support sharded weights": self.mesh.fsdp * self.mesh.tensor > 1
-            or self.memory.estimate.shares.shards_trained,
+            "does not support `tensor`": self.mesh.tensor > 1,
+            "does not support a sharded adapter": lora and self.memory.estimate.shares.shards_trained,
             "would move the weights that vLLM reads": self.recipe.trl.use_vllm,
             "would not fit in memory": not self.memory.fits(joined),
         }

@@ -15,7 +15,7 @@ from ft.engine.core.facts import (
     LayerFacts,
     ModelFacts,
 )
-from ft.engine.core.mesh import ONE_PROCESS, MeshSizes
+from ft.engine.core.mesh import ONE_PROCESS, MeshSizes, key_repeats
 from ft.engine.core.plan import Memory, Route
 from ft.engine.data.sizes import packed_size
 from ft.engine.plan.shares import Shares
@@ -37,6 +37,7 @@ _STATES_AT_THE_HEAD = 6  # hidden states of every token around the last norm and
 _PADDED_RANK = 16  # on a GPU, a lower one has as many spare columns
 _LARGEST_MATRIX = 2 / 3  # of a layer: gate and up
 _VISIT_BYTES = 12 / 64**2  # for each pair of tokens: Triton's attention lists the blocks that meet
+_BUSIEST_EXPERTS = 1.5  # times a fair share of the tokens go to one process
 _CHUNKS_FOR_A_FULL_ONE = 4  # a scan's chunks end with their segments; this allows for segments of 16 tokens
 
 
@@ -74,7 +75,11 @@ class Estimator:
             )
         # The files stay mapped while they are converted or joined.
         is_copied = route.joined or self._stored_width != self.model.stored_width
-        if on_cpu and route.streams_weights:  # only one tensor is mapped at a time
+        if on_cpu and self.is_sharded and self.shares.is_packed and not route.streams_weights:  # it is loaded whole
+            loading = self.model.parameters * (self._stored_width + self.model.stored_width * is_copied)
+            other += max(0, loading - weights - optimizer - activations)
+        elif on_cpu and route.streams_weights and (self.shares.is_packed or not self.is_sharded):
+            # Only one tensor is mapped at a time.
             mapped = self.model.largest_table * self.model.stored_width * (self._width != self.model.stored_width)
             other += max(0, mapped - optimizer - activations)
         elif on_cpu and is_copied and not self.model.stored_bits:
@@ -89,6 +94,12 @@ class Estimator:
         share = step if self.mesh.data == 1 else 1.25 * step / self.mesh.data
         tokens = max(int(min(budget, share)), self.data.longest_row)
         return packed_size(tokens, route.micro_batch_tokens) if route.packing == "packed" else tokens
+
+    def on(self, mesh: MeshSizes) -> "Estimator":
+        """The estimate for a process of this mesh. A checkpoint is unpacked if its layers are to be split."""
+        is_unpacked = mesh.splits_layers and self.model.stored_bits and not self.model.is_quantized
+        model = replace(self.model, stored_bits=None, unquantized_share=0.0) if is_unpacked else self.model
+        return replace(self, mesh=mesh, model=model)
 
     @property
     def slot_bytes(self) -> int:
@@ -144,24 +155,31 @@ class Estimator:
         return self.model.adapter_parameters if self.recipe.lora else self.model.parameters - frozen
 
     def _weights(self, route: Route) -> float:
-        model, embedding_width = self.model, self._width if self.recipe.lora else 4
+        model = self.model
         in_layers = model.parameters - model.embedding_parameters
-        layer = self.shares.gathered_layer
-        base = in_layers * self._stored_width + model.embedding_parameters * embedding_width
-        if route.streams_weights:
-            base = self._streamed_weights(model, self._stored_width)
         own: float = 4 * (model.adapter_parameters + needs_reference(self.recipe) * self._trained)
         if route.joined:  # the adapter's copy with its spare columns, or the layers' copy in 16 bits
-            copies = 3 * model.adapter_parameters if self.recipe.lora else in_layers * (self._width < 4)
+            is_mirrored = self._width < 4 and not self.is_sharded
+            copies = 3 * model.adapter_parameters if self.recipe.lora else in_layers * is_mirrored
             if self.recipe.lora and self.hardware.device == "cuda":
                 copies *= max(1, _PADDED_RANK // self.recipe.lora.r)
             own += self._width * copies * model.dense_share
         if route.kernels != "off" and not self.shares.shards_trained:  # the copy of the experts' adapters
             own += self._width * model.adapter_parameters * (1 - model.dense_share)
-        unpacked = self._product_matrices(route)
-        # FSDP holds the embeddings and two layers whole, with their gradients or the buffers that gather them.
-        gathered = (model.embedding_parameters + 2 * layer) * embedding_width * (1.5 if self.recipe.lora else 2)
-        return base / self._shards + own / self.shares.trained + unpacked + (gathered if self.mesh.fsdp > 1 else 0)
+        return self._base_weights(route) + own / self.shares.trained + self._product_matrices(route)
+
+    def _base_weights(self, route: Route) -> float:
+        model, layer = self.model, self.shares.gathered_layer
+        embedding_width = self._width if self.recipe.lora else 4
+        layers = (model.parameters - model.embedding_parameters) * self._stored_width
+        embeddings = model.embedding_parameters * embedding_width
+        if self.shares.gathers_frozen:
+            return embeddings + 2 * layer * self._stored_width + (0 if route.streams_weights else layers / self._shards)
+        if route.streams_weights:
+            return self._streamed_weights(model, self._stored_width)
+        # FSDP2 holds the embeddings and two layers whole, with their gradients or the buffers that gather them.
+        gathered = (embeddings / self.mesh.tensor + 2 * layer * embedding_width) * (1.5 if self.recipe.lora else 2)
+        return (layers + embeddings) / self._shards + (gathered if self.mesh.fsdp > 1 else 0)
 
     def _product_matrices(self, route: Route) -> float:
         """The matrix that is unpacked or joined anew for each product, with what unpacking needs."""
@@ -169,7 +187,8 @@ class Estimator:
         is_packed = self.recipe.model.quantize or model.stored_bits
         if is_packed and route.kernels != "triton":
             return 2 * layer * self._width
-        share = 1 if is_packed else model.dense_share * (route.streams_weights and route.joined)
+        is_joined_anew = route.joined and (route.streams_weights or self.mesh.fsdp > 1 or self.shares.shards_trained)
+        share = 1 if is_packed else model.dense_share * is_joined_anew
         return share * _LARGEST_MATRIX * layer * self._width
 
     def _optimizer(self, route: Route) -> float:
@@ -182,11 +201,16 @@ class Estimator:
     def _offloaded(self, route: Route) -> float:
         """The bytes on a GPU's host, or on a CPU's disk."""
         offloaded = route.offloads_optimizer * OPTIMIZER_BYTES[self.recipe.train.optimizer] * self._trained
+        offloaded /= self.shares.trained
         if route.offloads_activations:
             block = 1 if self.hardware.device == "cpu" else STASH_BLOCK_BYTES
             sizes = (size for layer in self.model.layers for size in self._stashed(layer, route))
             offloaded += sum(-(-size // block) * block for size in sizes)
-        for each in (FrozenFacts(self.model, self.recipe.model.quantize), *self.frozen):
+        # A packed model waits there whole until it is sharded.
+        is_shard = self.shares.gathers_frozen and not self.shares.is_packed
+        if route.streams_weights and is_shard:
+            offloaded += (self.model.parameters - self.model.embedding_parameters) * self._stored_width / self._shards
+        for each in self.frozen if is_shard else (FrozenFacts(self.model, self.recipe.model.quantize), *self.frozen):
             if route.streams_weights and not each.model.streaming_problem:
                 embeddings = each.model.embedding_parameters
                 offloaded += (each.model.parameters - embeddings) * self._frozen_width(each.model, each.quantize)
@@ -238,10 +262,9 @@ class Estimator:
             has_other_passes = method_of(self.recipe).runs_model_to_prepare or self.recipe.data.eval
             passing += 5 * tokens * residual + (passing if has_other_passes else 0)
         # A teacher's pass comes first, and leaves its last states. A reward model's is over before the step's.
-        others = [
-            tokens * self._width * (8 * x.model.hidden + 3 * x.model.widest_layer.intermediate) for x in self.frozen
-        ]
-        left = sum(tokens * self._width * each.model.hidden for each in self.frozen)
+        row = self.pass_tokens(route)  # which they do not split
+        others = [row * self._width * (8 * x.model.hidden + 3 * x.model.widest_layer.intermediate) for x in self.frozen]
+        left = sum(row * self._width * each.model.hidden for each in self.frozen)
         own, tower = kept + passing + left + head, self._tower_bytes(route, tokens)
         return max([own + tower if route.packing == "padded" else max(own, tower), *others])
 
@@ -266,6 +289,7 @@ class Estimator:
             # With attention's output and its gradient. The projections' gradient is made by head, and then joined.
             kept = tokens * width * (projected + normed + 2 * layer.query_size)
             kept += self._attention_bytes(layer, route, tokens)
+            kept += self._exchanged_bytes(layer, tokens)
             backward = 2.0 * tokens * width * projected
         # No product's matrix exists during attention's backward pass.
         return (
@@ -284,12 +308,14 @@ class Estimator:
     def _backward_bytes(self, layer: LayerFacts, route: Route, tokens: int) -> float:
         """What one layer's MLP, experts or scan needs for a moment, beyond what it kept."""
         at_once, width, lora = min(tokens, route.mlp_tokens or tokens), self._width, self.recipe.lora
+        if self.mesh.expert > 1:
+            at_once = int(_BUSIEST_EXPERTS * tokens)
         needed: float = 3 * width * layer.intermediate * at_once
         if experts := layer.experts:
             needed += 2 * width * experts.chosen * experts.inputs * at_once
             # The gradient of the experts or their adapter is made whole before it is added. In 16 bits they are cast.
             trained = self._trained / sum(bool(each.experts) for each in self.model.layers)
-            needed += 6 * trained if lora else (4 + 2 * (width < 4)) * experts.parameters
+            needed += 6 * trained if lora else (4 + 2 * (width < 4)) * experts.parameters / self.mesh.expert
         if recurrence := layer.recurrence:
             vectors = 3 * recurrence.key_size + 5 * recurrence.value_size + 8 * SCAN_CHUNK
             states = 2 * recurrence.state / SCAN_CHUNK  # with their gradients
@@ -329,7 +355,20 @@ class Estimator:
         elif lora and experts and route.kernels == "off":  # PEFT adds the adapter to a copy of all experts
             copied_weights = width * experts.parameters
         attention = self._attention_bytes(layer, route, tokens) if layer.has_attention else 0
+        attention += self._exchanged_bytes(layer, tokens)
         return tokens * whole + (tokens * parted + attention + copied_weights) / split
+
+    def _exchanged_bytes(self, layer: LayerFacts, tokens: int) -> float:
+        """What a layer keeps beyond that, because tokens go to other processes."""
+        by_token, context = 0.0, self.mesh.context
+        if context > 1 and layer.has_attention:  # its output by head and by token, and repeated or empty heads
+            heads, keys = layer.query_size // layer.head_size, layer.key_size // layer.head_size
+            repeats = key_repeats(heads, keys, context)
+            growth = -(-keys * repeats // context) * context / (keys * repeats)
+            by_token += (2 * growth - 1) * layer.query_size + (growth * repeats - 1) * 2 * layer.key_size
+        if self.mesh.expert > 1 and (experts := layer.experts):  # a row for each choice
+            by_token += experts.chosen * (_BUSIEST_EXPERTS * (experts.inputs + experts.wide) - experts.wide)
+        return tokens * self._width * by_token
 
     def _attention_bytes(self, layer: LayerFacts, route: Route, tokens: int) -> float:
         heads, longest = layer.query_size / layer.head_size, self.data.longest_row

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ft.engine.core.mesh import MeshSizes
 from ft.engine.core.plan import Choice, Memory, Route
 from ft.engine.plan.estimate import Estimator
+from ft.engine.plan.mesh_rules import mesh_problem
 from ft.engine.plan.offload import at_level, describe_offload, level_of, offload_problem, usable_levels
 from ft.engine.plan.reasons import ASKED
 from ft.engine.plan.trees import with_whole_trees
@@ -186,7 +187,7 @@ class MemoryPlanner:
         return needs.offloaded <= _SAFE_SHARE * self.offload_limit
 
     def _can_tile(self, route: Route) -> bool:
-        """A tile's routers have no gradient outside it, and other processes may have other numbers of tiles."""
+        """A tile's routers have no gradient outside it, and under `expert` processes would have other numbers of tiles."""
         mesh, recipe = self.estimate.mesh, self.estimate.recipe
         is_ruled_out = recipe.train.router_loss or mesh.expert > 1 or self.engine.cuda_graphs is True
         return route.kernels != "off" and bool(self._layers) and not is_ruled_out
@@ -300,10 +301,11 @@ class MemoryPlanner:
             yield "LoRA, in place of `lora: false`", replace(estimate, recipe=with_lora, model=model)
             if recipe.train.optimizer == "adamw" and not estimate.is_sharded and self.device != "mps":
                 yield f"`train.optimizer: adamw_8bit`{install}", changed(train={"optimizer": "adamw_8bit"})
-        elif recipe.model.quantize != "4bit" and not (estimate.is_sharded or estimate.model.is_quantized):
+        elif recipe.model.quantize != "4bit" and not (estimate.mesh.splits_layers or estimate.model.is_quantized):
             yield f"`model.quantize: 4bit`{install}", changed(model={"quantize": "4bit"})
-        if estimate.mesh.ddp > 1 and not recipe.model.quantize and recipe.engine.parallel == "ddp":
-            yield "`engine.parallel: fsdp`", replace(estimate, mesh=MeshSizes(fsdp=estimate.mesh.ddp))
+        sharded = estimate.on(MeshSizes(fsdp=estimate.mesh.processes))
+        if estimate.mesh != sharded.mesh and recipe.engine.parallel != "auto" and not mesh_problem(sharded):
+            yield "`engine.parallel: fsdp`", sharded
         if estimate.dtype == "float32" and (self.device != "cuda" or estimate.hardware.fast_bf16):
             yield "`model.dtype: bfloat16`", replace(estimate, dtype="bfloat16")
 

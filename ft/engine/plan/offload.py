@@ -32,7 +32,7 @@ def offload_problem(estimate: Estimator, level: str) -> str | None:
     if level != "weights":
         obstacles["needs every layer recomputed"] = recipe.engine.recompute not in ("auto", "all", len(model.layers))
     if level != "activations":
-        obstacles["cannot move sharded weights"] = estimate.is_sharded
+        obstacles["cannot move weights that are sharded in this way"] = not estimate.shares.can_offload_weights
         obstacles["would move the weights that vLLM reads"] = recipe.trl.use_vllm
         if recipe.lora:
             obstacles[str(model.streaming_problem)] = model.streaming_problem

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
 
 from ft.backends.hardware import NO_NCCL, Hardware
 from ft.engine.core.mesh import ONE_PROCESS, MeshSizes
 from ft.engine.core.plan import Choice, Route
 from ft.engine.plan.estimate import Estimator
 from ft.engine.plan.memory import MemoryPlanner
+from ft.engine.plan.mesh_rules import mesh_problem
 from ft.engine.plan.reasons import ASKED, cannot, first_problem
-from ft.engine.plan.shares import ELEMENTWISE_OPTIMIZERS
 from ft.errors import UserError
 from ft.recipes.schema import Axis
 
@@ -36,59 +38,66 @@ def choose_parallelism(estimate: Estimator, launched: int | None) -> ParallelPla
     asked = estimate.recipe.engine.parallel
     processes = _processes(estimate, launched)
     count = int(processes.choice)
-    if asked == "auto" and count > 1:
-        mesh, reason = _cheapest(estimate, count)
-    else:
-        mesh = _asked_mesh(asked, count)
-        reason = ASKED if count > 1 else "one process"
-    if problem := _problem(mesh, estimate):
-        raise cannot("parallel", mesh, problem)
+    is_open = asked == "auto" and count > 1
+    rounds = list(_cheapest_first(estimate, count)) if is_open else [_asked_meshes(asked, count)]
+    problems = {mesh: mesh_problem(estimate.on(mesh)) for meshes in rounds for mesh in meshes}
+    if all(problems.values()):
+        raise cannot("parallel", rounds[0][0], str(problems[rounds[0][0]]))
+    mesh, cheaper = _first_that_fits(estimate, [[mesh for mesh in meshes if not problems[mesh]] for meshes in rounds])
+    reasons = [text for axis, text in _AXES.items() if getattr(mesh, axis) > 1] if is_open else [ASKED]
+    if cheaper:
+        others = " and other cheaper sizes" * (len(cheaper) > _MOST_NAMED)
+        reasons.append(f"{', '.join(map(str, cheaper[:_MOST_NAMED]))}{others} would not fit")
+    reason = "; ".join(reasons) if count > 1 else "one process"
     return ParallelPlan(mesh, {"processes": processes, "parallel": Choice(str(mesh), reason)})
 
 
-def _asked_mesh(asked: str | dict[Axis, int], count: int) -> MeshSizes:
-    if isinstance(asked, str):
-        if count == 1:
-            return ONE_PROCESS
-        return MeshSizes(ddp=count, expert=count) if asked == "expert" else MeshSizes(**{asked: count})
-    mesh = _mesh_of(asked)
-    if "ddp" not in asked and count % mesh.processes == 0:
-        mesh = replace(mesh, ddp=count // mesh.processes)
-    if mesh.processes != count:
+def _asked_meshes(asked: str | dict[Axis, int], count: int) -> list[MeshSizes]:
+    """The processes that the sizes leave over go to `ddp`, or else to `fsdp`, unless that has a size too."""
+    if isinstance(asked, str) and count == 1:
+        return [ONE_PROCESS]
+    sizes: dict[Any, int] = {asked: count} if isinstance(asked, str) else asked
+    mesh = MeshSizes(**sizes)
+    rest, remainder = divmod(count, mesh.processes)
+    if remainder or (rest > 1 and "ddp" in sizes):
         cause = f"these sizes make {mesh.processes} processes, and the run has {count}"
         raise UserError("engine.parallel", cause, "make ddp x fsdp x tensor x context equal to `engine.processes`")
-    if mesh.data % mesh.expert:
-        cause = f"`expert` is {mesh.expert}, which does not divide ddp x fsdp, which is {mesh.data}"
+    if mesh.data * rest % mesh.expert:
+        cause = f"`expert` is {mesh.expert}, which does not divide ddp x fsdp, which is {mesh.data * rest}"
         raise UserError("engine.parallel", cause, "change one of these sizes")
-    return mesh
+    whole = replace(mesh, ddp=mesh.ddp * rest)
+    return [whole] if rest == 1 or "fsdp" in sizes else [whole, replace(mesh, fsdp=rest)]
 
 
-def _cheapest(estimate: Estimator, count: int) -> tuple[MeshSizes, str]:
-    usable = [mesh for mesh in dict.fromkeys(_cheapest_first(estimate, count)) if not _problem(mesh, estimate)]
+def _first_that_fits(estimate: Estimator, rounds: list[list[MeshSizes]]) -> tuple[MeshSizes, list[MeshSizes]]:
+    """Also returns those that were tried before it. Within a round, any mesh costs less than offloading does."""
+    planners = {mesh: MemoryPlanner(estimate.on(mesh)) for meshes in rounds for mesh in meshes}
+    if len(planners) == 1:
+        return next(iter(planners)), []
     route = Route("padding_free", share_prefixes=True, micro_batch_tokens=2, attention="varlen", kernels="torch")
-    planners = {mesh: MemoryPlanner(replace(estimate, mesh=mesh)) for mesh in usable}
-    fitting = next((mesh for mesh in usable if planners[mesh].fastest_that_fits(route, allowed=_stays)), None)
-    fitting = fitting or next((mesh for mesh in usable if planners[mesh].fastest_that_fits(route)), None)
-    # If none fits, the refusal that follows speaks of the one that comes nearest.
-    chosen = fitting or min(usable, key=lambda mesh: planners[mesh].least(route).peak)
-    reasons = [text for axis, text in _AXES.items() if getattr(chosen, axis) > 1]
-    if cheaper := list(map(str, usable[: usable.index(chosen)])):
-        others = " and the other cheaper sizes" * (len(cheaper) > _MOST_NAMED)
-        reasons.append(f"{', '.join(cheaper[:_MOST_NAMED])}{others} would not fit")
-    return chosen, "; ".join(reasons)
+    tried: dict[MeshSizes, None] = {}
+    for meshes in rounds:
+        # Each process then moves only a shard, and its host holds only that.
+        most_shards_first = sorted(meshes, key=lambda mesh: (mesh.tensor, -mesh.shards))
+        for allowed, candidates in ((_offloads_nothing, meshes), (_keeps_weights, meshes), (bool, most_shards_first)):
+            for mesh in candidates:
+                if planners[mesh].fastest_that_fits(route, allowed=allowed):
+                    return mesh, list(takewhile(mesh.__ne__, tried))
+                tried[mesh] = None
+    # The refusal that follows speaks of the one that comes nearest.
+    return min(planners, key=lambda mesh: planners[mesh].least(route).peak), []
 
 
-def _cheapest_first(estimate: Estimator, count: int) -> Iterator[MeshSizes]:
-    """`tensor` stays within a machine. `context` comes last, and as small as it can be."""
+def _cheapest_first(estimate: Estimator, count: int) -> Iterator[list[MeshSizes]]:
+    """Yields a round of meshes for each size of `context`, which costs the most. `tensor` stays within a machine."""
     local = min(count, estimate.hardware.local_processes or count)
     for context in _divisors(count):
-        rest = count // context
-        yield (whole := MeshSizes(ddp=rest, context=context))
-        sharded = MeshSizes(fsdp=rest, context=context)
+        rest, tensor = count // context, math.gcd(count // context, local)
+        whole, sharded = MeshSizes(ddp=rest, context=context), MeshSizes(fsdp=rest, context=context)
         by_expert = [replace(mesh, expert=_most_experts(estimate, rest)) for mesh in (whole, sharded)]
-        yield from [*by_expert, sharded] if _sends_less_than_it_gathers(estimate, sharded) else [sharded, *by_expert]
-        tensor = math.gcd(rest, local)
-        yield MeshSizes(fsdp=rest // tensor, tensor=tensor, context=context)
+        prefers_expert = _sends_less_than_it_gathers(estimate, sharded) and not estimate.shares.is_packed
+        middle = [*by_expert, sharded] if prefers_expert else [sharded, *by_expert]
+        yield list(dict.fromkeys([whole, *middle, MeshSizes(fsdp=rest // tensor, tensor=tensor, context=context)]))
 
 
 def _divisors(count: int) -> list[int]:
@@ -103,14 +112,17 @@ def _most_experts(estimate: Estimator, data: int) -> int:
 def _sends_less_than_it_gathers(estimate: Estimator, mesh: MeshSizes) -> bool:
     """Whether a pass's tokens, sent to their experts and back, are fewer values than the experts' weights."""
     route = Route("padding_free", share_prefixes=True, micro_batch_tokens=_TYPICAL_PASS)
-    tokens = replace(estimate, mesh=mesh).pass_tokens(route) / mesh.context
+    tokens = estimate.on(mesh).pass_tokens(route) / mesh.context
     return any(
         2 * tokens * x.chosen * x.inputs < x.parameters for layer in estimate.model.layers if (x := layer.experts)
     )
 
 
-def _stays(route: Route) -> bool:
-    """Sharding the weights costs less than offloading them."""
+def _offloads_nothing(route: Route) -> bool:
+    return _keeps_weights(route) and not route.offloads_activations
+
+
+def _keeps_weights(route: Route) -> bool:
     return not (route.streams_weights or route.offloads_optimizer)
 
 
@@ -147,50 +159,5 @@ def _processes_for_sizes(sizes: str | dict[Axis, int], hardware: Hardware) -> in
     """Sizes name a count, unless `ddp` is left to take the other GPUs."""
     if isinstance(sizes, str) or (hardware.device == "cuda" and "ddp" not in sizes):
         return None
-    mesh = _mesh_of(sizes)
+    mesh = MeshSizes(**{str(axis): size for axis, size in sizes.items()})
     return mesh.processes * (1 if "ddp" in sizes else mesh.expert // math.gcd(mesh.expert, mesh.fsdp))
-
-
-def _mesh_of(sizes: dict[Axis, int]) -> MeshSizes:
-    return MeshSizes(**{str(axis): size for axis, size in sizes.items()})
-
-
-def _problem(mesh: MeshSizes, estimate: Estimator) -> str | None:
-    recipe, model = estimate.recipe, estimate.model
-    optimizer, is_quantized = recipe.train.optimizer, recipe.model.quantize or model.is_quantized or model.stored_bits
-    counts = {layer.experts.count for layer in model.layers if layer.experts}
-    mixers = sorted({layer.mixer for layer in model.layers if not layer.takes_flat_rows})
-    obstacles: dict[str, object] = {}
-    if mesh.shares_passes:
-        obstacles["cannot be replayed as graphs"] = recipe.engine.cuda_graphs is True
-    if mesh.is_sharded:
-        obstacles |= {
-            "cannot shard quantized weights": is_quantized,
-            f"cannot shard the state of `{optimizer}`": not recipe.lora and optimizer not in ELEMENTWISE_OPTIMIZERS,
-            "finds no list of layers in this model": not model.layers,
-            "cannot shard weights that are offloaded": recipe.engine.offload in ("weights", "all"),
-        }
-    if mesh.tensor > 1:
-        obstacles |= {
-            "cannot split DoRA's norms": recipe.lora and recipe.lora.dora,
-            "splits plain linear layers, and this model has other kinds": not all(
-                layer.has_only_linears for layer in model.layers
-            ),
-        }
-    if mesh.expert > 1:
-        obstacles |= {
-            "needs routed experts, and ft finds none in this model": not counts,
-            f"cannot deal {max(counts, default=0)} experts out to {mesh.expert} processes": any(
-                count % mesh.expert for count in counts
-            ),
-        }
-    if mesh.context > 1:
-        flat_problem = model.tower and model.tower.flat_problem
-        obstacles |= {
-            "needs flat rows, and `engine.packing` is `padded`": recipe.engine.packing == "padded",
-            f"needs flat rows, which the model's {next(iter(mixers), '')} layers cannot take": mixers,
-            f"needs a flat row, which {flat_problem}": flat_problem,
-            "cannot follow rotary frequencies that change with a row's length": model.rope_switches_above
-            and estimate.data.longest_row > model.rope_switches_above,
-        }
-    return first_problem(obstacles)

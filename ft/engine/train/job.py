@@ -244,7 +244,8 @@ class Survey:
         self, planner: Planner, process_group: ProcessGroup = SINGLE_PROCESS, common: Common = NOTHING_IN_COMMON
     ) -> Job:
         plan = process_group.on_each(planner.provisional)
-        known = self.recipe, self.base, self.corpus, self.schedule
+        base = replace(self.base, is_unpacked=True) if planner.mesh.splits_layers else self.base
+        known = self.recipe, base, self.corpus, self.schedule
         return Job(*known, planner, plan, self.code, process_group, self.teacher, common)
 
 

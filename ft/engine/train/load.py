@@ -7,21 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ft.engine.core.process_group import ProcessGroup
-from ft.engine.core.sharding import copy_into
 from ft.engine.model.base import decoder_layers
 from ft.engine.model.load import adapted, leaves_base_alone, load_model, load_weights, sharing_weights
 from ft.engine.model.model import Model
+from ft.engine.model.streaming import upload_unstreamed
 from ft.engine.train.job import Job
+
+_Sources = dict[tuple[nn.Module, str], Tensor]
 
 
 def load_for_training(job: Job) -> Model:
     device = own_device(job)
     if job.planner.mesh.is_sharded:
-        return _load_sharded(job, job.process_group, torch.device(device))
-    model = job.process_group.on_each(lambda: _load_whole(job, device))
+        load = _load_packed if job.planner.memory.estimate.shares.is_packed else _load_empty
+        model, sources = job.process_group.on_each(lambda: load(job, device))
+    else:
+        model, sources = job.process_group.on_each(lambda: _load_whole(job, device)), {}
     if job.process_group.size > 1:
-        _distribute(job, model)
+        _distribute(job, model, sources)
     return model
 
 
@@ -56,30 +59,36 @@ def _load_whole(job: Job, device: str) -> Model:
     return replace(model, base_copy=copy)
 
 
-def _load_sharded(job: Job, process_group: ProcessGroup, device: torch.device) -> Model:
+def _load_empty(job: Job, device: str) -> tuple[Model, _Sources]:
     """Loads without any rank reading all weights: layers are sharded while empty, and each rank copies its part from
     the mapped files. The adapter is made as in one process, so it starts from the same values."""
     recipe, dtype = job.recipe, getattr(torch, job.planner.needs.dtype)
-    module = process_group.on_each(lambda: load_weights(job.base, "cpu", "auto"))
+    module = load_weights(job.base, "cpu", "auto")
     saved_whole = recipe.lora.modules_to_save if recipe.lora else []
     sources = _replace_with_empty(module, dtype if recipe.lora else torch.float32, saved_whole)
-    model = process_group.on_each(lambda: adapted(module, job.base, device, dtype, seed=recipe.train.seed))
+    model = adapted(module, job.base, torch.device(device), dtype, seed=recipe.train.seed)
     if recipe.lora and not recipe.lora.start_from:
         _measure_magnitudes(model, sources)
-    _distribute(job, model)
-    for (owner, name), values in sources.items():
-        copy_into(getattr(owner, name), values)
-    return model
+    return model, sources
 
 
-def _distribute(job: Job, model: Model) -> None:
-    from ft.engine.parallel.distribute import distribute
+def _load_packed(job: Job, device: str) -> tuple[Model, _Sources]:
+    """Loads quantized weights as for streaming, so that the layers wait on a GPU's host until they are sharded."""
+    dtype = getattr(torch, job.planner.needs.dtype)
+    module = load_weights(job.base, device, dtype, streams=device != "cpu" or bool(job.planner.streams_weights))
+    upload_unstreamed(module.requires_grad_(False), decoder_layers(module), device)
+    return adapted(module, job.base, torch.device(device), dtype, seed=job.recipe.train.seed), {}
 
-    shards_trained = job.planner.memory.estimate.shares.shards_trained
-    distribute(model, job.planner.mesh, job.process_group, shards_trained=shards_trained)
+
+def _distribute(job: Job, model: Model, sources: _Sources) -> None:
+    from ft.engine.parallel.distribute import Layout, distribute
+
+    shares = job.planner.memory.estimate.shares
+    layout = Layout(shares.shards_trained, shares.gathers_frozen, bool(job.planner.streams_weights))
+    distribute(model, job.planner.mesh, layout, job.process_group, sources)
 
 
-def _replace_with_empty(module: Any, dtype: torch.dtype, saved_whole: list[str]) -> dict[tuple[nn.Module, str], Tensor]:
+def _replace_with_empty(module: Any, dtype: torch.dtype, saved_whole: list[str]) -> _Sources:
     """Replaces the layers' matrices with untouched memory, which costs none. Returns their mapped values."""
     in_layers = {each for layer in decoder_layers(module) for each in layer.modules()}
     sources, seen = {}, set()
@@ -95,7 +104,7 @@ def _replace_with_empty(module: Any, dtype: torch.dtype, saved_whole: list[str])
     return sources
 
 
-def _measure_magnitudes(model: Model, sources: dict[tuple[nn.Module, str], Tensor]) -> None:
+def _measure_magnitudes(model: Model, sources: _Sources) -> None:
     """Sets a new DoRA adapter's magnitudes from the base's rows, which were empty when PEFT measured them."""
     for layer in model.module.modules():
         for magnitude in getattr(layer, "lora_magnitude_vector", {}).values():

@@ -62,13 +62,14 @@ def build_method(
 def _load_others(job: Job, model: Model, report: Report) -> Teacher | None:
     """Loads the reward models where the rewards are called, and returns the teacher."""
     device, hardware, toolbox = own_device(job), job.planner.hardware, job.code.toolbox
+    streams = bool(job.planner.streams_weights)
 
     def load(kind: str, role: str, frozen: Frozen, weights: Any = None) -> Model:
         def load_anew() -> Model:
             report(Working(f"Loading the {role} {frozen.name}"))
-            return frozen.load(device, hardware, weights, streams=bool(model.stream))
+            return frozen.load(device, hardware, weights, streams=streams)
 
-        return job.common.latest(kind, (frozen.base.spec.as_json(), weights is None, not model.stream), load_anew)
+        return job.common.latest(kind, (frozen.base.spec.as_json(), weights is None, streams), load_anew)
 
     if job.process_group.is_main or (toolbox and toolbox.has_environments):
         for place, reward in enumerate(job.code.reward_models):

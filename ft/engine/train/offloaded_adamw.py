@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from ft.engine.core.sharding import local, sharded_like
 from ft.engine.device.disk import drop_pages, to_disk
 from ft.engine.device.pinned import pinned_bytes
 
@@ -21,9 +22,13 @@ class OffloadedAdamW(torch.optim.AdamW):
         return cls([dict(group) for group in optimizer.param_groups], fused=True)
 
     def new_moment(self, weight: Tensor) -> Tensor:
-        if weight.is_cpu:
-            return to_disk(torch.zeros_like(weight))
-        return pinned_bytes(weight.nbytes).view(weight.dtype).view(weight.shape)
+        """Zeros, sharded as the weight is."""
+        own = local(weight)
+        if not own.numel():
+            return torch.zeros_like(weight, device="cpu")
+        if own.is_cpu:
+            return sharded_like(weight, to_disk(torch.zeros_like(own)))
+        return sharded_like(weight, pinned_bytes(own.nbytes).view(own.dtype).view(own.shape))
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -37,8 +42,8 @@ class OffloadedAdamW(torch.optim.AdamW):
         if not state:
             state["step"] = torch.zeros((), device=weight.device)
             state |= {name: self.new_moment(weight) for name in _MOMENTS}
-        tensors: Any = weight, weight.grad, *(state[name] for name in _MOMENTS)
-        for values, gradient, *stored in zip(*(x.view(-1).split(_PIECE) for x in tensors), strict=True):
+        tensors = weight, weight.grad, *(state[name] for name in _MOMENTS)
+        for values, gradient, *stored in zip(*(local(x).view(-1).split(_PIECE) for x in tensors), strict=True):
             mean, square = moments = [each.to(weight.device, non_blocking=True) for each in stored]
             step = state["step"].clone()
             adamw(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ft.engine.core.sharding import axes_of, copy_into
+from ft.engine.core.sharding import axes_of, copy_into, local
 from ft.engine.device.disk import drop_pages
 from ft.engine.model.model import Model
 from ft.engine.train.offloaded_adamw import OffloadedAdamW
@@ -62,8 +62,9 @@ class OptimizerWrapper:
         elif value.shape != weight.shape:
             state[part] = value.to(self.model.device, copy=True)
         elif isinstance(self.optimizer, OffloadedAdamW):
-            state[part] = self.optimizer.new_moment(weight).copy_(value)
-            drop_pages(state[part])
+            state[part] = self.optimizer.new_moment(weight)
+            copy_into(state[part], value)
+            drop_pages(local(state[part]))
         elif place is None:  # sharded as its weight is
             state[part] = torch.empty_like(weight, dtype=value.dtype)
             copy_into(state[part], value)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor
 
-from ft.engine.core.sharding import copy_into, full_tensor, is_sharded, local
+from ft.engine.core.sharding import copy_into, full_tensor, local
 from ft.engine.device.disk import drop_pages, is_on_disk
 from ft.engine.model.model import Model
 from ft.engine.model.save import save_adapter_or_config
@@ -53,7 +53,7 @@ class TrainingState:
     def send_to_main(self) -> None:
         for tensors in (self._weights(), self._optimizer_state()[0]):
             for tensor in in_file_order(tensors).values():
-                full_tensor(tensor)
+                _read_once(tensor)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         weights, process_group = self.model.trainable, self.model.parallelism.process_group
@@ -114,10 +114,10 @@ class TrainingState:
 
 def _read_once(tensor: Tensor) -> Tensor:
     """The full tensor. One that lies on disk does not stay resident."""
-    if is_sharded(tensor) or not is_on_disk(tensor):
+    if not is_on_disk(local(tensor)):
         return full_tensor(tensor)
-    values = tensor.clone()
-    drop_pages(tensor)
+    values = full_tensor(tensor).clone()
+    drop_pages(local(tensor))
     return values
 
 

@@ -11,7 +11,8 @@ import yaml
 from safetensors.torch import load_file
 
 from ft.tools.tiny import save_tiny_model
-from tests.faults import record_what_is_held
+from tests import faults
+from tests.checkpoints import to_fp8
 from tests.processes import run_ranks, start_ranks, steps_taken, wait_until, write_recipe
 from tests.support import (
     MODELS,
@@ -127,7 +128,8 @@ RECOMPUTED = CPU | {"recompute": "all"}
         ({"ddp": 2, "tensor": 2, "expert": 2}, 4, "gpt_oss", {"lora": False, "train": SGD}),
         ({"fsdp": 4, "expert": 2}, 4, "glm4_moe", {"lora": False, "engine": RECOMPUTED}),
         ({"fsdp": 2, "tensor": 2}, 4, "qwen2", {"lora": False}),
-        ({"fsdp": 2, "context": 2}, 4, "gemma4", {}),
+        ({"fsdp": 2, "context": 2}, 4, "gemma4", {"engine": CPU | {"offload": "all"}}),
+        ({"ddp": 2, "fsdp": 2}, 4, "biased", {"lora": False, "engine": CPU | {"offload": "all"}}),
         ({"tensor": 2, "context": 2}, 4, "sixes", {}),
         ("context", 2, "qwen3_5", {"engine": CPU | {"offload": "all"}, "train": SGD}),
     ],
@@ -154,27 +156,83 @@ def test_16_bit_files_and_arithmetic(tmp_path, tiny, parallel):
     assert (Stored().plan["packing"], Stored().plan["kernels"]) == ("padding_free", "torch")
 
 
-@pytest.mark.parametrize(("parallel", "lora"), [("fsdp", False), ("fsdp", {}), ("tensor", False)], ids=str)
-def test_each_of_two_processes_holds_about_half(tmp_path, parallel, lora):
+@pytest.mark.parametrize(
+    ("parallel", "lora", "during"),
+    [
+        ("fsdp", False, faults.record_what_is_held),
+        ("fsdp", {}, faults.record_what_is_held),
+        ("fsdp", {}, faults.every_adapter_is_large),
+        ("tensor", False, faults.record_what_is_held),
+    ],
+)
+def test_each_of_two_processes_holds_about_half(tmp_path, parallel, lora, during):
     base = save_tiny_model(tmp_path / "base", "qwen3", **MODELS["sixes"][1] | {"num_hidden_layers": 2})
-    assert_same_run(base, 2, parallel, during=record_what_is_held, lora=lora)
+    run = assert_same_run(base, 2, parallel, during=during, lora=lora)
     shares = [float(share) for rank in (0, 1) for share in Path(f"held-{rank}").read_text().split()]
     assert all(0.4 < share <= 0.6 for share in shares)
+    assert run.record["route"]["joined"] == (parallel == "fsdp" and during is faults.record_what_is_held)
 
 
-@pytest.mark.parametrize("lora", [False, {}], ids=["full", "lora"])
-def test_a_checkpoint_resumes_with_any_other_processes(tiny, lora):
+@pytest.mark.parametrize(
+    ("count", "form", "offload"), [(3, "4bit", "none"), (2, "8bit", "weights"), (2, "fp8", "none"), (2, None, "all")]
+)
+def test_frozen_weights_of_any_form_are_gathered_through_fewer_slots_than_layers(tiny, count, form, offload):
+    base = shutil.copytree(tiny("deep"), Path("base").absolute())
+    if form == "fp8":
+        to_fp8(base)
+    blocks = {
+        "model": {"quantize": form if form != "fp8" else None},
+        "lora": {"start_from": save_adapter(tiny("deep"))},
+    }
+    run = assert_same_run(base, count, "fsdp", engine=CPU | {"offload": offload}, **blocks, train={"max_steps": 2})
+    assert run.record["route"]["joined"] and run.record["route"]["gathers_ahead"]
+
+
+def test_recomputing_sends_each_token_where_it_went_before(tiny):
+    during = faults.choosing_other_experts_when_recomputed
+    run = assert_same_run(tiny("glm4_moe"), 2, "expert", during, RECOMPUTED, train=SGD | {"retain": 1.0})
+    assert run.plan["recompute"] == "all"
+
+
+def test_a_split_with_the_right_loss_and_wrong_gradients_is_refused(tiny):
+    recipe = write_recipe(recipe_for(tiny("sixes"), engine=CPU | {"parallel": "context"}))
+    ranks = start_ranks(2, "run", recipe, before=faults.keeping_the_gradients_of_other_slices)
+    assert [rank.wait() for rank in ranks] == [2, 2]
+    assert "of the gradient" in ranks[0].output
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "layouts"),
+    [
+        ("sixes", {}, [(3, "fsdp"), (2, "tensor"), (2, "context"), (2, "ddp")]),
+        ("glm4_moe", False, [(4, "{fsdp: 2, tensor: 2, expert: 2}"), (3, "fsdp"), (2, "expert"), (2, "ddp")]),
+    ],
+    ids=["lora", "full"],
+)
+def test_a_checkpoint_resumes_with_any_other_processes(tiny, family, lora, layouts):
     blocks = method_blocks("dpo") | {"lora": lora, "engine": CPU}
-    unbroken = Run(tiny("sixes"), **blocks, train={"max_steps": 5}, output="unbroken")
-    Run(tiny("sixes"), **blocks, train={"max_steps": 1})
-    write_recipe(recipe_for(tiny("sixes"), **blocks))
-    layouts = []
-    for steps, (count, parallel) in enumerate([(3, "fsdp"), (2, "tensor"), (2, "ddp")], start=2):
-        run_ranks(count, "run", "recipe.yaml", f"train.max_steps={steps}", f"engine.parallel={parallel}")
+    unbroken = Run(tiny(family), **blocks, train={"max_steps": 6}, output="unbroken")
+    Run(tiny(family), **blocks, train={"max_steps": 1})
+    write_recipe(recipe_for(tiny(family), **blocks))
+    shapes = []
+    for steps, (count, parallel) in enumerate(layouts, start=2):
+        offload = "weights" if parallel == "fsdp" else "none"
+        keys = f"train.max_steps={steps}", f"engine.parallel={parallel}", f"engine.offload={offload}"
+        run_ranks(count, "run", "recipe.yaml", *keys)
         files = sorted(Path(f"run/checkpoints/step-{steps:06d}").glob("*.safetensors"))
-        layouts.append({file.name: {name: x.shape for name, x in load_file(file).items()} for file in files})
-    assert layouts[0] == layouts[1] == layouts[2]
-    Run(tiny("sixes"), overwrite=False, **blocks, train={"max_steps": 5}).assert_equals(unbroken.history)
+        shapes.append({file.name: {name: x.shape for name, x in load_file(file).items()} for file in files})
+    assert all(each == shapes[0] for each in shapes)
+    Run(tiny(family), overwrite=False, **blocks, train={"max_steps": 6}).assert_equals(unbroken.history)
+
+
+def test_a_run_on_several_axes_resumes_bit_for_bit(tiny):
+    engine = CPU | {"parallel": {"fsdp": 2, "context": 2, "expert": 2}}
+    write_recipe(recipe_for(tiny("gpt_oss"), engine=engine, train={"max_steps": 2, "save_every": 1}))
+    run_ranks(4, "run", "recipe.yaml")
+    unbroken = Stored().outcome
+    run_ranks(4, "run", "recipe.yaml", "train.max_steps=1", "--overwrite")
+    run_ranks(4, "run", "recipe.yaml")
+    assert Stored().outcome == unbroken
 
 
 def test_a_signal_to_any_one_process_saves_on_all(tiny):

@@ -6,12 +6,21 @@ import numpy as np
 import pytest
 
 from ft import Recipe, UserError
-from ft.engine.core.facts import DataFacts
+from ft.engine.core.facts import DataFacts, ExpertFacts, LayerFacts
 from ft.engine.data.assign import assign_rows
 from ft.engine.plan.choose import Planner
 from tests.machines import HUGE, LAPTOP, LARGE, SMALL, FakeProbe, card, with_layers
 from tests.properties import given, st
 from tests.support import example
+
+FOUR_BITS = {"name": "a/b", "quantize": "4bit"}
+# Qwen3 235B-A22B, with an adapter on its attention.
+MIXTURE = replace(
+    HUGE,
+    parameters=235 * 10**9,
+    hidden=4096,
+    layers=(LayerFacts(8 * 1536, 128, 512, 8192, experts=ExpertFacts(128, 8, 4096, 3072, 1536)),) * 94,
+)
 
 
 def planned(hardware, facts=SMALL, launched=None, longest=2048, **blocks):
@@ -30,6 +39,13 @@ def planned(hardware, facts=SMALL, launched=None, longest=2048, **blocks):
         (card("H100", count=8), HUGE, {}, (8, "fsdp")),
         (card("H100", count=8), HUGE, {"lora": False, "launched": 64}, (64, "fsdp")),
         (card("RTX 4090", count=8), LARGE, {"lora": False}, (8, "tensor")),
+        (card("H100", count=8), MIXTURE, {}, (8, "{fsdp: 8, expert: 8}")),
+        (card("H100", count=8), LARGE, {"longest": 200_000}, (8, "{ddp: 4, context: 2}")),
+        (card("H100", count=8, host_memory=2 * 10**12), LARGE, {"longest": 200_000}, (8, "ddp")),
+        (card("RTX 4090", count=2, host_memory=128 * 10**9), HUGE, {"model": FOUR_BITS}, (2, "fsdp")),
+        (LAPTOP, SMALL, {"engine": {"parallel": {"context": 2}}}, (2, "context")),
+        (card("H100", count=8), LARGE, {"engine": {"parallel": {"context": 2}}}, (8, "{ddp: 4, context: 2}")),
+        (card("H100", count=8), HUGE, {"engine": {"parallel": {"context": 2}}}, (8, "{fsdp: 4, context: 2}")),
         (card("H100", count=8), SMALL, {"method": "grpo", "grpo": {"rewards": [lambda **_: []]}}, (1, "none")),
     ],
 )
@@ -43,7 +59,14 @@ def test_auto_takes_every_gpu_and_the_cheapest_mode_that_fits(hardware, facts, b
     [
         (SMALL, {"engine": {"processes": 3}}, "has 2 GPUs, not 3"),
         (SMALL, {"engine": {"processes": 2}, "launched": 4}, "launcher started 4"),
-        (SMALL, {"engine": {"parallel": "fsdp"}, "model": {"name": "a/b", "quantize": "4bit"}}, "quantized"),
+        (SMALL, {"engine": {"parallel": "tensor"}, "model": FOUR_BITS}, "quantized"),
+        (SMALL, {"engine": {"parallel": {"fsdp": 2, "context": 2}}}, "make 4 processes, and the run has 2"),
+        (SMALL, {"engine": {"parallel": {"context": 2, "expert": 2}}}, "does not divide ddp x fsdp"),
+        (SMALL, {"engine": {"parallel": "expert"}}, "finds none"),
+        (with_layers(SMALL, experts=ExpertFacts(3, 2, 576, 64, 32)), {"engine": {"parallel": "expert"}}, "3 experts"),
+        (SMALL, {"engine": {"parallel": "context", "packing": "padded"}}, "flat rows"),
+        (replace(SMALL, rope_switches_above=1024), {"engine": {"parallel": "context"}}, "rotary"),
+        (SMALL, {"engine": {"parallel": "tensor", "offload": "weights"}}, "cannot offload"),
         (SMALL, {"engine": {"parallel": "fsdp"}, "train": {"optimizer": "adafactor"}, "lora": False}, "adafactor"),
         (SMALL, {"engine": {"parallel": "tensor"}, "lora": {"dora": True}}, "DoRA"),
         (with_layers(SMALL, has_only_linears=False), {"engine": {"parallel": "tensor"}}, "plain linear"),
