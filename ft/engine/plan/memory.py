@@ -187,7 +187,7 @@ class MemoryPlanner:
         return needs.offloaded <= _SAFE_SHARE * self.offload_limit
 
     def _can_tile(self, route: Route) -> bool:
-        """A tile's routers have no gradient outside it, and under `expert` processes would have other numbers of tiles."""
+        """A tile's routers have no gradient outside it, and `expert` needs equal numbers of tiles."""
         mesh, recipe = self.estimate.mesh, self.estimate.recipe
         is_ruled_out = recipe.train.router_loss or mesh.expert > 1 or self.engine.cuda_graphs is True
         return route.kernels != "off" and bool(self._layers) and not is_ruled_out

@@ -78,7 +78,7 @@ def _first_that_fits(estimate: Estimator, rounds: list[list[MeshSizes]]) -> tupl
     tried: dict[MeshSizes, None] = {}
     for meshes in rounds:
         # Each process then moves only a shard, and its host holds only that.
-        most_shards_first = sorted(meshes, key=lambda mesh: (mesh.tensor, -mesh.shards))
+        most_shards_first = sorted(meshes, key=lambda mesh: -mesh.shards)
         for allowed, candidates in ((_offloads_nothing, meshes), (_keeps_weights, meshes), (bool, most_shards_first)):
             for mesh in candidates:
                 if planners[mesh].fastest_that_fits(route, allowed=allowed):
@@ -89,7 +89,7 @@ def _first_that_fits(estimate: Estimator, rounds: list[list[MeshSizes]]) -> tupl
 
 
 def _cheapest_first(estimate: Estimator, count: int) -> Iterator[list[MeshSizes]]:
-    """Yields a round of meshes for each size of `context`, which costs the most. `tensor` stays within a machine."""
+    """Yields rounds of meshes. `tensor` costs more than offloading and stays within a machine; `context` costs most."""
     local = min(count, estimate.hardware.local_processes or count)
     for context in _divisors(count):
         rest, tensor = count // context, math.gcd(count // context, local)
@@ -97,7 +97,9 @@ def _cheapest_first(estimate: Estimator, count: int) -> Iterator[list[MeshSizes]
         by_expert = [replace(mesh, expert=_most_experts(estimate, rest)) for mesh in (whole, sharded)]
         prefers_expert = _sends_less_than_it_gathers(estimate, sharded) and not estimate.shares.is_packed
         middle = [*by_expert, sharded] if prefers_expert else [sharded, *by_expert]
-        yield list(dict.fromkeys([whole, *middle, MeshSizes(fsdp=rest // tensor, tensor=tensor, context=context)]))
+        yield list(dict.fromkeys([whole, *middle]))
+        if tensor > 1:
+            yield [MeshSizes(fsdp=rest // tensor, tensor=tensor, context=context)]
 
 
 def _divisors(count: int) -> list[int]:

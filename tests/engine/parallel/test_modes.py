@@ -190,7 +190,7 @@ def test_frozen_weights_of_any_form_are_gathered_through_fewer_slots_than_layers
 
 def test_recomputing_sends_each_token_where_it_went_before(tiny):
     during = faults.choosing_other_experts_when_recomputed
-    run = assert_same_run(tiny("glm4_moe"), 2, "expert", during, RECOMPUTED, train=SGD | {"retain": 1.0})
+    run = assert_same_run(tiny("glm4_moe"), 2, "expert", during, RECOMPUTED, train=SGD)
     assert run.plan["recompute"] == "all"
 
 
