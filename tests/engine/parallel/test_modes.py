@@ -114,6 +114,7 @@ def test_other_models_and_settings(tiny, parallel, count, family, blocks):
 
 
 SGD = {"optimizer": "sgd", "learning_rate": 0.3}
+IN_C = CPU | {"kernels": "c", "attention": "c"}
 RECOMPUTED = CPU | {"recompute": "all"}
 
 
@@ -122,12 +123,12 @@ RECOMPUTED = CPU | {"recompute": "all"}
     [
         # Four heads in three processes, with sinks and windows.
         ("context", 3, "gpt_oss", {"lora": False, "engine": RECOMPUTED, "data": {"eval": 0.2}}),
-        ("context", 3, "nemotron_h", {"lora": False, "train": SGD}),
+        pytest.param("context", 3, "nemotron_h", {"lora": False, "train": SGD, "engine": IN_C}, marks=needs_c),
         ("expert", 2, "gpt_oss", lambda method: method_blocks(method) | {"train": SGD}),
         ({"ddp": 2, "context": 2, "expert": 2}, 4, "qwen3_5_moe", {"train": SGD | {"router_loss": 0.5}}),
         ({"ddp": 2, "tensor": 2, "expert": 2}, 4, "gpt_oss", {"lora": False, "train": SGD}),
         ({"fsdp": 4, "expert": 2}, 4, "glm4_moe", {"lora": False, "engine": RECOMPUTED}),
-        ({"fsdp": 2, "tensor": 2}, 4, "qwen2", {"lora": False}),
+        ({"fsdp": 2, "tensor": 2}, 4, "qwen2", {"train": {"optimizer": "polora"}}),
         ({"fsdp": 2, "context": 2}, 4, "gemma4", {"engine": CPU | {"offload": "all"}}),
         ({"ddp": 2, "fsdp": 2}, 4, "biased", {"lora": False, "engine": CPU | {"offload": "all"}}),
         ({"tensor": 2, "context": 2}, 4, "sixes", {}),
@@ -190,7 +191,7 @@ def test_frozen_weights_of_any_form_are_gathered_through_fewer_slots_than_layers
 
 def test_recomputing_sends_each_token_where_it_went_before(tiny):
     during = faults.choosing_other_experts_when_recomputed
-    run = assert_same_run(tiny("glm4_moe"), 2, "expert", during, RECOMPUTED, train=SGD)
+    run = assert_same_run(tiny("glm4_moe"), 2, "expert", during, RECOMPUTED, train=SGD | {"retain": 30})
     assert run.plan["recompute"] == "all"
 
 
