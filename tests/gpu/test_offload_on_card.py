@@ -1,6 +1,8 @@
 """Offloading on the stand-in: the same steps as the CPU's, no race between streams, and an estimate near the count."""
 
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -8,8 +10,11 @@ import torch
 from ft.engine.data.pack import micro_batches
 from ft.engine.device import pinned
 from ft.engine.device.stash import HostStash
-from ft.engine.model.load import load_model
+from ft.engine.model.base import decoder_layers
+from ft.engine.model.load import load_model, load_weights
 from ft.engine.model.score import score
+from ft.engine.model.streaming import upload_unstreamed
+from ft.engine.parallel.frozen import GatheredLayers
 from ft.errors import RunError
 from ft.tools.tiny import save_tiny_model
 from tests.checkpoints import to_fp4
@@ -60,6 +65,21 @@ def _stream_layers(base):
     model.network(torch.arange(5, device="cuda")[None])
 
 
+def _gather_layers(base):
+    """As the only process of a mesh, whose all-gather ends when the work before it on its stream has."""
+
+    def all_gather(whole, own, group, async_op):
+        done = torch.cuda.current_stream().record_event()
+        return SimpleNamespace(wait=lambda: torch.cuda.current_stream().wait_event(done))
+
+    network, mesh = load_weights(base, "cpu", torch.float32), Mock(get_local_rank=lambda: 0, size=lambda: 1)
+    layers = decoder_layers(network.requires_grad_(False))
+    GatheredLayers(layers, mesh, torch.device("cuda"), {}, offloads=True).prefetches = True
+    upload_unstreamed(network, layers, "cuda")
+    with patch("torch.distributed.all_gather_into_tensor", all_gather):
+        network(torch.arange(5, device="cuda")[None])
+
+
 def _stash_and_take(base):
     stash = HostStash(torch.device("cuda"))
     takes = [stash.put([torch.ones(4, device="cuda")]) for _ in range(3)]
@@ -71,6 +91,8 @@ def _stash_and_take(base):
     [
         ("wait_event", _stream_layers, "read before its event"),
         ("wait_stream", _stream_layers, "refilled while it is in use"),
+        ("wait_event", _gather_layers, "read before its event"),
+        ("wait_stream", _gather_layers, "refilled while it is in use"),
         ("wait_event", _stash_and_take, "read before its event"),
         ("wait_stream", _stash_and_take, "copied before it has been written"),
     ],

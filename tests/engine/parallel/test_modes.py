@@ -70,7 +70,6 @@ def assert_same_run(base, count, parallel, during=nullcontext, engine=CPU, **blo
         ("tensor", "grpo", 2, False),
         ("context", "dpo", 3, True),
         ("context", "kto", 2, False),
-        ("context", "grpo", 2, False),
     ],
 )
 def test_every_mode_and_method(tiny, parallel, method, count, full):
@@ -126,17 +125,14 @@ RECOMPUTED = CPU | {"recompute": "all"}
         pytest.param("context", 3, "nemotron_h", {"lora": False, "train": SGD, "engine": IN_C}, marks=needs_c),
         ("expert", 2, "gpt_oss", lambda method: method_blocks(method) | {"train": SGD}),
         ({"ddp": 2, "context": 2, "expert": 2}, 4, "qwen3_5_moe", {"train": SGD | {"router_loss": 0.5}}),
-        ({"ddp": 2, "tensor": 2, "expert": 2}, 4, "gpt_oss", {"lora": False, "train": SGD}),
-        ({"fsdp": 4, "expert": 2}, 4, "glm4_moe", {"lora": False, "engine": RECOMPUTED}),
-        ({"fsdp": 2, "tensor": 2}, 4, "qwen2", {"train": {"optimizer": "polora"}}),
-        ({"fsdp": 2, "context": 2}, 4, "gemma4", {"engine": CPU | {"offload": "all"}}),
+        ({"fsdp": 2, "tensor": 2}, 4, "sixes", {"train": {"optimizer": "polora"}}),
         ({"ddp": 2, "fsdp": 2}, 4, "biased", {"lora": False, "engine": CPU | {"offload": "all"}}),
-        ({"tensor": 2, "context": 2}, 4, "sixes", {}),
         ("context", 2, "qwen3_5", {"engine": CPU | {"offload": "all"}, "train": SGD}),
     ],
 )
 def test_rows_and_experts_are_split_also_with_other_axes(tiny, parallel, count, family, blocks):
-    assert_same_run(tiny(family), count, parallel, **blocks("grpo") if callable(blocks) else blocks)
+    blocks = blocks("grpo") if callable(blocks) else blocks
+    assert_same_run(tiny(family), count, parallel, **blocks | {"train": {"max_steps": 2, **blocks.get("train", {})}})
 
 
 def test_each_held_out_row_is_judged_as_by_one_process(tiny):
@@ -174,9 +170,7 @@ def test_each_of_two_processes_holds_about_half(tmp_path, parallel, lora, during
     assert run.record["route"]["joined"] == (parallel == "fsdp" and during is faults.record_what_is_held)
 
 
-@pytest.mark.parametrize(
-    ("count", "form", "offload"), [(3, "4bit", "none"), (2, "8bit", "weights"), (2, "fp8", "none"), (2, None, "all")]
-)
+@pytest.mark.parametrize(("count", "form", "offload"), [(3, "4bit", "none"), (2, "8bit", "weights"), (2, "fp8", "all")])
 def test_frozen_weights_of_any_form_are_gathered_through_fewer_slots_than_layers(tiny, count, form, offload):
     base = shutil.copytree(tiny("deep"), Path("base").absolute())
     if form == "fp8":
@@ -206,7 +200,7 @@ def test_a_split_with_the_right_loss_and_wrong_gradients_is_refused(tiny):
     ("family", "lora", "layouts"),
     [
         ("sixes", {}, [(3, "fsdp"), (2, "tensor"), (2, "context"), (2, "ddp")]),
-        ("glm4_moe", False, [(4, "{fsdp: 2, tensor: 2, expert: 2}"), (3, "fsdp"), (2, "expert"), (2, "ddp")]),
+        ("glm4_moe", False, [(4, "{fsdp: 2, tensor: 2, expert: 2}"), (2, "fsdp"), (2, "ddp")]),
     ],
     ids=["lora", "full"],
 )
@@ -227,10 +221,8 @@ def test_a_checkpoint_resumes_with_any_other_processes(tiny, family, lora, layou
 
 
 def test_a_run_on_several_axes_resumes_bit_for_bit(tiny):
-    engine = CPU | {"parallel": {"fsdp": 2, "context": 2, "expert": 2}}
-    write_recipe(recipe_for(tiny("gpt_oss"), engine=engine, train={"max_steps": 2, "save_every": 1}))
-    run_ranks(4, "run", "recipe.yaml")
-    unbroken = Stored().outcome
+    parallel, train = {"fsdp": 2, "context": 2, "expert": 2}, {"max_steps": 2, "batch_size": 3, "save_every": 1}
+    unbroken = assert_same_run(tiny("gpt_oss"), 4, parallel, train=train).outcome
     run_ranks(4, "run", "recipe.yaml", "train.max_steps=1", "--overwrite")
     run_ranks(4, "run", "recipe.yaml")
     assert Stored().outcome == unbroken

@@ -40,7 +40,12 @@ def planned(hardware, facts=SMALL, launched=None, longest=2048, **blocks):
         (card("H100", count=8), HUGE, {"lora": False, "launched": 64}, (64, "fsdp")),
         (card("RTX 4090", count=8), LARGE, {"lora": False}, (8, "tensor")),
         (card("H100", count=8), MIXTURE, {}, (8, "{fsdp: 8, expert: 8}")),
-        (card("H100", count=8), LARGE, {"longest": 200_000, "model": FOUR_BITS}, (8, "{ddp: 4, context: 2}")),
+        (
+            card("H100", count=8, host_memory=2 * 10**12),
+            LARGE,
+            {"longest": 10**6, "model": FOUR_BITS},
+            (8, "{ddp: 4, context: 2}"),
+        ),
         (card("H100", count=8, host_memory=2 * 10**12), LARGE, {"longest": 200_000}, (8, "ddp")),
         (card("RTX 4090", count=2, host_memory=128 * 10**9), HUGE, {"model": FOUR_BITS}, (2, "fsdp")),
         (LAPTOP, SMALL, {"engine": {"parallel": {"context": 2}}}, (2, "context")),
