@@ -15,7 +15,7 @@ FLOAT32 = {"dtype": "float32"}
     ("method", "family", "blocks"),
     [
         ("sft", "lfm2_moe", {"engine": {"micro_batch_tokens": 128, "recompute": "all"}}),  # convolutions and experts
-        ("dpo", "gemma3", {"train": {"retain": 10}}),  # windows
+        ("dpo", "gemma3", {"train": {"retain": 20}}),  # windows
         ("kto", "qwen2", {"lora": False}),
         ("sft", "llama", {"lora": False, "train": {"only_layers": [-1]}}),
         ("grpo", "qwen3", {}),  # its reference's graphs are captured after the sampler's, and drop the first ones

@@ -18,7 +18,7 @@ _TURNS_OF_A_BLOCK = 4 * BLOCK_ROWS  # each row is used four times, so that writi
 _TASK_TOKENS_FOR_A_TOKEN = 7
 _MOST_ROWS_AT_ONCE = 16
 _LONGEST_PERIOD = 4
-_SCALE = 0.3  # of the mean divergence, under `retain: 1`
+_SCALE = 0.15  # of the mean divergence, under `retain: 1`
 _Share = tuple[Tensor, dict[str, Tensor]]  # a micro-batch's, of the step's loss and metrics
 
 

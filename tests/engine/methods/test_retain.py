@@ -29,7 +29,7 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-SCALE = 0.3
+SCALE = 0.15
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def as_ids(examples):
 def test_the_loss_and_the_drift_equal_plain_pytorch(tiny, family, written):
     adapter = save_adapter(tiny()) if family == "llama" else None
     blocks = {"lora": {"start_from": adapter} if adapter else False, "data": {"eval": "chats.jsonl"}}
-    blocks["train"] = {"retain": 10, "batch_size": 10, "epochs": 4, "learning_rate": 0.01}
+    blocks["train"] = {"retain": 20, "batch_size": 10, "epochs": 4, "learning_rate": 0.01}
     run = Run(tiny(family), **blocks)
     rotation = job_for(tiny(family), **blocks).rotation
     assert rotation == Rotation(1, period=2)
@@ -81,7 +81,7 @@ def test_the_loss_and_the_drift_equal_plain_pytorch(tiny, family, written):
         if rows:
             divergence = plain_divergence(base, model, rows)
             assert line["retain_kl"] == pytest.approx(divergence.item(), rel=2e-3)
-            loss = loss + 10 * SCALE * 2 * divergence
+            loss = loss + 20 * SCALE * 2 * divergence
         loss.backward()
         history.append((loss.item(), torch.nn.utils.clip_grad_norm_(weights, 1.0).item()))
         optimizer.step()
@@ -99,7 +99,7 @@ def test_the_loss_and_the_drift_equal_plain_pytorch(tiny, family, written):
 def test_it_lowers_the_drift_and_each_run_is_held_against_its_own_base(tiny, written):
     train = {"max_steps": 24, "learning_rate": 0.01}
     Run(tiny(), train=train, output="plain")
-    Run(tiny(), train=train | {"retain": 10})
+    Run(tiny(), train=train | {"retain": 20})
     rows = write_jsonl("new.jsonl", [{"prompt": "New?", "completion": "Yes"}])
     options = {"data": rows, "max_new_tokens": 2}
     both = ft.evaluate("run", against="plain", **options)
@@ -116,7 +116,7 @@ def test_it_lowers_the_drift_and_each_run_is_held_against_its_own_base(tiny, wri
 
 
 def test_no_engine_key_changes_the_text_or_a_step(tiny, monkeypatch):
-    blocks = method_blocks("dpo") | {"train": {"retain": 10}}
+    blocks = method_blocks("dpo") | {"train": {"retain": 20}}
     usual = Run(tiny("sixes"), **blocks, output="usual")
     monkeypatch.setenv("FT_CACHE_DIR", str(Path("other cache").absolute()))
     other = Run(tiny("sixes"), **blocks, engine={"packing": "padded", "kernels": "off", "micro_batch_tokens": 64})
@@ -127,14 +127,14 @@ def test_no_engine_key_changes_the_text_or_a_step(tiny, monkeypatch):
 
 @pytest.mark.parametrize(("parallel", "method", "lora"), [("fsdp", "sft", False), ("context", "grpo", {})])
 def test_several_processes_take_the_same_steps(tiny, parallel, method, lora):
-    run = assert_same_run(tiny("sixes"), 2, parallel, lora=lora, train={"retain": 10}, **method_blocks(method))
+    run = assert_same_run(tiny("sixes"), 2, parallel, lora=lora, train={"retain": 20}, **method_blocks(method))
     assert run.steps[1]["retain_kl"] > 0
 
 
 @on_a_cpu
 def test_a_later_start_takes_the_stored_text_and_writes_only_what_it_lacks(tiny, written, monkeypatch):
     monkeypatch.setattr("ft.engine.methods.retention._TURNS_OF_A_BLOCK", 2)
-    train = {"retain": 10, "batch_size": 10, "save_every": 2, "max_steps": 6}
+    train = {"retain": 20, "batch_size": 10, "save_every": 2, "max_steps": 6}
     unbroken = Run(tiny(), train=train, output="unbroken")
     assert (len(text_of(unbroken)), len(written)) == (64, 2)
     stopped = stop(tiny(), 3, train=train | {"max_steps": 4})
@@ -169,7 +169,7 @@ def test_a_run_with_pictures_keeps_its_text():
 
 def test_a_sweep_writes_the_text_once(tiny, written):
     write_recipe(tiny(), train={"batch_size": 2, "max_steps": 2})
-    sweep = Sweep("train.retain=[0,1,10]", keep_all=True)
+    sweep = Sweep("train.retain=[0,1,20]", keep_all=True)
     assert len(written) == 1
     assert ["retain_kl" in run.steps[1] for run in sweep.runs] == [False, True, True]
 
@@ -195,9 +195,9 @@ def test_general_text_is_a_small_part_of_the_steps_and_is_written_as_it_is_neede
 
 
 def test_streamed_weights_take_the_same_steps(tiny, monkeypatch):
-    usual = Run(tiny(), train={"retain": 10}, output="usual")
+    usual = Run(tiny(), train={"retain": 20}, output="usual")
     monkeypatch.setenv("FT_CACHE_DIR", str(Path("other cache").absolute()))
     monkeypatch.setattr("ft.engine.train.retained_text.streams_for_inference", lambda *given: True)
-    streamed = Run(tiny(), train={"retain": 10}, engine={"offload": "all"})
+    streamed = Run(tiny(), train={"retain": 20}, engine={"offload": "all"})
     assert text_of(streamed) == text_of(usual)
     streamed.assert_equals(usual.history)
