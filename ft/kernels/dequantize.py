@@ -48,7 +48,7 @@ def _decoded(packed: Tensor, codes: Codes) -> Tensor:
     table, scales = codes.table, codes.scales
     if codes.in_a_byte == 2:  # both values of each byte, as one number
         table = torch.stack([table.repeat(16), table.repeat_interleave(16, output_size=256)], dim=1).view(torch.int64)
-    if codes.scale_table is not None:
+    if codes.scale_table is not None and codes.factors is not None:
         scales = _looked_up(codes.scale_table, scales) * codes.factors
     blocks = _looked_up(table.flatten(), packed).view(torch.float32).view(*scales.shape, codes.blocksize)
     return blocks.mul_(scales[..., None]).flatten(1)

@@ -60,7 +60,7 @@ def forward_arithmetic(model: ModelFacts, examples: Sequence[Example]) -> tuple[
     for branch in prefixes.branches([examples], share=True)[0]:
         starts |= zip(branch, np.cumsum([0, *(node.length for node in branch)]).tolist(), strict=False)
     tokens = sum(node.length for node in starts)
-    positions = np.concatenate([start + np.arange(node.length) for node, start in starts.items()] or [[]])
+    positions = np.concatenate([np.arange(0), *(start + np.arange(node.length) for node, start in starts.items())])
     windows = {layer.window for layer in model.layers}
     pairs = {window: float(np.minimum(positions + 1, window or np.inf).sum()) for window in windows}
     in_head = sum(example.supervised_tokens for example in examples) * model.vocabulary * model.hidden

@@ -107,3 +107,10 @@ def test_cards_are_known_as_shops_and_drivers_spell_them(given, meant):
 )
 def test_bad_flags_are_refused(flags, message):
     assert message in refusal("check", "recipe.yaml", *flags.split())
+
+
+def test_the_host_must_hold_a_quantized_model_for_each_process_that_shards_it():
+    sharded = ["model.quantize=4bit", "engine.parallel=fsdp", "--gpu", "4090x4", "--host-memory"]
+    needed = check(*sharded, "1TB")["host_memory"]
+    assert needed > 4 * IN_LAYERS / 2 + rentals("4090x4", None)[0].host_in_use
+    assert not check(*sharded, f"{0.9 * needed / 1e9:.1f}GB")["fits"]

@@ -211,7 +211,7 @@ class GrpoMethod(Method):
         size, rewards = self.recipe.grpo.generations, self.rewards.total(scores)
         for place, (episode, rollout) in enumerate(zip(episodes, rollouts, strict=True)):
             row = step.rows[place // size]
-            line = {
+            line: dict[str, Any] = {
                 "step": step.number,
                 "row": self.row_numbers[row.index],
                 "reward": _number(rewards[place]),

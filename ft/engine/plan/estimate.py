@@ -74,9 +74,9 @@ class Estimator:
                 DECODED_AHEAD_BYTES, 4 * self.data.largest_attachment * self.recipe.train.batch_size
             )
         # The files stay mapped while they are converted or joined.
-        is_copied = route.joined or self._stored_width != self.model.stored_width
+        is_copied = route.joined or self.stored_width != self.model.stored_width
         if on_cpu and self.is_sharded and self.shares.is_packed and not route.streams_weights:  # it is loaded whole
-            loading = self.model.parameters * (self._stored_width + self.model.stored_width * is_copied)
+            loading = self.model.parameters * (self.stored_width + self.model.stored_width * is_copied)
             other += max(0, loading - weights - optimizer - activations)
         elif on_cpu and route.streams_weights and (self.shares.is_packed or not self.is_sharded):
             # Only one tensor is mapped at a time.
@@ -120,7 +120,7 @@ class Estimator:
         return self.model.hidden * (self._width if self.recipe.lora else 4)
 
     @property
-    def _stored_width(self) -> float:
+    def stored_width(self) -> float:
         return self._frozen_width(self.model, self.recipe.model.quantize) if self.recipe.lora else 4
 
     def _frozen_width(self, model: ModelFacts, quantize: str | None) -> float:
@@ -149,7 +149,7 @@ class Estimator:
         return self.shares.weights
 
     @property
-    def _trained(self) -> int:
+    def trained(self) -> int:
         frozen = tower.parameters - tower.trained if (tower := self.model.tower) else 0
         frozen += self.model.frozen_parameters
         return self.model.adapter_parameters if self.recipe.lora else self.model.parameters - frozen
@@ -157,7 +157,7 @@ class Estimator:
     def _weights(self, route: Route) -> float:
         model = self.model
         in_layers = model.parameters - model.embedding_parameters
-        own: float = 4 * (model.adapter_parameters + needs_reference(self.recipe) * self._trained)
+        own: float = 4 * (model.adapter_parameters + needs_reference(self.recipe) * self.trained)
         if route.joined:  # the adapter's copy with its spare columns, or the layers' copy in 16 bits
             is_mirrored = self._width < 4 and not self.is_sharded
             copies = 3 * model.adapter_parameters if self.recipe.lora else in_layers * is_mirrored
@@ -171,12 +171,12 @@ class Estimator:
     def _base_weights(self, route: Route) -> float:
         model, layer = self.model, self.shares.gathered_layer
         embedding_width = self._width if self.recipe.lora else 4
-        layers = (model.parameters - model.embedding_parameters) * self._stored_width
+        layers = (model.parameters - model.embedding_parameters) * self.stored_width
         embeddings = model.embedding_parameters * embedding_width
         if self.shares.gathers_frozen:
-            return embeddings + 2 * layer * self._stored_width + (0 if route.streams_weights else layers / self._shards)
+            return embeddings + 2 * layer * self.stored_width + (0 if route.streams_weights else layers / self._shards)
         if route.streams_weights:
-            return self._streamed_weights(model, self._stored_width)
+            return self._streamed_weights(model, self.stored_width)
         # FSDP2 holds the embeddings and two layers whole, with their gradients or the buffers that gather them.
         gathered = (embeddings / self.mesh.tensor + 2 * layer * embedding_width) * (1.5 if self.recipe.lora else 2)
         return (layers + embeddings) / self._shards + (gathered if self.mesh.fsdp > 1 else 0)
@@ -194,13 +194,13 @@ class Estimator:
     def _optimizer(self, route: Route) -> float:
         """The bytes of the gradients and of the optimizer's state."""
         if self.recipe.train.optimizer == "polora" and self.recipe.lora:
-            return 4 * self._trained + self._polora_bytes(self.recipe.lora)
+            return 4 * self.trained + self._polora_bytes(self.recipe.lora)
         state = 0 if route.offloads_optimizer else OPTIMIZER_BYTES[self.recipe.train.optimizer]
-        return (4 + state) * self._trained / self.shares.trained
+        return (4 + state) * self.trained / self.shares.trained
 
     def _offloaded(self, route: Route) -> float:
         """The bytes on a GPU's host, or on a CPU's disk."""
-        offloaded = route.offloads_optimizer * OPTIMIZER_BYTES[self.recipe.train.optimizer] * self._trained
+        offloaded = route.offloads_optimizer * OPTIMIZER_BYTES[self.recipe.train.optimizer] * self.trained
         offloaded /= self.shares.trained
         if route.offloads_activations:
             block = 1 if self.hardware.device == "cpu" else STASH_BLOCK_BYTES
@@ -209,12 +209,14 @@ class Estimator:
         # A packed model waits there whole until it is sharded.
         is_shard = self.shares.gathers_frozen and not self.shares.is_packed
         if route.streams_weights and is_shard:
-            offloaded += (self.model.parameters - self.model.embedding_parameters) * self._stored_width / self._shards
+            offloaded += (self.model.parameters - self.model.embedding_parameters) * self.stored_width / self._shards
         for each in self.frozen if is_shard else (FrozenFacts(self.model, self.recipe.model.quantize), *self.frozen):
             if route.streams_weights and not each.model.streaming_problem:
                 embeddings = each.model.embedding_parameters
                 offloaded += (each.model.parameters - embeddings) * self._frozen_width(each.model, each.quantize)
                 offloaded += embeddings * self._width * (self.hardware.device == "cpu")
+        if self.hardware.device != "cpu" and self.is_sharded and self.shares.is_packed:
+            return max(offloaded, self.model.parameters * self.stored_width)  # each process first loads it whole
         return offloaded
 
     def _own_tokens(self, route: Route) -> int:
@@ -230,9 +232,9 @@ class Estimator:
 
     def _polora_bytes(self, lora: Lora) -> float:
         """The momentum and the curvature, and up to three working copies of one group of pairs."""
-        copies = 3 * min(self._trained, POLORA_GROUP_VALUES)
+        copies = 3 * min(self.trained, POLORA_GROUP_VALUES)
         state = 2 if lora.modules_to_save else 1 + 1 / lora.r  # AdamW steps those modules
-        return 4 * (self._trained * state + copies)
+        return 4 * (self.trained * state + copies)
 
     def _activations(self, route: Route) -> float:
         model, tokens = self.model, self._own_tokens(route)
@@ -314,7 +316,7 @@ class Estimator:
         if experts := layer.experts:
             needed += 2 * width * experts.chosen * experts.inputs * at_once
             # The gradient of the experts or their adapter is made whole before it is added. In 16 bits they are cast.
-            trained = self._trained / sum(bool(each.experts) for each in self.model.layers)
+            trained = self.trained / sum(bool(each.experts) for each in self.model.layers)
             needed += 6 * trained if lora else (4 + 2 * (width < 4)) * experts.parameters / self.mesh.expert
         if recurrence := layer.recurrence:
             vectors = 3 * recurrence.key_size + 5 * recurrence.value_size + 8 * SCAN_CHUNK

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from ft.engine.core.mesh import MeshSizes
 from ft.engine.core.plan import Choice, Memory, Route
 from ft.engine.plan.estimate import Estimator
-from ft.engine.plan.mesh_rules import mesh_problem
+from ft.engine.plan.leaner import leaner_recipes
 from ft.engine.plan.offload import at_level, describe_offload, level_of, offload_problem, usable_levels
 from ft.engine.plan.reasons import ASKED
 from ft.engine.plan.trees import with_whole_trees
@@ -254,7 +253,7 @@ class MemoryPlanner:
         # The weights may have been loaded whole, for a faster route that then did not match.
         if (fitting := self.fastest_that_fits(route)) and fitting.streams_weights:
             yield f"`engine.offload: {level_of(fitting)}`"
-        for change, estimate in self._changes():
+        for change, estimate in leaner_recipes(self.estimate):
             other, level = MemoryPlanner(estimate), estimate.recipe.engine.offload
             is_refused = level != "auto" and offload_problem(estimate, level)
             if not is_refused and (fitting := other.fastest_that_fits(route)):
@@ -282,32 +281,6 @@ class MemoryPlanner:
             yield f"a limit of {gigabytes(room)}, or a smaller model"
         else:
             yield f"a device with {gigabytes(room)} free for each process, or a smaller model"
-
-    def _changes(self) -> Iterator[tuple[str, Estimator]]:
-        estimate, recipe = self.estimate, self.estimate.recipe
-
-        def changed(**blocks: dict[str, object]) -> Estimator:
-            update = {name: getattr(recipe, name).model_copy(update=keys) for name, keys in blocks.items()}
-            return replace(estimate, recipe=recipe.model_copy(update=update))
-
-        keys = "recompute", "offload", "micro_batch_tokens", *["cuda_graphs"] * (self.engine.cuda_graphs is True)
-        if fixed := {key: "auto" for key in keys if getattr(self.engine, key) != "auto"}:
-            yield " and ".join(f"`engine.{key}: auto`" for key in fixed), changed(engine=dict(fixed))
-        install = "" if "bitsandbytes" in estimate.hardware.installed else ", with bitsandbytes installed"
-        if not recipe.lora:
-            lora = type(recipe).model_fields["lora"].default
-            model = replace(estimate.model, adapter_parameters=estimate.model.parameters // 50)
-            with_lora = recipe.model_copy(update={"lora": lora})
-            yield "LoRA, in place of `lora: false`", replace(estimate, recipe=with_lora, model=model)
-            if recipe.train.optimizer == "adamw" and not estimate.is_sharded and self.device != "mps":
-                yield f"`train.optimizer: adamw_8bit`{install}", changed(train={"optimizer": "adamw_8bit"})
-        elif recipe.model.quantize != "4bit" and not (estimate.mesh.splits_layers or estimate.model.is_quantized):
-            yield f"`model.quantize: 4bit`{install}", changed(model={"quantize": "4bit"})
-        sharded = estimate.on(MeshSizes(fsdp=estimate.mesh.processes))
-        if estimate.mesh != sharded.mesh and recipe.engine.parallel != "auto" and not mesh_problem(sharded):
-            yield "`engine.parallel: fsdp`", sharded
-        if estimate.dtype == "float32" and (self.device != "cuda" or estimate.hardware.fast_bf16):
-            yield "`model.dtype: bfloat16`", replace(estimate, dtype="bfloat16")
 
 
 def _enough_for(count: int) -> float:

@@ -122,7 +122,7 @@ def compile_problem() -> str | None:
     return None
 
 
-def call(name: str, *arguments: Tensor | ctypes.Structure | bytes | float | None) -> None:
+def call(name: str, *arguments: Tensor | ctypes.Structure | ctypes.c_void_p | bytes | float | None) -> None:
     """A matrix goes as a `View`, and any other tensor as a pointer. Whole numbers are `long`, and others `double`."""
     converted = [value if type(value) in _C_TYPES else _tensor_argument(value) for value in arguments]
     function = partial(_function(library(), name, tuple(map(type, converted))), *converted)

@@ -29,6 +29,7 @@ _OVERLAP = np.array([1.0, 0.0])  # at best, copies hide behind the arithmetic
 _START_SECONDS = np.array([30, 180])
 _DISK_RATE = np.array([2e9, 0.3e9])
 _EVALUATIONS = np.array([1.0, 1.1])
+_RETAINING = np.array([1.2, 1.5])
 
 
 def hours(job: Job, rental: Rental) -> list[float]:
@@ -42,6 +43,7 @@ def hours(job: Job, rental: Rental) -> list[float]:
         seconds += clock.computing(tower_arithmetic(job.recipe, job.base, steps))
     tokens = [np.mean([schedule.rows.tokens[each].sum() for each in own]) for own in (indices, sampled)]
     seconds *= len(schedule) * tokens[0] / tokens[1] * (_EVALUATIONS if job.corpus.eval else 1)
+    seconds *= _RETAINING if job.recipe.train.retain else 1
     seconds += _START_SECONDS + clock.model.parameters * clock.model.stored_width / _DISK_RATE
     return [float(f"{each / 3600:.2g}") for each in seconds]
 
@@ -58,7 +60,7 @@ class _Clock:
         self.sampling = generation_settings(job.recipe)
         self.width = 4 if self.estimate.dtype == "float32" else 2
         self.in_layers = self.model.parameters - self.model.embedding_parameters
-        self.layer_bytes = self.in_layers * self.estimate._stored_width
+        self.layer_bytes = self.in_layers * self.estimate.stored_width
         across = _NETWORK_RATE if rental.count > IN_A_MACHINE else self.card.link_rate or self.card.host_rate / 2
         self.link_rate = across * 1e9 * _COPY_SHARE
 
@@ -90,7 +92,7 @@ class _Clock:
 
     def _moved_in_a_product(self) -> float:
         """A packed weight is also written unpacked, and read again."""
-        is_packed = self.estimate._stored_width < self.width
+        is_packed = self.estimate.stored_width < self.width
         return (self.layer_bytes + 2 * is_packed * self.in_layers * self.width) / self.mesh.tensor / self.mesh.expert
 
     def _reading(self, count: float) -> Pair:
@@ -103,7 +105,7 @@ class _Clock:
         return from_host / (self.card.host_rate * 1e9 * _COPY_SHARE) + gathered / self.link_rate
 
     def _copies(self, reads: float, tokens: float) -> Pair:
-        route, trained = self.route, self.estimate._trained
+        route, trained = self.route, self.estimate.trained
         each_way = route.offloads_activations * tokens * route.recompute * self.model.hidden * self.width
         each_way += route.offloads_optimizer * 8 * trained / self.mesh.fsdp
         gradients = 2 * 4 * trained * (1 - 1 / self.mesh.data)

@@ -34,7 +34,7 @@ class Quote:
     @property
     def host_memory(self) -> int | None:
         """What one machine needs."""
-        return self.memory and self.rental.host_in_use + self.memory.offloaded * self.rental.in_a_machine
+        return self.rental.host_in_use + self.memory.offloaded * self.rental.in_a_machine if self.memory else None
 
     def cost(self, price: float | None) -> list[float] | None:
         """`price` is for an hour of all the cards."""

@@ -88,7 +88,7 @@ def test_each_expert_weight_is_packed_before_the_next_is_loaded_and_the_estimate
     assert not wide and before.shape == (4, 512, 64)
     assert experts.gate_up_proj is not before and len(experts.parametrizations.gate_up_proj) == 1
     held = sum(weight.nbytes for weight in model.network.model.layers.parameters() if not weight.requires_grad)
-    width = Estimator(job.recipe, job.planner.hardware, facts, job.planner.data, "float32")._stored_width
+    width = Estimator(job.recipe, job.planner.hardware, facts, job.planner.data, "float32").stored_width
     assert (facts.parameters - facts.embedding_parameters) * width == pytest.approx(held, rel=0.05)
 
 
