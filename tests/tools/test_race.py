@@ -2,15 +2,18 @@
 
 import json
 import math
+from io import StringIO
 from pathlib import Path
 
 import pytest
 import yaml
+from rich.console import Console
 from typer.testing import CliRunner
 
 import ft
 from ft import UserError
 from ft.cli.app import app
+from ft.cli.race import _print_race
 from ft.recipes.load import load_recipe
 from ft.tools.bench.laps import Lap
 from ft.tools.bench.quality import search_lengths, steps_to, sweep_rates
@@ -24,6 +27,12 @@ def lap(steps, rate, loss):
 
 def bench(*arguments):
     return CliRunner().invoke(app, ["bench", "--quality", *arguments], catch_exceptions=False)
+
+
+def printed(race):
+    console = Console(file=StringIO(), width=200)
+    _print_race(console, "own", race)
+    return console.file.getvalue()
 
 
 def write(name, base, **blocks):
@@ -49,13 +58,15 @@ def test_the_steps_to_a_loss_are_found_from_either_side(needed, found):
 
 def test_a_race_reports_the_losses_of_ordinary_runs(tiny):
     write("own.yaml", tiny(), train={"optimizer": "polora", "scheduler": "cosine", "learning_rate": 0.02})
-    result = bench("own.yaml", "train.learning_rate=[0.02,1e-9]", "--steps", "2", "--json")
+    result = bench("own.yaml", "train.learning_rate=[0.02,1e-9,1e30]", "--steps", "2", "--json")
     race = json.loads(result.stdout)["quality"]["own"]
-    baseline, _, idle = race["recipes"]
+    baseline, _, idle, diverging = race["recipes"]
     assert race["rates"][0]["loss"] > race["target_loss"] == min(each["loss"] for each in race["rates"])
     assert baseline["speedup"] == 1 and baseline["processor_seconds"] > 0
     assert (idle["name"], idle["steps"], idle["speedup"]) == ("own train.learning_rate=1e-09", None, None)
     assert [each["steps"] for each in idle["laps"]] == [2, 3, 5]
+    assert [each["loss"] for each in diverging["laps"]] == [None]
+    assert "diverged" in printed(race)
     assert not Path("run").exists()
     overrides = ["train.optimizer=adamw", "train.max_steps=2", f"train.learning_rate={baseline['learning_rate']}"]
     assert ft.run(load_recipe("own.yaml", overrides)).eval_loss == pytest.approx(race["target_loss"], rel=1e-5)
