@@ -45,12 +45,11 @@ class PlainPair:
                 continue
             left = inverse_root(before[other] * diagonals[other] @ before[other].T, 1e-4)
             right = diagonals[own].rsqrt()
-            self.momenta[own] = 0.9 * self.momenta[own] + 0.1 * gradient
+            self.momenta[own] = 0.7 * self.momenta[own] + 0.3 * gradient
             self.curvatures[own] = 0.99 * self.curvatures[own] + 0.01 * (left @ gradient).square().mean(0)
-            u, s, v = torch.linalg.svd(left @ (0.9 * self.momenta[own] + 0.1 * gradient) * right, full_matrices=False)
+            u, s, v = torch.linalg.svd(left @ (0.7 * self.momenta[own] + 0.3 * gradient) * right, full_matrices=False)
             direction = left @ (u * s / (s.square() + 1e-5 * s[0] ** 2).sqrt()) @ v * right
-            norms = 9 * spectral_norm(before[0]) + spectral_norm(before[1])
-            change = (1, 9)[own] * length / norms * direction / spectral_norm(direction)
+            change = length / sum(map(spectral_norm, before)) * direction / spectral_norm(direction)
             weights[own].copy_((1 - decay) * before[own] - change)
 
 

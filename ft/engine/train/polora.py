@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from ft.engine.plan.estimate import POLORA_GROUP_VALUES
 from ft.engine.train.spectral import TINY, inverse_roots, largest_eigenvalues
 
-_MOMENTUM = 0.9
+_MOMENTUM = 0.7  # steps have a fixed length, so a higher one follows a small batch's noise for too long
 _CURVATURE_DECAY = 0.99
-_B_PACE = 9.0  # B's steps are so many times as long as A's, which is the same as an A that starts three times as large
 _DAMPING = 1e-4
 _POLAR_DAMPING = 1e-5  # directions with less than about 0.3% of the strongest one's length are not lifted
 _SMALLEST_SQUARE = 1e-12  # stands in for the squared norm of a new adapter's B, which is zero
@@ -132,15 +131,13 @@ class _Group:
         partner = dict(pairs) | {b: a for a, b in pairs}
         self._partners = torch.tensor([places[partner[factor], expert] for factor, expert in order], device=device)
         self._scales = torch.tensor([factor.scale for factor, _ in order], device=device).view(-1, 1, 1)
-        paces = [_B_PACE if factor.is_b else 1 / _B_PACE for factor, _ in order]
-        self._paces = torch.tensor(paces, device=device).view(-1, 1, 1)  # against the partner's
 
     def step(self, rate: float, decay: float, is_finite: Tensor | None) -> None:
         plain, weighted = map(torch.cat, zip(*(stack.read() for stack in self.stacks), strict=True))
         squares, largest = largest_eigenvalues(torch.cat([plain, weighted])).clamp_(min=_SMALLEST_SQUARE).chunk(2)
         norms = squares.sqrt()
         # A layer changes by each factor's step times the other's norm, and these add up to the rate.
-        lengths = rate / (self._scales * (norms / self._paces + norms[self._partners]))
+        lengths = rate / (self._scales * (norms + norms[self._partners]))
         whitening = (inverse_roots(weighted / largest, _DAMPING) * largest.rsqrt())[self._partners]
 
         parts = zip(self.stacks, whitening.split(self._sizes), strict=True)
