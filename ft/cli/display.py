@@ -15,7 +15,7 @@ from ft.engine.core.plan import Plan
 from ft.recipes.rules import spelled
 
 _RECENT_STEPS = 20
-_HEADLINE_METRICS = ("margin", "accuracy", "good_reward", "bad_reward")
+_HEADLINE_METRICS = ("margin", "accuracy", "good_reward", "bad_reward", "retain_kl")
 _BESIDE_REWARD = {
     "idle_group_share": "idle {:.0%}",
     "skipped_share": "skipped {:.0%}",

@@ -70,7 +70,7 @@ def _print_race(console: Console, task: str, result: dict[str, Any]) -> None:
     for entry in result["recipes"]:
         figures = [f"not in {entry['laps'][-1]['steps']:,}", "", ""]
         if entry["steps"]:
-            figures = [f"{entry['steps']:,.0f}", f"{entry['seconds']:,.1f}", f"{entry['speedup']:.2f}x"]
+            figures = [f"{entry['steps']:,.1f}", f"{entry['seconds']:,.1f}", f"{entry['speedup']:.2f}x"]
         rows.append([plain(entry["name"]), f"{entry['learning_rate']:g}", *figures])
         notes.append(f"{entry['name']}, by steps: " + ", ".join(f"{x['steps']}: {loss(x)}" for x in entry["laps"]))
     seeds = f"the mean of {result['seeds']} seeds" if result["seeds"] > 1 else "one seed"

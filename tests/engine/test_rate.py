@@ -71,3 +71,13 @@ def test_a_rate_for_polora_on_another_tools_scale_is_pointed_out(tiny):
     events = []
     job_for(tiny(), events, train={"optimizer": "polora", "learning_rate": 0.03})
     assert any("divide one from another tool by 150" in event.text for event in events)
+
+
+def test_the_rate_of_lora_is_questioned_once_every_weight_is_trained(tiny):
+    def warnings(**blocks):
+        events = []
+        job_for(tiny(), events, train={"learning_rate": 2e-3}, **blocks)
+        return [event.text for event in events if "suits SFT with LoRA" in getattr(event, "text", "")]
+
+    assert not warnings()
+    assert "usual 0.0002" in warnings(lora=False)[0]

@@ -75,4 +75,6 @@ class Retention:
 
     def _loss(self, batch: Batch, tokens: int) -> _Share:
         divergence = self.teacher.divergences(self.teacher.model, batch).sum() / tokens
-        return self.weight * _SCALE * self.rotation.period * divergence, {"retain_kl": divergence}
+        term = self.weight * _SCALE * self.rotation.period * divergence
+        # It adds its gradient and no value, so the logged loss stays the task's in the steps that have such rows.
+        return term - term.detach(), {"retain_kl": divergence}

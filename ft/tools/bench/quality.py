@@ -69,7 +69,12 @@ def sweep_rates(lap_at: Callable[[float], Lap], start: float) -> list[Lap]:
             laps.append(lap_at(best.learning_rate * 2))
         else:
             return laps
-    raise RunError(f"The best rate for AdamW is not among {len(laps)} around {start:g}. Set another, or more steps.")
+    best = min(laps, key=lambda lap: lap.loss)
+    if best is not laps[0] and best is not laps[-1]:
+        return laps
+    losses = ", ".join(f"{lap.learning_rate:g}: {lap.loss:.4f}" for lap in laps)
+    fix = f"Start from there with `train.learning_rate={best.learning_rate:g}`, or race over more `--steps`"
+    raise RunError(f"AdamW's loss is lowest at the end of the rates that were tried ({losses}). {fix}.")
 
 
 def search_lengths(lap_of: Callable[[int], Lap], first: Lap, target: float) -> list[Lap]:

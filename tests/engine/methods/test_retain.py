@@ -77,13 +77,13 @@ def test_the_loss_and_the_drift_equal_plain_pytorch(tiny, family, written):
     chats = list(map(chat_tokens, CHATS))
     history = []
     for line, rows in zip(run.steps, ([], text[:1], [], text[1:2]), strict=True):
-        loss = plain_loss(model, chats)
+        loss = task = plain_loss(model, chats)
         if rows:
             divergence = plain_divergence(base, model, rows)
             assert line["retain_kl"] == pytest.approx(divergence.item(), rel=2e-3)
             loss = loss + 20 * SCALE * 2 * divergence
         loss.backward()
-        history.append((loss.item(), torch.nn.utils.clip_grad_norm_(weights, 1.0).item()))
+        history.append((task.item(), torch.nn.utils.clip_grad_norm_(weights, 1.0).item()))
         optimizer.step()
         optimizer.zero_grad()
     run.assert_equals(history)
