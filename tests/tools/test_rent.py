@@ -1,6 +1,7 @@
 """`ft check --gpu`: plans for cards that are not here, on folders that have a config and no weights."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -58,12 +59,12 @@ def test_sampling_and_recomputing_take_longer():
 
 
 def test_where_nothing_fits_it_answers_and_each_machine_that_it_names_does():
-    found = check("lora=false", "--gpu", "T4", "--host-memory", "8GB")
+    found = check("lora=false", "--gpu", "T4", "--host-memory", "32GB")
     assert (found["fits"], found["plan"], found["hours"]) == (False, None, None)
     assert found["memory"]["peak_bytes"] > found["memory"]["limit_bytes"] and "LoRA" in found["problem"]["fix"]
     assert len(found["fits_on"]) >= 2
     assert all(check("lora=false", *shlex.split(flags))["fits"] for flags in found["fits_on"])
-    shown = command("check", "recipe.yaml", "lora=false", "--gpu", "T4", "--host-memory", "8GB").stdout
+    shown = command("check", "recipe.yaml", "lora=false", "--gpu", "T4", "--host-memory", "32GB").stdout
     assert found["fits_on"][0] in shown and "This is an estimate" in shown
 
 
@@ -114,3 +115,17 @@ def test_the_host_must_hold_a_quantized_model_for_each_process_that_shards_it():
     needed = check(*sharded, "1TB")["host_memory"]
     assert needed > 4 * IN_LAYERS / 2 + rentals("4090x4", None)[0].host_in_use
     assert not check(*sharded, f"{0.9 * needed / 1e9:.1f}GB")["fits"]
+
+
+@pytest.mark.parametrize("machine", ["engine.memory_limit=6GB --gpu 4090", "--gpu 4090x4"])
+def test_a_host_that_is_too_small_is_named_with_the_size_that_will_do(machine):
+    found = check(*machine.split(), "--host-memory", "6GB")
+    size = re.search(r"--host-memory (\w+)", found["problem"]["fix"])[1]
+    assert not found["fits"] and check(*machine.split(), "--host-memory", size)["fits"]
+
+
+def test_a_step_of_one_very_long_row_is_planned_for_that_row():
+    rewrite(Path("base"), max_position_embeddings=1 << 18)
+    write_jsonl("rows.jsonl", [{"input_ids": [20] * 140_000}])
+    one_row = ["train.batch_size=1", "train.max_steps=2", "engine.offload=activations", "--gpu", "B200"]
+    assert check(*one_row)["memory"] == check("engine.micro_batch_tokens=140000", *one_row)["memory"]

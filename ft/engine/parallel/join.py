@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -21,10 +22,14 @@ _TIMEOUT = timedelta(hours=2)  # the others wait this long while one process tok
 _SECONDS_IN_SILENCE = 5
 # The Trainer would wrap the model and split the steps itself if it saw these.
 _HIDDEN_FROM_THE_TRAINER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+_meetings: Counter[str] = Counter()  # by place
 
 
 @contextmanager
 def joined(launch: Launch, device: str, report: Report) -> Iterator[ProcessGroup]:
+    if dist.is_initialized():
+        fix = "call `torch.distributed.destroy_process_group()` first, or start the script again"
+        raise UserError("engine.processes", "this process is in a process group already, and ft makes its own", fix)
     on_gpus = device in ("auto", "cuda") and torch.cuda.is_available()
     if on_gpus:
         if not dist.is_nccl_available():
@@ -61,9 +66,15 @@ def _meet(launch: Launch, backend: str, report: Report) -> None:
     place = f"{f'[{launch.address}]' if ':' in launch.address else launch.address}:{launch.port}"
     met: Future[None] = Future()
 
+    _meetings[place] += 1
+
     def meet() -> None:
         try:
-            met.set_result(dist.init_process_group(backend, f"tcp://{place}", _TIMEOUT, launch.size, launch.rank))
+            store, _, _ = next(dist.rendezvous(f"tcp://{place}", launch.rank, launch.size, timeout=_TIMEOUT))
+            # torchrun's store outlives a run, and still has the addresses of the script's run before.
+            own = dist.PrefixStore(f"ft/{_meetings[place]}", store)
+            dist.init_process_group(backend, timeout=_TIMEOUT, world_size=launch.size, rank=launch.rank, store=own)
+            met.set_result(None)
         except BaseException as error:
             met.set_exception(error)
 

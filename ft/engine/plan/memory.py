@@ -32,6 +32,8 @@ Allowed = Callable[[Route], bool]
 
 class DoesNotFit(UserError):
     needs: Memory  # with the smallest sizes
+    ways: list[str]  # each is enough
+    offload_room: float | None  # so is this much on the host or disk, for each process
 
 
 class MemoryPlanner:
@@ -237,11 +239,16 @@ class MemoryPlanner:
 
     def _refusal(self, route: Route, needs: Memory) -> DoesNotFit:
         cause = f"this run needs about {needs}, and the limit is {gigabytes(self.limit)} ({self._limit_reason})"
-        if not self._has_room_to_offload(needs):
+        cause += f", of which a plan may use {_SAFE_SHARE:.0%}"
+        offload_room = self._offload_room(route)
+        if offload_room or not self._has_room_to_offload(needs):
             cause += f"; the {self._offload_place} has {gigabytes(self.offload_limit)} free for each process"
-        ways = [*self._recipes_that_fit(route), *self._machines_that_fit(route, needs)]
-        refusal = DoesNotFit("engine.memory_limit", cause, "\n".join(["any one of these is enough:", *ways]))
+        ways = [*self._recipes_that_fit(route), self._device_that_fits(needs)]
+        more = [f"{gigabytes(offload_room)} free on the {self._offload_place} for each process"] if offload_room else []
+        refusal = DoesNotFit("engine.memory_limit", cause, listed_ways([*more, *ways]))
         refusal.needs = needs
+        refusal.ways = ways
+        refusal.offload_room = offload_room
         return refusal
 
     @property
@@ -268,19 +275,24 @@ class MemoryPlanner:
                 yield f"rows of at most {length:,} tokens (`data.max_length`, with `data.overflow`)"
                 return
 
-    def _machines_that_fit(self, route: Route, needs: Memory) -> Iterator[str]:
-        """Yields what else would do. A limit is offered only if this machine can give it."""
+    def _offload_room(self, route: Route) -> float | None:
+        """What the host or disk would need for a plan that fits the device. None if there is no such plan."""
         all_needs = map(self.needs, self._fastest_first(route, can_recompute=True))
-        offloaded = [each.offloaded for each in all_needs if each.peak <= _SAFE_SHARE * self.limit]
-        if offloaded and min(offloaded) > _SAFE_SHARE * self.offload_limit:
-            yield f"{gigabytes(_enough_for(min(offloaded)))} free on the {self._offload_place} for each process"
+        least = min((each.offloaded for each in all_needs if each.peak <= _SAFE_SHARE * self.limit), default=0)
+        return _enough_for(least) if least > _SAFE_SHARE * self.offload_limit else None
+
+    def _device_that_fits(self, needs: Memory) -> str:
+        """A limit is offered only if this machine can give it."""
         room = _enough_for(needs.peak)
         if not self._has_room_to_offload(needs):
-            yield "a smaller model"
-        elif room <= self._free:
-            yield f"a limit of {gigabytes(room)}, or a smaller model"
-        else:
-            yield f"a device with {gigabytes(room)} free for each process, or a smaller model"
+            return "a smaller model"
+        if room <= self._free:
+            return f"a limit of {gigabytes(room)}, or a smaller model"
+        return f"a device with {gigabytes(room)} free for each process, or a smaller model"
+
+
+def listed_ways(ways: list[str]) -> str:
+    return "\n".join(["any one of these is enough:", *ways])
 
 
 def _enough_for(count: int) -> float:

@@ -299,8 +299,8 @@ def survey(
     else:
         facts = replace(facts, frozen_parameters=process_group.on_each(lambda: frozen_size(base)))
     is_whole_run = len(schedule) <= _SAMPLED_STEPS and not recipe.train.retain  # whose rows are in no step
-    data = DataFacts(longest, _largest_step(recipe, schedule), is_whole_run=is_whole_run)
-    data = replace(data, run_tokens=len(schedule) * (data.largest_step or _MOST_SAMPLED_TOKENS))
+    largest_step = _largest_step(recipe, schedule)
+    data = DataFacts(longest, largest_step, is_whole_run=is_whole_run, run_tokens=len(schedule) * largest_step)
     prefix, tree = _largest_tree(recipe, schedule)
     data = replace(data, shared_prefix=prefix, largest_tree=tree)
     if largest := max((each.footprint for each in corpus.entries), key=lambda x: x.values, default=None):
@@ -453,14 +453,18 @@ def _largest_tree(recipe: Recipe, schedule: Schedule) -> tuple[int, int]:
     )
 
 
-def _largest_step(recipe: Recipe, schedule: Schedule) -> int | None:
-    """The tokens that the largest of the first steps computes."""
+def _largest_step(recipe: Recipe, schedule: Schedule) -> int:
+    """The tokens that the largest of the first steps computes. In a very large one, no shared prefix is looked for."""
     shares = recipe.engine.share_prefixes is not False
     largest = 0
     for indices in islice(schedule.row_indices(), _SAMPLED_STEPS):
-        if schedule.rows.tokens[indices].sum() > _MOST_SAMPLED_TOKENS:
-            return None
-        largest = max(largest, _computed_tokens(recipe, schedule, indices, shares_prefixes=shares))
+        tokens = int(schedule.rows.tokens[indices].sum())
+        if tokens <= _MOST_SAMPLED_TOKENS:
+            tokens = _computed_tokens(recipe, schedule, indices, shares_prefixes=shares)
+        elif settings := generation_settings(recipe):
+            sampled = (sampled_tokens(recipe) + reply_room(recipe.grpo)[0]) * len(indices)
+            tokens = settings.generations * (tokens + sampled)
+        largest = max(largest, tokens)
     return largest
 
 

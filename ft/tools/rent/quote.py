@@ -1,16 +1,18 @@
 """Plans a surveyed job on cards that are not here, with the planner that a run there would use."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ft.engine.core.events import Notice, Report
 from ft.engine.core.plan import Memory
 from ft.engine.plan.choose import Planner
-from ft.engine.plan.memory import DoesNotFit
+from ft.engine.plan.memory import DoesNotFit, listed_ways
 from ft.engine.train.job import Job, Survey, survey
 from ft.errors import Problem, UserError
 from ft.recipes.schema import Recipe
-from ft.tools.rent.cards import CARDS, IN_A_MACHINE, Rental
+from ft.recipes.units import gigabytes
+from ft.tools.rent.cards import CARDS, Rental
 from ft.tools.rent.hours import hours
 
 BASIS = (
@@ -70,12 +72,10 @@ def quote(found: Survey, rental: Rental) -> Quote:
 
 
 def rentals_that_fit(found: Survey, rental: Rental) -> list[Rental]:
-    """The nearest that do: with a larger host, with more of these cards, and with larger cards."""
-    hosts = [replace(rental, stated_host_memory=rental.host_memory << doublings) for doublings in range(1, 8)]
-    hosts = [each for each in hosts if each.host_memory <= Rental(rental.card, 2 * IN_A_MACHINE).host_memory]
+    """The nearest that do: with more of these cards, and with larger cards."""
     more = [replace(rental, count=count) for count in _MORE_CARDS if count > rental.count]
     larger = [replace(rental, card=card) for card in CARDS if card.memory > rental.card.memory]
-    nearest = (next((each for each in kind if _planned(found, each).job), None) for kind in (hosts, more, larger))
+    nearest = (next((each for each in kind if _planned(found, each).job), None) for kind in (more, larger))
     return list(filter(None, nearest))
 
 
@@ -91,6 +91,18 @@ def _planned(found: Survey, rental: Rental) -> Quote:
             frozen=found.frozen,
         )
         job = found.job(planner)
+    except DoesNotFit as refusal:
+        hosts = [_host_flag(rental, refusal.offload_room)] if refusal.offload_room else []
+        problem = replace(refusal.problems[0], fix=listed_ways([*hosts, *refusal.ways]))
+        return Quote(rental, None, refusal.needs, problem=problem)
     except UserError as error:
-        return Quote(rental, None, error.needs if isinstance(error, DoesNotFit) else None, problem=error.problems[0])
+        return Quote(rental, None, None, problem=error.problems[0])
+    if rental.host_in_use > rental.host_memory:
+        cause = f"the system and the libraries of the processes take about {gigabytes(rental.host_in_use)}"
+        problem = Problem("--host-memory", cause, _host_flag(rental, 0))
+        return Quote(rental, None, job.provisional_plan.memory, problem=problem)
     return Quote(rental, job, job.provisional_plan.memory)
+
+
+def _host_flag(rental: Rental, offload_room: float) -> str:
+    return f"a host with `--host-memory {math.ceil((rental.host_in_use + offload_room * rental.in_a_machine) / 1e9)}GB`"
