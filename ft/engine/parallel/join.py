@@ -22,7 +22,7 @@ _TIMEOUT = timedelta(hours=2)  # the others wait this long while one process tok
 _SECONDS_IN_SILENCE = 5
 # The Trainer would wrap the model and split the steps itself if it saw these.
 _HIDDEN_FROM_THE_TRAINER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
-_meetings: Counter[str] = Counter()  # by place
+_meetings: Counter[tuple[str, int]] = Counter()  # by place and count of processes
 
 
 @contextmanager
@@ -66,13 +66,13 @@ def _meet(launch: Launch, backend: str, report: Report) -> None:
     place = f"{f'[{launch.address}]' if ':' in launch.address else launch.address}:{launch.port}"
     met: Future[None] = Future()
 
-    _meetings[place] += 1
+    _meetings[place, launch.size] += 1
 
     def meet() -> None:
         try:
             store, _, _ = next(dist.rendezvous(f"tcp://{place}", launch.rank, launch.size, timeout=_TIMEOUT))
             # torchrun's store outlives a run, and still has the addresses of the script's run before.
-            own = dist.PrefixStore(f"ft/{_meetings[place]}", store)
+            own = dist.PrefixStore(f"ft/{_meetings[place, launch.size]}", store)
             dist.init_process_group(backend, timeout=_TIMEOUT, world_size=launch.size, rank=launch.rank, store=own)
             met.set_result(None)
         except BaseException as error:

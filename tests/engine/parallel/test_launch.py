@@ -4,17 +4,20 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+import yaml
 
+import ft
 from ft import UserError
 from ft.engine.core.events import Stepped
 from ft.engine.parallel.environment import Launch, find_launch
 from tests.faults import count_tokenizing
-from tests.processes import Ft, free_port, steps_taken, wait_until, write_recipe
+from tests.processes import Ft, free_port, run_ranks, steps_taken, wait_until, write_recipe
 from tests.support import Run, Stored, method_blocks, recipe_for
 
 CPU = {"device": "cpu"}
@@ -99,6 +102,19 @@ def test_two_torchrun_agents_stand_for_two_machines(tiny):
     assert Stored("first/run").plan["processes"] == 2
     assert ["Finished" in output for output in outputs] == [True, False]
     assert not Path("second/run").exists()
+
+
+@contextmanager
+def training_again():
+    try:
+        yield
+    finally:
+        ft.run({**yaml.safe_load(Path("recipe.yaml").read_text()), "output": "again"})
+
+
+def test_a_script_trains_twice_under_one_launcher(tiny):
+    run_ranks(2, "run", write_recipe(recipe_for(tiny(), engine=CPU, train={"max_steps": 1})), during=training_again)
+    assert Stored("again").history == Stored("run").history and Stored("again").plan["processes"] == 2
 
 
 def test_slurm_starts_processes_that_find_each_other_and_tokenize_once(tiny):
