@@ -12,7 +12,7 @@ _HIGHEST_RATE = 2e-3
 _WITHOUT_LORA = 0.1
 # From the SFT sweeps in Thinking Machines' tinker-cookbook, at rank 16 where they tried it, and alpha 32.
 # By `model_type`, each rate is for up to so many parameters. 7e-4 stands where 1e-3 and 3e-4 were nearly level.
-# The first, for SmolLM2 135M and 360M, is from our own races.
+# The first, for SmolLM2, is from our own runs of the 135M model.
 _CALIBRATED_ALPHA = 32
 _CALIBRATED = {
     ("llama",): {0.4e9: 2e-3, 4e9: 7e-4, math.inf: 3e-4},
