@@ -3,7 +3,7 @@
 from ft.engine.core.events import Notice, Report
 from ft.engine.model.base import Base
 from ft.errors import UserError
-from ft.recipes.methods import METHODS
+from ft.recipes.methods import ANSWERS, usual_method
 from ft.recipes.rates import usual_rate
 from ft.recipes.schema import POLORA_STEP, Lora, Recipe, method_of
 
@@ -20,7 +20,7 @@ def with_rate(recipe: Recipe, base: Base, report: Report, *, is_stated: bool) ->
     rate = usual if train.learning_rate is None else train.learning_rate
     if not is_stated and rate != usual:
         report(Notice(f"The run keeps its own `train.learning_rate`, {rate:g}. A new run would get {usual:g}."))
-    if is_stated and rate == usual_rate(METHODS["sft"], base.size, Lora()) >= _TOO_HIGH * usual:
+    if is_stated and rate == usual_rate(usual_method(ANSWERS), base.size, Lora()) >= _TOO_HIGH * usual:
         meant = f"`train.learning_rate` is {rate:g}, which suits SFT with LoRA. This run may diverge at it"
         report(Notice(f"Warning: {meant}. Set `train.learning_rate=null` for its usual {usual:g}."))
     if train.min_learning_rate > rate:
