@@ -18,7 +18,7 @@ def take_shortcuts():
     from huggingface_hub import ModelCard
     from transformers.utils import chat_template_utils as templates
 
-    from ft.engine.methods import general_text
+    from ft.engine.methods.retain import general_text
     from ft.kernels.c import library
 
     library.cache_folder = shared_cache  # else each worker and each rank would compile the C kernels again

@@ -14,9 +14,9 @@ from ft.engine.core.batch import Batch, Step
 from ft.engine.core.example import Example
 from ft.engine.data.pack import micro_batches
 from ft.engine.generation.requests import Completion, Request, Sampler
+from ft.engine.methods.episodes.idle_prompts import IdlePrompts
 from ft.engine.methods.episodes.play import Player
-from ft.engine.methods.idle_prompts import IdlePrompts
-from ft.engine.methods.retention import Retention
+from ft.engine.methods.retain.retention import Retention
 from ft.engine.methods.rewards.functions import Rewards
 from ft.engine.model.base import Base
 from ft.engine.model.labels import Labels

@@ -25,10 +25,10 @@ from ft.engine.data.task_schema import with_schema
 from ft.engine.data.tasks import find_task
 from ft.engine.data.transcript import Transcript
 from ft.engine.device.detect import detect
-from ft.engine.methods import general_text
 from ft.engine.methods.episodes.play import reply_room
 from ft.engine.methods.episodes.toolbox import Toolbox
-from ft.engine.methods.retention import BLOCK_ROWS, Rotation
+from ft.engine.methods.retain import general_text
+from ft.engine.methods.retain.retention import BLOCK_ROWS, Rotation
 from ft.engine.methods.rewards.functions import Rewards
 from ft.engine.methods.rewards.rollout import Rollout
 from ft.engine.methods.user_code import UserCode

@@ -9,8 +9,8 @@ from ft.engine.data.schema.constraint import Constraint
 from ft.engine.data.transcript import Transcript
 from ft.engine.generation.requests import Sampling
 from ft.engine.generation.vllm import VllmSampler
+from ft.engine.methods.episodes.idle_prompts import IdlePrompts
 from ft.engine.methods.episodes.play import Player, reply_room
-from ft.engine.methods.idle_prompts import IdlePrompts
 from ft.engine.methods.method import Method, method_class
 from ft.engine.model.model import Model
 from ft.engine.model.reference_scores import ReferenceScores

@@ -16,8 +16,8 @@ import torch
 from ft.engine.core.events import Notice, Report, Working
 from ft.engine.core.example import Example
 from ft.engine.device.memory import free_memory, is_out_of_memory
-from ft.engine.methods import general_text
-from ft.engine.methods.retention import BLOCK_ROWS
+from ft.engine.methods.retain import general_text
+from ft.engine.methods.retain.retention import BLOCK_ROWS
 from ft.engine.model.base import Base
 from ft.engine.model.model import Model
 from ft.engine.plan.frozen import Frozen, streams_for_inference

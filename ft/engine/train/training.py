@@ -10,7 +10,7 @@ from ft.engine.core.events import Planned, Report, Working
 from ft.engine.core.plan import Plan
 from ft.engine.core.stop import StopRequest
 from ft.engine.methods.method import StepAbandoned
-from ft.engine.methods.retention import Retention
+from ft.engine.methods.retain.retention import Retention
 from ft.engine.methods.rewards.patience import Patience
 from ft.engine.model.model import Model
 from ft.engine.model.teacher import ReferenceTeacher

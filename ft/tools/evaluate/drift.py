@@ -15,7 +15,7 @@ from ft.engine.core.events import Notice, Working
 from ft.engine.core.example import Example
 from ft.engine.data.pack import micro_batches
 from ft.engine.device.memory import free_memory
-from ft.engine.methods import general_text
+from ft.engine.methods.retain import general_text
 from ft.engine.model.lineage import origin_of
 from ft.engine.model.model import Model
 from ft.engine.model.teacher import logits_at_sources

@@ -2,12 +2,14 @@
 
 import heapq
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from ft.engine.store.run import StoredRun
 
 _SHOWN_EPISODES = 5
 Line = dict[str, Any]
+_reward = itemgetter("reward")
 
 
 @dataclass
@@ -23,10 +25,10 @@ class Prompt:
     def add(self, line: Line) -> None:
         """Among equal rewards the latest counts, since it shows what the model does now."""
         self.completions += 1
-        self.total += line["reward"]
-        if line["reward"] >= self.best["reward"]:
+        self.total += _reward(line)
+        if _reward(line) >= _reward(self.best):
             self.best = line
-        if line["reward"] <= self.worst["reward"]:
+        if _reward(line) <= _reward(self.worst):
             self.worst = line
 
     @property
@@ -52,20 +54,20 @@ def read_episodes(run: StoredRun) -> Episodes | None:
     first: Line = {}
     for line in run.folder.episodes():
         first = line if "prompt" in line else first
-        if line["reward"] is not None:
+        if _reward(line) is not None:
             by_row.setdefault(line["row"], Prompt(first, line, line)).add(line)
     if not (prompts := sorted(by_row.values(), key=lambda each: -each.completions)):
         return None
-    lowest = min(each.worst["reward"] for each in prompts)
-    highest = max(each.best["reward"] for each in prompts)
+    lowest = min(_reward(each.worst) for each in prompts)
+    highest = max(_reward(each.best) for each in prompts)
     threshold = _threshold(lowest, highest, sum(max(0.0, each.weight) for each in run.recipe.grpo.rewards) or 1.0)
     return Episodes(
         len(prompts),
         threshold,
-        always_solved=[each for each in prompts if each.worst["reward"] > threshold],
-        never_solved=[each for each in prompts if each.best["reward"] <= threshold],
-        best=heapq.nlargest(_SHOWN_EPISODES, prompts, key=lambda x: (x.best["reward"], x.best["step"])),
-        worst=heapq.nlargest(_SHOWN_EPISODES, prompts, key=lambda x: (-x.worst["reward"], x.worst["step"])),
+        always_solved=[each for each in prompts if _reward(each.worst) > threshold],
+        never_solved=[each for each in prompts if _reward(each.best) <= threshold],
+        best=heapq.nlargest(_SHOWN_EPISODES, prompts, key=lambda x: (_reward(x.best), x.best["step"])),
+        worst=heapq.nlargest(_SHOWN_EPISODES, prompts, key=lambda x: (-_reward(x.worst), x.worst["step"])),
     )
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from ft import UserError
 from ft.engine.core.batch import Step, StepRow
-from ft.engine.methods.idle_prompts import IdlePrompts
+from ft.engine.methods.episodes.idle_prompts import IdlePrompts
 from tests.engine.parallel.test_modes import assert_same_run
 from tests.engine.test_resume import on_a_cpu, stop
 from tests.processes import write_recipe

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ft
-from ft.engine.methods import general_text
-from ft.engine.methods.retention import Rotation
+from ft.engine.methods.retain import general_text
+from ft.engine.methods.retain.retention import Rotation
 from tests.engine.parallel.test_modes import assert_same_run
 from tests.engine.sweep.test_sweep import Sweep, write_recipe
 from tests.engine.test_resume import on_a_cpu, stop
@@ -133,7 +133,7 @@ def test_several_processes_take_the_same_steps(tiny, parallel, method, lora):
 
 @on_a_cpu
 def test_a_later_start_takes_the_stored_text_and_writes_only_what_it_lacks(tiny, written, monkeypatch):
-    monkeypatch.setattr("ft.engine.methods.retention._TURNS_OF_A_BLOCK", 2)
+    monkeypatch.setattr("ft.engine.methods.retain.retention._TURNS_OF_A_BLOCK", 2)
     train = {"retain": 20, "batch_size": 10, "save_every": 2, "max_steps": 6}
     unbroken = Run(tiny(), train=train, output="unbroken")
     assert (len(text_of(unbroken)), len(written)) == (64, 2)
