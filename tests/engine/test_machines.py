@@ -15,7 +15,7 @@ import torch
 import torchgen
 import yaml
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -97,6 +97,8 @@ def test_the_stand_in_for_mps_finds_what_it_lacks():
 )
 def test_a_run_and_its_evaluation_use_nothing_that_mps_lacks(tiny, monkeypatch, family, method):
     monkeypatch.setattr(sdpa, "TiledAttention", sdpa.SdpaAttention)
+    # This mask holds no values, and PyTorch cannot make it under a dispatch mode.
+    monkeypatch.setattr(sdpa, "causal_lower_right", _disable_current_modes()(sdpa.causal_lower_right))
     base, blocks = tiny(family), method_blocks(method)
     blocks |= {"data": blocks.get("data", {}) | {"eval": 0.2}, "train": {"max_steps": 1, "batch_size": 2}}
     if method == "sft":

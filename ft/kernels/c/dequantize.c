@@ -33,7 +33,7 @@ static void decode_row(const void *job, long row) {
 
 void decode(const uint8_t *packed, const float *table, const void *scales, const float *scale_table,
             const float *factors, Typed out, long rows, long columns, long block, long in_a_byte) {
-    Decoding d = {packed, table, scales, scale_table, factors, out, columns, block, in_a_byte};
+    Decoding d = {packed, table, scales, scale_table, factors, out, columns, block, in_a_byte, {{0}}};
     for (int byte = 0; byte < 256; byte++) {
         d.pairs[byte][0] = table[byte & 15];
         d.pairs[byte][1] = table[byte >> 4];
