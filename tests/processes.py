@@ -113,16 +113,21 @@ def run_ranks(count, *arguments, during=nullcontext):
             for pipe in ready:
                 pipe.recv()
                 waiting.remove(pipe)
+    statuses = []
     while waiting and _kept:
         process, _ = _kept.pop()
-        process.join(1)
+        process.join(5)
+        statuses.insert(0, process.exitcode)
         process.kill()
-    assert not waiting, "\n".join(log.read_text() for log in logs if log.exists())
+    assert not waiting, "\n".join([f"exit statuses: {statuses}", *(log.read_text() for log in logs if log.exists())])
 
 
 def _serve(pipe):
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
+    from ft.cli import app
+
+    app.exit_despite_threads = lambda status: None  # it would end this process a while later, in the next test
     while True:
         folder, during, *command = pipe.recv()
         os.chdir(folder)

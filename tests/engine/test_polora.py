@@ -180,3 +180,22 @@ def test_on_a_card_its_steps_overlap_and_equal_the_cpus(tiny):
     run = CardRun(tiny("qwen3_moe"), **blocks)
     run.assert_fast()
     run.assert_equals(Run(tiny("qwen3_moe"), **blocks).history)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 5])
+def test_gradients_of_a_low_rank_give_steps_of_the_usual_length(rank):
+    torch.manual_seed(rank)
+    layers = torch.nn.ModuleList(torch.nn.Linear(48, 48) for _ in range(100))
+    module = get_peft_model(layers, LoraConfig(r=16, lora_alpha=16, target_modules=r"\d+"))
+    pairs = [(layer.lora_A.default.weight, layer.lora_B.default.weight) for layer in layers]
+    optimizer = PoLoRA(module, torch.device("cpu"))
+    for step in range(3):
+        before = [(a.detach().clone(), b.detach().clone()) for a, b in pairs]
+        for a, b in pairs:
+            gradient = torch.randn(48, rank) @ torch.randn(rank, 48)
+            a.grad, b.grad = b.detach().T @ gradient, gradient @ a.detach().T
+        optimizer.step(0.1, 0, None)
+        for now, old in zip(pairs, before, strict=True):
+            length = 0.1 / sum(torch.linalg.matrix_norm(each, 2) for each in old)
+            moved = [torch.linalg.matrix_norm(x.detach() - y, 2) / length for x, y in zip(now, old, strict=True)]
+            assert moved == pytest.approx([min(step, 1), 1], abs=0.05)

@@ -88,11 +88,8 @@ class _Stack:
         plain = _gram(weights)
         return plain, _gram(weights.div_(self._column_scales))
 
-    def take_gradients(self, whitening: Tensor, is_finite: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Updates the state. Returns which matrices move, and the Gram matrices of their momentum.
-
-        The first is of the whitened momentum, and the second of that with its columns scaled once more.
-        """
+    def take_gradients(self, whitening: Tensor, is_finite: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Updates the state. Returns which matrices move, and the Gram matrices of their whitened momentum."""
         gradients = torch.cat([factor.matrices(_gradient(factor.weight)) for factor in self.factors])
         if is_finite is not None:
             gradients.masked_fill_(~is_finite, 0)
@@ -103,12 +100,20 @@ class _Stack:
         self.momentum.lerp_(gradients, moves * (1 - _MOMENTUM))
         nesterov = gradients.lerp_(self.momentum, _MOMENTUM)
         self._direction = torch.bmm(whitening, nesterov, out=whitened).mul_(self._column_scales)
-        gram = _gram(self._direction)
-        return moves, gram, _gram(self._direction.mul_(self._column_scales))
+        return moves, _gram(self._direction)
 
-    def write(self, mixing: Tensor, decay: Tensor | None) -> None:
-        """Subtracts `mixing` times the direction from the weights, and `decay` times themselves."""
-        change = mixing @ self._direction
+    def mix(self, mixing: Tensor) -> Tensor:
+        """Finishes the direction, and returns its Gram matrices.
+
+        They are made from the direction itself. Made from the momentum's, they would be lost in rounding where that
+        has a lower rank than the adapter.
+        """
+        self._direction = mixing @ self._direction.mul_(self._column_scales)
+        return _gram(self._direction)
+
+    def write(self, sizes: Tensor, decay: Tensor | None) -> None:
+        """Subtracts `sizes` times the direction from the weights, and `decay` times themselves."""
+        change = self._direction.mul_(sizes)
         if decay is not None:
             change.addcmul_(torch.cat(self._weights), decay)
         torch._foreach_sub_(self._weights, change.split(self.counts))
@@ -142,12 +147,13 @@ class _Group:
 
         parts = zip(self.stacks, whitening.split(self._sizes), strict=True)
         taken = [stack.take_gradients(own, is_finite) for stack, own in parts]
-        moves, gram, scaled_gram = map(torch.cat, zip(*taken, strict=True))
+        moves, gram = map(torch.cat, zip(*taken, strict=True))
         # The orthogonalised momentum is the momentum times its Gram matrix's inverse root.
         mixing = whitening @ inverse_roots(gram / largest_eigenvalues(gram), _POLAR_DAMPING)
-        mixing *= moves * lengths * largest_eigenvalues(mixing @ scaled_gram @ mixing.mT).rsqrt()
+        mixed = [stack.mix(own) for stack, own in zip(self.stacks, mixing.split(self._sizes), strict=True)]
+        sizes = moves * lengths * largest_eigenvalues(torch.cat(mixed)).rsqrt()
 
-        for stack, own, own_moves in zip(self.stacks, mixing.split(self._sizes), moves.split(self._sizes), strict=True):
+        for stack, own, own_moves in zip(self.stacks, sizes.split(self._sizes), moves.split(self._sizes), strict=True):
             stack.write(own, own_moves * decay if decay else None)
 
 

@@ -125,7 +125,8 @@ RECOMPUTED = CPU | {"recompute": "all"}
         pytest.param("context", 3, "nemotron_h", {"lora": False, "train": SGD, "engine": IN_C}, marks=needs_c),
         ("expert", 2, "gpt_oss", lambda method: method_blocks(method) | {"train": SGD}),
         ({"ddp": 2, "context": 2, "expert": 2}, 4, "qwen3_5_moe", {"train": SGD | {"router_loss": 0.5}}),
-        ({"fsdp": 2, "tensor": 2}, 4, "sixes", {"train": {"optimizer": "polora"}}),
+        # At this rate PoLoRA moves a weight about as far as Adam does in the other cases.
+        ({"fsdp": 2, "tensor": 2}, 4, "sixes", {"train": {"optimizer": "polora", "learning_rate": 5e-4}}),
         ({"ddp": 2, "fsdp": 2}, 4, "biased", {"lora": False, "engine": CPU | {"offload": "all"}}),
         ("context", 2, "qwen3_5", {"engine": CPU | {"offload": "all"}, "train": SGD}),
     ],
